@@ -1,0 +1,20 @@
+"""Learning from event streams, with no network I/O."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bptt_engine.data.spec import ModelSpec
+    from bptt_engine.learner import Learner
+    from bptt_engine.network.recurrent import Recurrent
+
+__all__ = ["Learner", "ModelSpec", "Recurrent"]
+
+# Resolved on first use, so that a gateway can import `bptt_engine.data` without loading torch.
+_HOMES = {"Learner": "learner", "ModelSpec": "data.spec", "Recurrent": "network.recurrent"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""What gateways and trainers share: specs, events, stored layouts and results. Nothing here loads torch."""

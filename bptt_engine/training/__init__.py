@@ -1,0 +1,1 @@
+"""How gradients travel through time and become an update."""

@@ -1,0 +1,1 @@
+"""Durable execution: trainers, their supervisor and the store."""
