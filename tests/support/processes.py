@@ -1,0 +1,31 @@
+"""Small helpers for tests that run real programs."""
+
+import shutil
+import socket
+import time
+
+import pytest
+
+
+def require(program, package=None):
+    """The program's path, or a skip that says how to get it."""
+    return shutil.which(program) or pytest.skip(f"needs {program}: apt-get install {package or program}")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_until(condition, seconds=60, ignoring=(), pause=0.05):
+    """Poll until `condition()` is true, and return its value."""
+    deadline, last = time.monotonic() + seconds, None
+    while time.monotonic() < deadline:
+        try:
+            if last := condition():
+                return last
+        except ignoring as error:
+            last = error
+        time.sleep(pause)
+    raise AssertionError(f"still {last!r} after {seconds} s")
