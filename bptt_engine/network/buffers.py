@@ -1,0 +1,51 @@
+"""Reused memory. The system hands out a large block as untouched pages, and their faults can outlast a kernel."""
+
+import math
+import threading
+import weakref
+from collections import deque
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bptt_engine.network.compiler import position
+
+_SMALLEST_FLOATS = 2**15  # Below this, the allocator reuses memory itself.
+_LARGEST_FLOATS = 2**23
+_IDLE_FLOATS = 2**24
+
+_idle: deque[np.ndarray] = deque()  # Oldest first. Finalizers add to it from any thread and at any time.
+_lock = threading.Lock()
+_thread = threading.local()
+
+
+def empty(*shape: int) -> Tensor:
+    """An uninitialized float32 tensor, whose memory returns to a bounded pool once nothing refers to it."""
+    size = math.prod(shape)
+    if not _SMALLEST_FLOATS <= size <= _LARGEST_FLOATS:
+        return torch.empty(shape, dtype=torch.float32, device="cpu")
+    block = _take(size)
+    view = block[:size].reshape(shape)
+    weakref.finalize(view, _idle.append, block).atexit = False
+    return torch.from_numpy(view)
+
+
+def _take(size: int) -> np.ndarray:
+    with _lock:
+        blocks = [_idle.popleft() for _ in range(len(_idle))]
+        taken, room = None, _IDLE_FLOATS
+        for block in reversed(blocks):  # The newest is the likeliest to be in cache.
+            if taken is None and size <= len(block) <= 2 * size:
+                taken = block
+            elif (room := room - len(block)) >= 0:
+                _idle.appendleft(block)
+    return torch.empty(size + size // 8, dtype=torch.float32, device="cpu").numpy() if taken is None else taken
+
+
+def scratch(size: int) -> int:
+    """The position of `size` floats that are this thread's until it asks again."""
+    if getattr(_thread, "size", -1) < size:
+        _thread.memory = torch.empty(size, dtype=torch.float32, device="cpu")
+        _thread.size, _thread.position = size, position(_thread.memory)
+    return _thread.position

@@ -1,0 +1,206 @@
+"""The cells. Each is a few lines of elementwise arithmetic, run on tensors or compiled into the fused time loop.
+
+A *gate* is one hidden-sized linear map. The first `input_gates` read the input and the last `hidden_gates` read the
+previous output; each has a bias. A cell's state is `parts` hidden-sized vectors, of which the first is its output.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+Values = Sequence[Any]
+"""Tensors, or `simd.Vector`s while a kernel is being compiled."""
+
+
+class Gate(NamedTuple):
+    """Views of one gate's weights. A matrix that the gate does not read has no rows."""
+
+    input: Tensor  # (input_size, hidden_size)
+    bias: Tensor  # (hidden_size,)
+    hidden: Tensor  # (hidden_size, hidden_size)
+
+
+class TorchLayer(NamedTuple):
+    """The same cell in torch."""
+
+    module: type[nn.RNNBase]
+    function: Callable[..., Any]
+    gate_order: tuple[int, ...]  # torch's number for each of our gates
+
+
+class Cell(ABC):
+    gates: int
+    input_gates: int
+    hidden_gates: int
+    parts: int = 1
+    kept: int
+    """How many values `step` keeps for `reverse`."""
+    constants: int = 0
+    """How many values of its own each unit has; see `unit_constants`."""
+    learns: bool = True
+    in_torch: TorchLayer | None = None
+
+    @staticmethod
+    @abstractmethod
+    def step(gates: Values, state: Values, constants: Values) -> tuple[Values, Values]:
+        """Return the next state, and what to keep."""
+
+    @staticmethod
+    @abstractmethod
+    def reverse(d_next: Values, state: Values, constants: Values, kept: Values) -> tuple[Values, Values, Values]:
+        """Return the gradients of `step`'s three arguments. The time loop adds what reaches the state through gates."""
+
+    def initialize(self, gates: Sequence[Gate], generator: torch.Generator | None) -> None:
+        """Draw the weights, which start as zeros."""
+        for gate in gates:
+            for matrix in (gate.input, gate.hidden):
+                bound = max(len(matrix), 1) ** -0.5
+                matrix.uniform_(-bound, bound, generator=generator)
+
+    def initial_dynamics(self, hidden_size: int, generator: torch.Generator | None) -> Tensor | None:
+        """Parameters of single units, if the cell has any: (any, hidden_size)."""
+        return None
+
+    def unit_constants(self, dynamics: Tensor) -> Tensor:
+        """What `step` needs of those parameters: (constants, hidden_size)."""
+        return dynamics
+
+
+class Lstm(Cell):
+    gates = input_gates = hidden_gates = 4
+    parts, kept = 2, 5
+    in_torch = TorchLayer(nn.LSTM, torch.lstm, (0, 1, 2, 3))
+
+    @staticmethod
+    def step(gates: Values, state: Values, constants: Values) -> tuple[Values, Values]:
+        write, forget, candidate, show = gates[0].sigmoid(), gates[1].sigmoid(), gates[2].tanh(), gates[3].sigmoid()
+        memory = forget * state[1] + write * candidate
+        squashed = memory.tanh()
+        return (show * squashed, memory), (write, forget, candidate, show, squashed)
+
+    @staticmethod
+    def reverse(d_next: Values, state: Values, constants: Values, kept: Values) -> tuple[Values, Values, Values]:
+        write, forget, candidate, show, squashed = kept
+        d_squashed = d_next[0] * show
+        d_memory = d_next[1] + d_squashed * (1 - squashed * squashed)
+        d_candidate, d_previous = d_memory * write, d_memory * forget
+        d_gates = (
+            d_candidate * candidate * (1 - write),
+            d_previous * state[1] * (1 - forget),
+            d_candidate * (1 - candidate * candidate),
+            d_squashed * squashed * (1 - show),
+        )
+        return d_gates, (0, d_previous), ()
+
+    def initialize(self, gates: Sequence[Gate], generator: torch.Generator | None) -> None:
+        super().initialize(gates, generator)
+        gates[1].bias.fill_(1)  # Remember by default.
+
+
+class Gru(Cell):
+    """The candidate is two gates, the first and the last, because the reset scales only what the state adds to it."""
+
+    gates, input_gates, hidden_gates = 4, 3, 3
+    kept = 4
+    in_torch = TorchLayer(nn.GRU, torch.gru, (2, 0, 1, 2))
+
+    @staticmethod
+    def step(gates: Values, state: Values, constants: Values) -> tuple[Values, Values]:
+        reset, hold, recalled = gates[1].sigmoid(), gates[2].sigmoid(), gates[3]
+        candidate = (gates[0] + reset * recalled).tanh()
+        return (candidate + hold * (state[0] - candidate),), (reset, hold, recalled, candidate)
+
+    @staticmethod
+    def reverse(d_next: Values, state: Values, constants: Values, kept: Values) -> tuple[Values, Values, Values]:
+        reset, hold, recalled, candidate = kept
+        d_candidate = d_next[0] * (1 - hold)
+        d_sum = d_candidate * (1 - candidate * candidate)
+        d_recalled = d_sum * reset
+        d_gates = d_sum, d_recalled * recalled * (1 - reset), d_candidate * hold * (state[0] - candidate), d_recalled
+        return d_gates, (d_next[0] * hold,), ()
+
+    def initialize(self, gates: Sequence[Gate], generator: torch.Generator | None) -> None:
+        super().initialize(gates, generator)
+        gates[2].bias.fill_(1)  # Remember by default.
+
+
+class Elman(Cell):
+    gates = input_gates = hidden_gates = kept = 1
+    in_torch = TorchLayer(nn.RNN, torch.rnn_tanh, (0,))
+
+    @staticmethod
+    def step(gates: Values, state: Values, constants: Values) -> tuple[Values, Values]:
+        output = gates[0].tanh()
+        return (output,), (output,)
+
+    @staticmethod
+    def reverse(d_next: Values, state: Values, constants: Values, kept: Values) -> tuple[Values, Values, Values]:
+        return (d_next[0] * (1 - kept[0] * kept[0]),), (0,), ()
+
+    def initialize(self, gates: Sequence[Gate], generator: torch.Generator | None) -> None:
+        super().initialize(gates, generator)
+        # Every direction of the state fades at the same slow rate, and none can grow.
+        nn.init.orthogonal_(gates[0].hidden, gain=0.9, generator=generator)
+
+
+class Reservoir(Elman):
+    """An echo state network: an Elman layer whose weights stay as they were drawn."""
+
+    learns = False
+
+    def initialize(self, gates: Sequence[Gate], generator: torch.Generator | None) -> None:
+        super().initialize(gates, generator)
+        gates[0].input.mul_(0.5)  # Saturated units forget.
+        gates[0].bias.uniform_(-0.2, 0.2, generator=generator)  # Without it, every feature is odd in the inputs.
+
+
+class Lru(Cell):
+    """A linear recurrent unit: each unit is a complex number that turns, fades and adds its input.
+
+    The state is (output, real, imaginary), where the output is the tanh of the real part. A unit's parameters are the
+    logarithm of its rate of fading, so that no value is unstable, and the angle that it turns in a step.
+    """
+
+    gates, input_gates, hidden_gates = 2, 2, 0
+    parts = kept = constants = 3
+    MEMORY_STEPS = (4, 400)
+
+    @staticmethod
+    def step(gates: Values, state: Values, constants: Values) -> tuple[Values, Values]:
+        cosine, sine, gain = constants
+        real = cosine * state[1] - sine * state[2] + gain * gates[0]
+        imaginary = sine * state[1] + cosine * state[2] + gain * gates[1]
+        output = real.tanh()
+        return (output, real, imaginary), (output, *gates)
+
+    @staticmethod
+    def reverse(d_next: Values, state: Values, constants: Values, kept: Values) -> tuple[Values, Values, Values]:
+        cosine, sine, gain = constants
+        d_real, d_imaginary = d_next[1] + d_next[0] * (1 - kept[0] * kept[0]), d_next[2]
+        d_state = 0, cosine * d_real + sine * d_imaginary, cosine * d_imaginary - sine * d_real
+        d_constants = (
+            d_real * state[1] + d_imaginary * state[2],
+            d_imaginary * state[1] - d_real * state[2],
+            d_real * kept[1] + d_imaginary * kept[2],
+        )
+        return (gain * d_real, gain * d_imaginary), d_state, d_constants
+
+    def initial_dynamics(self, hidden_size: int, generator: torch.Generator | None) -> Tensor:
+        shortest, longest = self.MEMORY_STEPS
+        log_rate = torch.empty(hidden_size).uniform_(-math.log(longest), -math.log(shortest), generator=generator)
+        angle = math.pi * (torch.arange(hidden_size) + 0.5) / hidden_size
+        return torch.stack([log_rate, angle])
+
+    def unit_constants(self, dynamics: Tensor) -> Tensor:
+        log_rate, angle = dynamics
+        log_radius = -log_rate.clamp(-20, 5).exp()
+        radius = log_radius.exp()
+        gain = (-torch.expm1(2 * log_radius)).sqrt()  # White noise leaves every unit with the same variance.
+        return torch.stack([radius * angle.cos(), radius * angle.sin(), gain])
+
+
+CELLS: dict[str, Cell] = {"lstm": Lstm(), "gru": Gru(), "elman": Elman(), "lru": Lru(), "reservoir": Reservoir()}

@@ -1,0 +1,66 @@
+"""How kernels are compiled and cached, and how they name memory.
+
+Kernels take plain integers. A *position* is an address counted in floats, so `position + 3` is three floats on.
+That makes a call cost a fraction of what unpacking arrays does, and leaves checking shapes to the Python callers.
+"""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from torch import Tensor
+
+INT = ir.IntType(64)
+
+# numba notices edits to a function's own file only, and these kernels inline code from their neighbours.
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_REVISION = hashlib.sha256(_SOURCES).hexdigest()[:10]
+
+
+def position(tensor: Tensor) -> int:
+    """Where a float32 tensor on the CPU starts."""
+    return tensor.data_ptr() >> 2
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile on first use, cached on disk; calls release the GIL."""
+    function.__qualname__ += f"_{_REVISION}"
+    return numba.njit(function, cache=True, nogil=True, error_model="numpy")
+
+
+def routine(function: Callable[..., None], variant: str = "", **names: Any) -> Any:
+    """Compile a function of integers now, cached on disk. Kernels call it by `.address`, so they hold no copy of it.
+
+    `names` become its globals, and `variant` must tell them apart. A closure would defeat numba's cache.
+    """
+    bound = FunctionType(function.__code__, function.__globals__ | names)
+    bound.__qualname__ += f"_{variant}_{_REVISION}"
+    signature = types.void(*[types.int64] * function.__code__.co_argcount)
+    return numba.cfunc(signature, cache=True, error_model="numpy")(bound)
+
+
+def inlined(emit: Callable[..., None]) -> Any:
+    """Make `emit(builder, *integers)`, which writes LLVM instructions, callable from kernels as `emit(*integers)`."""
+
+    def declare(typing_context: Any, *arguments: Any) -> Any:
+        def generate(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> Any:
+            emit(builder, *(builder.extract_value(values[0], index) for index in range(len(arguments))))
+            return context.get_dummy_value()
+
+        return types.void(types.StarArgTuple.from_types([types.int64] * len(arguments))), generate
+
+    declare.__name__ = emit.__name__
+    return intrinsic(declare)
+
+
+@inlined
+def call(builder: ir.IRBuilder, address: ir.Value, *arguments: ir.Value) -> None:
+    """Call the `routine` at an address."""
+    kind = ir.FunctionType(ir.VoidType(), [INT] * len(arguments))
+    builder.call(builder.inttoptr(address, kind.as_pointer()), arguments)

@@ -1,0 +1,110 @@
+"""One layer's weights, and the same layer in torch's own operations for any precision and device."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from bptt_engine.network.cells import Cell, Gate, TorchLayer
+from bptt_engine.network.fused import lay_out
+from bptt_engine.network.loop import gate_span
+
+
+class Layer(nn.Module):
+    """`weight` stacks each gate's input matrix, bias and hidden matrix, as the kernels read them: (any, hidden_size)."""
+
+    dynamics: nn.Parameter | None
+
+    def __init__(self, cell: Cell, input_size: int, hidden_size: int, generator: torch.Generator | None) -> None:
+        super().__init__()
+        self.cell = cell
+        self.layout = lay_out(cell, input_size, hidden_size, bias=True)
+        weight = torch.zeros(sum(gate_span(self.layout, gate)[1] for gate in range(cell.gates)), hidden_size)
+        cell.initialize(self.gates(weight), generator)
+        self.weight = nn.Parameter(weight, requires_grad=cell.learns)
+        dynamics = cell.initial_dynamics(hidden_size, generator)
+        self.register_parameter("dynamics", None if dynamics is None else nn.Parameter(dynamics))
+
+    def constants(self) -> Tensor | None:
+        return self.cell.unit_constants(self.dynamics) if self.cell.constants and self.dynamics is not None else None
+
+    def gates(self, weight: Tensor) -> list[Gate]:
+        """Name the parts of this layer's weight, or of anything shaped like it."""
+        gates, row = [], 0
+        for gate in range(self.cell.gates):
+            start, rows = gate_span(self.layout, gate)
+            bias = row + self.layout.inputs - start
+            gates.append(Gate(weight[row:bias], weight[bias], weight[bias + 1 : row + rows]))
+            row += rows
+        return gates
+
+    @torch.no_grad()
+    def load_torch_weights(self, order: Sequence[int], weights: Sequence[Tensor]) -> None:
+        """Copy one layer of a torch module's `all_weights`."""
+        self.layout = self.layout._replace(bias=int(len(weights) == 4))
+        from_input, from_hidden, *biases = (weight.split(self.layout.hidden) for weight in weights)
+        self.weight.zero_()
+        for gate, theirs in zip(self.gates(self.weight), order, strict=True):
+            for side, (matrix, source) in enumerate(((gate.input, from_input), (gate.hidden, from_hidden))):
+                if len(matrix):
+                    matrix.copy_(source[theirs].T)
+                    gate.bias.add_(biases[side][theirs] if biases else 0)
+
+    def run_in_torch(self, inputs: Tensor, state: Tensor, lengths: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Return the outputs and the final state, computed on the device of `inputs`."""
+        steps, lanes, _ = inputs.shape
+        if not steps or not lanes:
+            return inputs.new_zeros(steps, lanes, self.layout.hidden), state.clone()
+        gates = self.gates(self.weight.to(inputs.device))
+        if not self.layout.bias:
+            gates = [gate._replace(bias=torch.zeros_like(gate.bias)) for gate in gates]
+        live = (
+            torch.arange(steps, device=inputs.device)[:, None, None] < torch.tensor(lengths).to(inputs.device)[:, None]
+        )
+        inputs = inputs.where(live, 0)
+        if self.cell.in_torch:
+            outputs, final = self._run_torch_layer(self.cell.in_torch, gates, inputs, state, lengths)
+        else:
+            outputs, final = self._run_steps(gates, inputs, state, live)
+        return outputs.where(live, 0), final.where(live[0], state)
+
+    def _run_steps(self, gates: list[Gate], inputs: Tensor, state: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
+        constants = self.constants()
+        per_unit = () if constants is None else constants.to(inputs.device).unbind()
+        outputs = []
+        for values, is_live in zip(inputs, live, strict=True):
+            parts = state.split(self.layout.hidden, dim=1)
+            sums = [
+                values[:, : len(gate.input)] @ gate.input + gate.bias + parts[0][:, : len(gate.hidden)] @ gate.hidden
+                for gate in gates
+            ]
+            stepped, _ = self.cell.step(sums, parts, per_unit)
+            state = torch.cat(list(stepped), dim=1).where(is_live, state)
+            outputs.append(stepped[0])
+        return torch.stack(outputs), state
+
+    def _run_torch_layer(
+        self, layer: TorchLayer, gates: list[Gate], inputs: Tensor, state: Tensor, lengths: np.ndarray
+    ) -> tuple[Tensor, Tensor]:
+        """Lanes of no length take one step here, which the caller discards."""
+        ordered = [gates[ours] for ours in np.argsort(layer.gate_order, kind="stable")]
+        reads_input, reads_hidden = (
+            [gate for gate in ordered if len(gate.input)],
+            [gate for gate in ordered if len(gate.hidden)],
+        )
+        weights = [
+            torch.cat([gate.input.T for gate in reads_input]),
+            torch.cat([gate.hidden.T for gate in reads_hidden]),
+            torch.cat([gate.bias for gate in reads_input]),
+            torch.cat([torch.zeros_like(gate.bias) if len(gate.input) else gate.bias for gate in reads_hidden]),
+        ]
+        packed = pack_padded_sequence(inputs, torch.tensor(lengths).clamp(min=1), enforce_sorted=False)
+        parts = [part[None].contiguous() for part in state[packed.sorted_indices].split(self.layout.hidden, dim=1)]
+        options = True, 1, 0.0, torch.is_grad_enabled(), False  # Biases, layers, dropout, training, two directions.
+        data, *final = layer.function(
+            packed.data, packed.batch_sizes, parts if len(parts) > 1 else parts[0], weights, *options
+        )
+        outputs, _ = pad_packed_sequence(packed._replace(data=data), total_length=len(inputs))
+        return outputs, torch.cat(final, dim=2)[0, packed.unsorted_indices]

@@ -1,0 +1,259 @@
+"""The time loop, forward and back, compiled once for all cells.
+
+Lanes are sorted by length and cut into blocks, and a block runs through all its steps while it is in cache. Its live
+lanes are always its first ones. Each step of each lane has a *record*, `[input, 1, state, kept values]`, so that a gate
+is one product of a slice of the records with a slice of the weights. The *tape* is the records of every step.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import register_jitable
+
+from bptt_engine.network.cells import Cell
+from bptt_engine.network.compiler import call, kernel, routine
+from bptt_engine.network.matrix import product, transpose
+from bptt_engine.network.simd import Columns, copy, elementwise, fill
+
+LANE, LENGTH, RECORD = range(3)
+"""The rows of a schedule, which has a column for each lane from the longest down, and one to close it."""
+
+PENDING_RECORDS = 96
+"""Gradients of gates wait until there are this many, to reach the weights in one deep product."""
+
+
+class Layout(NamedTuple):
+    """A layer's sizes, in floats."""
+
+    inputs: int
+    hidden: int
+    state: int
+    gates: int
+    input_gates: int
+    hidden_gates: int
+    bias: int  # The number between a record's input and its state: 1, or 0 for a layer without biases.
+    record: int
+    padding: int  # Before a record's input, to put its state at the start of a cache line.
+    gate_stride: int
+    block_lanes: int
+
+
+@register_jitable
+def gate_span(layout: Layout, gate: int) -> tuple[int, int]:
+    """Where in `[input, 1, output]` a gate starts to read, and how much: the number of its rows of weights."""
+    start = 0 if gate < layout.input_gates else layout.inputs
+    reads_hidden = gate >= layout.gates - layout.hidden_gates
+    return start, layout.inputs + 1 + reads_hidden * layout.hidden - start
+
+
+_body: Any = None  # Given to each compilation of `_for_one_lane`.
+
+
+def _for_one_lane(hidden: int, a: int, b: int, c: int, d: int, e: int, f: int) -> None:
+    _body(hidden, a, b, c, d, e, f)
+
+
+@cache
+def step_routine(cell: Cell) -> Any:
+    """Compile a cell's `step`."""
+
+    def step(columns: Columns, *positions: ir.Value) -> None:
+        gates, constants, before, after, output, kept = positions
+        state, values = cell.step(
+            columns.load(gates, cell.gates), columns.load(before, cell.parts), columns.load(constants, cell.constants)
+        )
+        columns.store(after, state)
+        columns.store(output, state[:1])
+        with columns.builder.if_then(cgutils.is_not_null(columns.builder, kept)):
+            columns.store(kept, values)
+
+    return routine(_for_one_lane, cell.step.__qualname__, _body=elementwise(step))
+
+
+@cache
+def reverse_routine(cell: Cell) -> Any:
+    """Compile a cell's `reverse`."""
+
+    def reverse(columns: Columns, *positions: ir.Value) -> None:
+        d_gates, d_state, d_constants, d_output, state, constants = positions
+        d_next, saved = columns.load(d_state, cell.parts), columns.load(state, cell.parts + cell.kept)
+        d_next[0] += columns.load(d_output)[0]
+        before, kept = saved[: cell.parts], saved[cell.parts :]
+        gradients = cell.reverse(d_next, before, columns.load(constants, cell.constants), kept)
+        totals = columns.load(d_constants, cell.constants)
+        columns.store(d_gates, gradients[0])
+        columns.store(d_state, gradients[1])
+        columns.store(d_constants, [total + term for total, term in zip(totals, gradients[2], strict=True)])
+
+    return routine(_for_one_lane, cell.reverse.__qualname__, _body=elementwise(reverse))
+
+
+@kernel
+def plan(schedule: np.ndarray, lengths: np.ndarray, steps: int) -> int:
+    """Fill a (3, lanes + 1) schedule. Return the number of live steps, or -1 if a length is out of range."""
+    lanes = len(lengths)
+    places = np.empty(steps + 2, np.int64)  # A counting sort, by the number of steps that a lane misses.
+    for missed in range(steps + 2):
+        places[missed] = 0
+    for length in lengths:
+        if not 0 <= length <= steps:
+            return -1
+        places[steps - length + 1] += 1
+    for missed in range(steps):
+        places[missed + 1] += places[missed]
+    for lane in range(lanes):
+        place = places[steps - lengths[lane]]
+        places[steps - lengths[lane]] += 1
+        schedule[LANE, place], schedule[LENGTH, place] = lane, lengths[lane]
+    schedule[RECORD, 0] = 0
+    for place in range(lanes):  # One spare record a lane takes the state after its last step.
+        schedule[RECORD, place + 1] = schedule[RECORD, place] + schedule[LENGTH, place] + 1
+    return schedule[RECORD, lanes] - lanes
+
+
+@kernel
+def forward(
+    begin: int,
+    end: int,
+    scratch: int,
+    layout: Layout,
+    step_address: int,
+    schedule: np.ndarray,
+    steps: int,
+    weight: int,
+    constants: int,
+    inputs: int,
+    initial: int,
+    outputs: int,
+    final: int,
+    tape: int,
+) -> None:
+    """Run places `begin` to `end` of the schedule. With a `tape` of 0, each step overwrites the records of the last."""
+    lanes, hidden, size = schedule.shape[1] - 1, layout.hidden, layout.record
+    to_state = layout.inputs + 1
+    for block in range(begin, end, layout.block_lanes):
+        count = min(layout.block_lanes, end - block)
+        records = tape + schedule[RECORD, block] * size if tape else scratch + layout.block_lanes * layout.gate_stride
+        records += layout.padding
+        for row in range(count):
+            copy(layout.state, records + row * size + to_state, initial + schedule[LANE, block + row] * layout.state)
+        live = count
+        for step in range(steps + 1):
+            while live and schedule[LENGTH, block + live - 1] == step:
+                live -= 1
+                lane = schedule[LANE, block + live]
+                copy(layout.state, final + lane * layout.state, records + live * size + to_state)
+                for later in range(step, steps):
+                    fill(hidden, outputs + (later * lanes + lane) * hidden, 0)
+            if not live:
+                break
+            for row in range(live):
+                event = step * lanes + schedule[LANE, block + row]
+                copy(layout.inputs, records + row * size, inputs + event * layout.inputs)
+                fill(1, records + row * size + layout.inputs, layout.bias)
+            matrix = weight
+            for gate in range(layout.gates):
+                start, depth = gate_span(layout, gate)
+                sums = scratch + gate * hidden
+                product(live, hidden, depth, sums, layout.gate_stride, 0, 0, records + start, size, 1, matrix, hidden)
+                matrix += depth * hidden
+            ahead = live * size if tape else 0
+            for row in range(live):
+                gates, state = scratch + row * layout.gate_stride, records + row * size + to_state
+                output = outputs + (step * lanes + schedule[LANE, block + row]) * hidden
+                kept = state + layout.state if tape else 0
+                call(step_address, hidden, gates, constants, state, state + ahead, output, kept)
+            records += ahead
+
+
+def forward_scratch(layout: Layout) -> int:
+    return layout.block_lanes * (layout.gate_stride + layout.record)
+
+
+@kernel
+def transpose_weight(layout: Layout, weight: int, to_hidden: int, to_inputs: int) -> None:
+    """Stack the gates' transposed matrices: those that read the output, and unless it is 0, those that read inputs."""
+    inputs, hidden = layout.inputs, layout.hidden
+    for gate in range(layout.gates):
+        start, depth = gate_span(layout, gate)
+        if start == 0 and to_inputs:
+            transpose(inputs, hidden, to_inputs + gate * hidden * inputs, weight)
+        weight += depth * hidden
+        if start + depth > inputs + 1:
+            transpose(hidden, hidden, to_hidden, weight - hidden * hidden)
+            to_hidden += hidden * hidden
+
+
+@kernel
+def backward(
+    begin: int,
+    end: int,
+    scratch: int,
+    d_weight: int,
+    d_constants: int,
+    layout: Layout,
+    reverse_address: int,
+    schedule: np.ndarray,
+    to_hidden: int,
+    to_inputs: int,
+    constants: int,
+    tape: int,
+    d_outputs: int,
+    d_final: int,
+    d_inputs: int,
+    d_initial: int,
+) -> None:
+    """Add the gradients of places `begin` to `end` to `d_weight` and `d_constants`, and write those of their inputs.
+
+    `d_inputs` may be 0, and is left alone past a lane's length.
+    """
+    lanes, inputs, hidden = schedule.shape[1] - 1, layout.inputs, layout.hidden
+    size, stride, width = layout.record, layout.gate_stride, layout.state
+    pending_end = scratch + (PENDING_RECORDS + layout.block_lanes) * stride
+    d_state = pending_end
+    d_read = d_state + layout.block_lanes * width
+    for block in range(begin, end, layout.block_lanes):
+        count = min(layout.block_lanes, end - block)
+        for row in range(count):
+            copy(width, d_state + row * width, d_final + schedule[LANE, block + row] * width)
+        records = tape + (schedule[RECORD, block + count] - count) * size + layout.padding
+        live = pending = 0
+        for step in range(schedule[LENGTH, block] - 1, -1, -1):
+            while live < count and schedule[LENGTH, block + live] > step:
+                live += 1
+            records -= live * size
+            pending += live
+            d_gates = pending_end - pending * stride  # Filled from the end, to lie in the order of the tape.
+            for row in range(live):
+                d_output = d_outputs + (step * lanes + schedule[LANE, block + row]) * hidden
+                d_gate, d_next, state = d_gates + row * stride, d_state + row * width, records + row * size + inputs + 1
+                call(reverse_address, hidden, d_gate, d_next, d_constants, d_output, state, constants)
+            if layout.hidden_gates:
+                depth, left = layout.hidden_gates * hidden, d_gates + (layout.gates - layout.hidden_gates) * hidden
+                product(live, hidden, depth, d_state, width, d_state, width, left, stride, 1, to_hidden, hidden)
+            if d_inputs:
+                depth = layout.input_gates * hidden
+                product(live, inputs, depth, d_read, inputs, 0, 0, d_gates, stride, 1, to_inputs, inputs)
+                for row in range(live):
+                    event = step * lanes + schedule[LANE, block + row]
+                    copy(inputs, d_inputs + event * inputs, d_read + row * inputs)
+            if d_weight and (pending >= PENDING_RECORDS or step == 0):
+                matrix = d_weight
+                for gate in range(layout.gates):
+                    start, rows = gate_span(layout, gate)
+                    left, right = records + start, d_gates + gate * hidden
+                    product(rows, hidden, pending, matrix, hidden, matrix, hidden, left, 1, size, right, stride)
+                    matrix += rows * hidden
+            if pending >= PENDING_RECORDS:
+                pending = 0
+        for row in range(count):
+            copy(width, d_initial + schedule[LANE, block + row] * width, d_state + row * width)
+
+
+def backward_scratch(layout: Layout) -> int:
+    return PENDING_RECORDS * layout.gate_stride + layout.block_lanes * (
+        layout.gate_stride + layout.state + layout.inputs
+    )

@@ -1,0 +1,126 @@
+"""The one matrix product that every layer uses, built on a tile of registers, and a transpose to feed it."""
+
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+
+from bptt_engine.network.compiler import INT, inlined, kernel, routine
+from bptt_engine.network.simd import FLOATS, REGISTERS, WIDTH, Vector, first, offset
+
+# The sums, one row of the right matrix and one broadcast number fill the registers.
+TILE_ROWS = 6
+_TILE_VECTORS = REGISTERS // 8
+_TILE_COLUMNS = _TILE_VECTORS * WIDTH
+_SLAB_DEPTH = 320
+
+
+def _emit_tile(builder: ir.IRBuilder, rows: int, masks: list[ir.Value | None], operands: tuple[ir.Value, ...]) -> None:
+    out, out_stride, start, start_stride, left, left_stride, left_step, right, right_stride, depth = operands
+    cells = [(row, vector) for row in range(rows) for vector in range(len(masks))]
+    sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}
+
+    def at(matrix: ir.Value, stride: ir.Value, row: ir.Value | int, vector: int) -> ir.Value:
+        return offset(builder, offset(builder, matrix, row, stride), vector, WIDTH)
+
+    with builder.if_then(cgutils.is_not_null(builder, start)):
+        for (row, vector), total in sums.items():
+            builder.store(Vector.load(builder, at(start, start_stride, row, vector), masks[vector]).value, total)
+    with cgutils.for_range(builder, depth) as loop:
+        across = [Vector.load(builder, at(right, right_stride, loop.index, v), mask) for v, mask in enumerate(masks)]
+        column = offset(builder, left, loop.index, left_step)
+        for row in range(rows):
+            factor = Vector.broadcast(builder, offset(builder, column, row, left_stride))
+            for vector, values in enumerate(across):
+                total = sums[row, vector]
+                builder.store(factor.fma(values, Vector(builder, builder.load(total))).value, total)
+    for (row, vector), total in sums.items():
+        Vector(builder, builder.load(total)).store(at(out, out_stride, row, vector), masks[vector])
+
+
+@inlined
+def _tile(builder: ir.IRBuilder, rows: ir.Value, columns: ir.Value, *operands: ir.Value) -> None:
+    """A product small enough for the registers; each size has its own unrolled code."""
+    whole_vectors = builder.udiv(columns, INT(WIDTH))
+    tail = first(builder, builder.urem(columns, INT(WIDTH)))
+    done = builder.append_basic_block()
+    is_ragged = builder.zext(cgutils.is_not_null(builder, builder.urem(columns, INT(WIDTH))), INT)
+    switch = builder.switch(offset(builder, offset(builder, is_ragged, whole_vectors, 2), rows, 16), done)
+    for height in range(1, TILE_ROWS + 1):
+        for halves in range(1, 2 * _TILE_VECTORS + 1):
+            block = builder.append_basic_block()
+            switch.add_case(INT(16 * height + halves), block)
+            builder.position_at_end(block)
+            _emit_tile(builder, height, [None] * (halves // 2) + [tail] * (halves % 2), operands)
+            builder.branch(done)
+    builder.position_at_end(done)
+
+
+@routine
+def _product(
+    rows: int,
+    columns: int,
+    depth: int,
+    out: int,
+    out_stride: int,
+    start: int,
+    start_stride: int,
+    left: int,
+    left_stride: int,
+    left_step: int,
+    right: int,
+    right_stride: int,
+) -> None:
+    for inner in range(0, max(depth, 1), _SLAB_DEPTH):
+        slab = min(_SLAB_DEPTH, depth - inner)
+        for column in range(0, columns, _TILE_COLUMNS):
+            width = min(_TILE_COLUMNS, columns - column)
+            panel = right + inner * right_stride + column
+            row = 0
+            while row < rows:
+                height = min(rows - row, TILE_ROWS)
+                if TILE_ROWS < rows - row < 2 * TILE_ROWS:  # Two middling tiles beat a full one and a sliver.
+                    height = (rows - row + 1) // 2
+                target = out + row * out_stride + column
+                source = start + row * start_stride + column if start else 0
+                factors = left + row * left_stride + inner * left_step
+                _tile(height, width, target, out_stride, source, start_stride, factors, left_stride, left_step, panel, right_stride, slab)  # fmt: skip
+                row += height
+        start, start_stride = out, out_stride
+
+
+binding.add_symbol("bptt_product", _product.address)
+product = types.ExternalFunction("bptt_product", types.void(*[types.int64] * 12))
+"""`out = start + left @ right`, for kernels; the arguments are those of `_product`.
+
+Strides lie between rows. `left_step` lies between the columns of `left`, which may thus be read transposed. A `start`
+of 0 means zeros. Every element is summed in order of depth, so its bits do not depend on the other rows.
+"""
+
+
+@inlined
+def _transpose_square(builder: ir.IRBuilder, rows: ir.Value, columns: ir.Value, *operands: ir.Value) -> None:
+    target, target_stride, source, source_stride = operands
+
+    def mask(line: int, lines: ir.Value, length: ir.Value) -> ir.Value:
+        return first(builder, builder.select(builder.icmp_signed("<", INT(line), lines), length, INT(0)))
+
+    square = [
+        Vector.load(builder, offset(builder, source, row, source_stride), mask(row, rows, columns))
+        for row in range(WIDTH)
+    ]
+    # A perfect shuffle of all the elements, done log2(WIDTH) times, is a transpose.
+    half = WIDTH // 2
+    zips = [[start + index // 2 + index % 2 * WIDTH for index in range(WIDTH)] for start in (0, half)]
+    for _ in range(half.bit_length()):
+        square = [square[row].shuffle(square[row + half], indices) for row in range(half) for indices in zips]
+    for column, vector in enumerate(square):
+        vector.store(offset(builder, target, column, target_stride), mask(column, columns, rows))
+
+
+@kernel
+def transpose(rows: int, columns: int, target: int, source: int) -> None:
+    """Write a dense (rows, columns) matrix as a dense (columns, rows) one."""
+    for row in range(0, rows, WIDTH):
+        for column in range(0, columns, WIDTH):
+            to, of = target + column * rows + row, source + row * columns + column
+            _transpose_square(rows - row, columns - column, to, rows, of, columns)

@@ -1,0 +1,53 @@
+"""Sharing a batch among threads that sleep when idle."""
+
+import os
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+
+import torch
+
+_SHARE_PRODUCTS = 12_000_000  # Multiplications that take much longer than waking a thread.
+_MOST_SHARES = 16
+
+
+def share_out(rows: int, products: int, multiple: int) -> list[tuple[int, int]]:
+    """Cut rows into ranges worth a thread each. The thread count plays no part, so sums round alike everywhere."""
+    shares = min(products // _SHARE_PRODUCTS, _MOST_SHARES)
+    if shares < 2:
+        return [(0, rows)]
+    size = -(-rows // (shares * multiple)) * multiple
+    return [(begin, min(begin + size, rows)) for begin in range(0, rows, size)]
+
+
+@cache
+def _helpers(process_id: int) -> ThreadPoolExecutor:
+    """One pool a process, since a fork keeps no threads."""
+    return ThreadPoolExecutor(_MOST_SHARES - 1, thread_name_prefix="bptt-kernel")
+
+
+def run_all(work: Callable[[int], None], count: int) -> None:
+    """Call `work(0)` to `work(count - 1)`. The caller works too, and does it all if no helper gets a core."""
+    if count == 1:
+        work(0)
+        return
+    waiting = deque(range(count))
+
+    def drain() -> None:
+        while True:
+            try:
+                index = waiting.popleft()
+            except IndexError:
+                return
+            work(index)
+
+    helpers = [_helpers(os.getpid()).submit(drain) for _ in range(min(torch.get_num_threads(), count) - 1)]
+    try:
+        drain()
+    finally:
+        waiting.clear()
+        started = [helper for helper in helpers if not helper.cancel()]
+        wait(started)  # Even after an interrupt: they write to the caller's memory.
+    for helper in started:
+        helper.result()
