@@ -1,0 +1,252 @@
+import contextlib
+import itertools
+import logging
+import os
+import random
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import quote
+
+import httpx
+
+from bptt_client._bodies import Body, Table
+from bptt_client._errors import BUSY_STATUSES, BpttError, DataError, NotFoundError, UnavailableError, error_from
+from bptt_client._results import Forecast, Receipt, Scores
+
+log = logging.getLogger("bptt_client")
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+PART_BYTES = 48 * 2**20
+WAIT_SECONDS = 30
+FIRST_CONTACT_SECONDS = 2
+LONGEST_PAUSE_SECONDS = 5
+
+
+class Client:
+    """A connection to a bptt service; safe to share between threads.
+
+    `url` and `token` default to `BPTT_URL` and `BPTT_API_TOKEN`. A request that is safe to repeat is
+    retried for `retry_seconds` while the service is full or out of reach.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        *,
+        token: str | None = None,
+        timeout_seconds: float = 120,
+        retry_seconds: float = 300,
+        part_bytes: int = PART_BYTES,
+        transport: httpx.BaseTransport | None = None,
+    ) -> None:
+        url = url or os.environ.get("BPTT_URL") or DEFAULT_URL
+        try:
+            address = httpx.URL(url if "://" in url else f"http://{url}")
+        except httpx.InvalidURL as error:
+            raise BpttError(f"The service's URL must look like {DEFAULT_URL}: {error}.") from None
+        if address.scheme not in ("http", "https") or not address.host:
+            raise BpttError(f"The service's URL must look like {DEFAULT_URL}.")
+        self.url = str(address.copy_with(username=None, password=None)).rstrip("/")
+        self._retry_seconds, self._part_bytes = retry_seconds, part_bytes
+        self._wait_seconds = min(WAIT_SECONDS, timeout_seconds / 2)
+        self._has_answered = False
+        local = address.host in ("localhost", "127.0.0.1", "::1")
+        self._http = httpx.Client(
+            base_url=address,
+            headers=_authorization(token),
+            timeout=httpx.Timeout(timeout_seconds, connect=10),
+            transport=transport,
+            trust_env=not local,  # A proxy cannot reach this machine's loopback, and must not see its token.
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def send(
+        self,
+        model: str,
+        stream: str | None,
+        data: Any,
+        *,
+        wait: bool = False,
+        offset: int | None = None,
+        end_sequence: bool = False,
+        dry_run: bool = False,
+        idempotency_key: str | None = None,
+    ) -> Receipt:
+        """Send a pandas or polars frame, a dict of columns, one row or a list of rows.
+
+        With `stream=None`, the model's stream column tells many streams apart. Large data goes in parts,
+        in the order given. With `wait`, return once all of it is processed.
+        """
+        table, key = Table(data), idempotency_key or uuid.uuid4().hex
+        path, receipt = f"{_path(model, stream)}/events", Receipt()
+        split = False
+        for body in table.bodies(self._part_bytes):
+            last = body.stop == table.rows
+            if body.start == 0 and not last:
+                split = True
+                if end_sequence and stream is None:
+                    raise DataError("These sequences are too large for one request: send fewer streams a call.")
+            options = {
+                "offset": None if offset is None else offset + body.start,
+                "end_sequence": end_sequence and last,
+                "dry_run": dry_run,
+                "wait": wait and last and not dry_run,
+            }
+            try:
+                receipt += self._post(path, body, f"{key}+{body.start}" if body.start else key, options)
+            except BpttError as error:
+                if body.start and not dry_run:
+                    error.args = (f"In the part from row {body.start:,} (the rows before it are stored): {error}",)
+                raise
+        if wait and split and stream is None and not dry_run:
+            self.wait(model)
+        return receipt
+
+    def wait(self, model: str) -> dict[str, Any]:
+        """Block until the model has processed as many events as it has accepted by now. Returns its status."""
+        goal = (status := self.status(model))["events_accepted"]
+        while status["backlog"] and status["events_processed"] < goal:
+            time.sleep(0.05)
+            status = self.status(model)
+        return status
+
+    def forecast(self, model: str, stream: str) -> Forecast:
+        return Forecast(self._get(f"{_path(model, stream)}/forecast"))
+
+    def scores(self, model: str, stream: str, *, from_step: int | None = None, limit: int = 1000) -> Scores:
+        """Per-step results, oldest first: `limit` steps from `from_step`, or the newest."""
+        return Scores(self._get(f"{_path(model, stream)}/scores", from_step=from_step, limit=limit))
+
+    def anomalies(self, model: str) -> Iterator[dict[str, Any]]:
+        return self._pages(f"{_path(model)}/anomalies", "anomalies")
+
+    def gradients(self, model: str) -> dict[str, Any]:
+        return self._get(f"{_path(model)}/gradients")
+
+    def status(self, model: str, stream: str | None = None) -> dict[str, Any]:
+        return self._get(_path(model, stream))
+
+    def models(self) -> list[dict[str, Any]]:
+        return list(self._pages("/v1/models", "models"))
+
+    def streams(self, model: str) -> Iterator[dict[str, Any]]:
+        return self._pages(f"{_path(model)}/streams", "streams")
+
+    def create(self, model: str, /, **spec: Any) -> dict[str, Any]:
+        """Create a model; nothing happens if it was already created with this spec."""
+        return self._request("PUT", _path(model), json=spec).json()
+
+    def update(self, model: str, /, **changes: Any) -> dict[str, Any]:
+        """Change a live model, as in `update("grid", learning=False)`."""
+        return self._request("PATCH", _path(model), json=changes).json()
+
+    def delete(self, model: str, stream: str | None = None) -> None:
+        """Delete a model, or one of its streams, if it exists."""
+        with contextlib.suppress(NotFoundError):
+            self._request("DELETE", _path(model, stream))
+
+    def snapshot(self, model: str) -> dict[str, Any]:
+        """Save the weights and optimizer on the service. The answer's `id` names the snapshot."""
+        return self._request("POST", f"{_path(model)}/snapshots", repeatable=False).json()
+
+    def snapshots(self, model: str) -> list[dict[str, Any]]:
+        return self._get(f"{_path(model)}/snapshots")["snapshots"]
+
+    def download(self, model: str, snapshot: str) -> bytes:
+        return self._request("GET", f"{_path(model)}/snapshots/{_segment(snapshot)}").content
+
+    def restore(self, model: str, snapshot: str | bytes) -> None:
+        """Roll back to a snapshot, given by its id or as downloaded."""
+        body: dict[str, Any] = {"json": {"snapshot": snapshot}}
+        if isinstance(snapshot, bytes):
+            body = {"content": snapshot, "headers": {"content-type": "application/octet-stream"}}
+        self._request("POST", f"{_path(model)}/restore", repeatable=False, **body)
+
+    def _post(self, path: str, body: Body, key: str, options: dict[str, Any]) -> Receipt:
+        params = {name: value for name, value in options.items() if value is not None and value is not False}
+        if options["wait"]:
+            params["timeout_seconds"] = self._wait_seconds
+        headers = {"content-type": body.content_type, "idempotency-key": key}
+        while True:  # Under the same key, asking again stores nothing and goes on waiting.
+            response = self._request("POST", path, content=body.content, params=params, headers=headers)
+            if response.status_code == 200 or not options["wait"]:
+                fields = response.json()
+                return Receipt(**{name: fields[name] for name in Receipt.__dataclass_fields__ if name in fields})
+            log.warning("The events are stored; still waiting for a trainer to process them.")
+
+    def _get(self, path: str, **options: Any) -> dict[str, Any]:
+        response = self._request(
+            "GET", path, params={name: value for name, value in options.items() if value is not None}
+        )
+        if "json" not in response.headers.get("content-type", ""):
+            raise error_from(response)
+        return response.json()
+
+    def _pages(self, path: str, field: str) -> Iterator[dict[str, Any]]:
+        cursor = None
+        while True:
+            page = self._get(path, cursor=cursor, limit=1000)
+            yield from page[field]
+            if (cursor := page.get("next_cursor")) is None:
+                return
+
+    def _request(self, method: str, path: str, *, repeatable: bool = True, **request: Any) -> httpx.Response:
+        started = time.monotonic()
+        for attempt in itertools.count():
+            pause = min(LONGEST_PAUSE_SECONDS, 0.05 * 2 ** min(attempt, 8)) * random.uniform(0.5, 1)
+            patience = self._retry_seconds if repeatable else 0
+            try:
+                response = self._http.request(method, path, **request)
+            except httpx.TransportError as fault:
+                error: BpttError = UnavailableError(
+                    f"Cannot reach {self.url} ({fault or type(fault).__name__}). Is `bptt serve` running there?"
+                )
+                if isinstance(fault, httpx.ConnectError | httpx.ConnectTimeout) and not self._has_answered:
+                    patience = min(patience, FIRST_CONTACT_SECONDS)  # More likely a wrong address than a restart.
+            else:
+                self._has_answered = True
+                if response.is_success:
+                    return response
+                error = error_from(response)
+                if response.status_code not in BUSY_STATUSES:
+                    raise error
+                if (asked := response.headers.get("retry-after", "")).isdecimal():
+                    pause = int(asked) + pause / 10
+            if time.monotonic() + pause - started > patience:
+                break
+            log.info("%s Trying again in %.1f s.", error, pause)
+            time.sleep(pause)
+        raise error
+
+
+def _authorization(token: str | None) -> Mapping[str, str]:
+    token = token or os.environ.get("BPTT_API_TOKEN")
+    if not token and (path := os.environ.get("BPTT_API_TOKEN_FILE")):
+        token = Path(path).read_text()
+    if not (token := (token or "").strip()):
+        return {}
+    if not (token.isascii() and token.isprintable()):
+        raise BpttError("A token is made of ASCII letters, digits and signs.")  # httpx's own error would quote it.
+    return {"authorization": f"Bearer {token}"}
+
+
+def _segment(name: str) -> str:
+    if not (name := str(name)):
+        raise DataError("A name cannot be empty.")
+    # Bare, a name of dots would step out of its place in the path.
+    return quote(name, safe="", errors="surrogateescape") if name.strip(".") else "%2E" * len(name)
+
+
+def _path(model: str, stream: str | None = None) -> str:
+    return f"/v1/models/{_segment(model)}" + ("" if stream is None else f"/streams/{_segment(stream)}")

@@ -1,0 +1,77 @@
+"""Answers from the service. Forecasts and scores are their JSON documents, and also turn into frames."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Receipt:
+    accepted: int = 0
+    duplicates: int = 0
+    late: int = 0
+    next_offset: int | None = None
+    """Null for a request with many streams."""
+    read: dict[str, Any] | None = None
+    """How the body was read: given on a dry run, and when these events settled the model's columns."""
+
+    def __add__(self, later: "Receipt") -> "Receipt":
+        counts = (self.accepted + later.accepted, self.duplicates + later.duplicates, self.late + later.late)
+        return Receipt(*counts, later.next_offset, self.read or later.read)
+
+
+class _Document(dict[str, Any]):
+    def to_columns(self) -> dict[str, list[Any]]:
+        raise NotImplementedError
+
+    def to_pandas(self) -> Any:
+        import pandas as pd
+
+        return pd.DataFrame(self.to_columns())
+
+    def to_polars(self) -> Any:
+        import polars as pl
+
+        return pl.DataFrame(self.to_columns(), strict=False)
+
+    def _position(self, steps: list[int]) -> dict[str, list[Any]]:
+        if not self.get("time"):
+            return {"step": steps}
+        return {"step": steps, "time": [time and datetime.fromisoformat(time) for time in self["time"]]}
+
+
+class Forecast(_Document):
+    def to_columns(self) -> dict[str, list[Any]]:
+        """One row a step. A number gives `NAME` (the median) and `NAME_q0.9` and so on.
+
+        A category gives `NAME` (the likeliest) and `NAME_probability`, for the next step only.
+        """
+        values: dict[str, list[Any]] = {}
+        for name, column in self["columns"].items():
+            if "median" in column:
+                values[name] = column["median"]
+                values |= {f"{name}_q{level}": path for level, path in column["quantiles"].items()}
+            else:
+                values[name] = [choice["value"] for choice in column["next"][:1]]
+                values[f"{name}_probability"] = [choice["probability"] for choice in column["next"][:1]]
+        count = max(map(len, values.values()), default=0)
+        position = self._position(list(range(self["first_step"], self["first_step"] + count)))
+        return _joined(position, values, count)
+
+
+class Scores(_Document):
+    def to_columns(self) -> dict[str, list[Any]]:
+        """One row a step, with `NAME` (the actual value) and `NAME_expected` for each column."""
+        values = {
+            name if part == "actual" else f"{name}_{part}": cells
+            for name, column in self["columns"].items()
+            for part, cells in column.items()
+        }
+        scores = {name: self[name] for name in ("surprise", "anomaly_score", "is_anomaly")}
+        return _joined(self._position(self["step"]) | scores, values, len(self["step"]))
+
+
+def _joined(ours: dict[str, list[Any]], theirs: dict[str, list[Any]], rows: int) -> dict[str, list[Any]]:
+    """Columns of one length. Where a user's column has one of our names, ours takes an underscore."""
+    joined = {f"_{name}" if name in theirs else name: cells for name, cells in ours.items()} | theirs
+    return {name: cells[:rows] + [None] * (rows - len(cells)) for name, cells in joined.items()}
