@@ -6,6 +6,7 @@ import redis
 from hypothesis import HealthCheck, settings
 
 from tests.support.processes import require, wait_until
+from tests.support.service import Service
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("seeded")
@@ -34,3 +35,11 @@ def redis_url(redis_socket):
         client.config_set("maxmemory", 0)
         client.flushall()
     return url
+
+
+@pytest.fixture(scope="session")
+def service(tmp_path_factory):
+    """One real `bptt serve` for all tests, with `.url` and `.http`. Give each test's models names of their own."""
+    require("redis-server")
+    with Service(tmp_path_factory.mktemp("service")) as running:
+        yield running

@@ -1,0 +1,53 @@
+"""One trainer as a Ray actor. Nothing heavy loads with this module, which the pool imports too."""
+
+import logging
+import os
+import threading
+from collections import deque
+from typing import Any
+
+
+class _Recent(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.records: deque[tuple[int, str]] = deque(maxlen=1000)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.records.append((record.levelno, self.format(record)))
+
+
+class TrainerActor:
+    def __init__(self, threads: int) -> None:
+        # Read as the libraries load. Spinning threads would take the cores from the gateway and Redis.
+        os.environ.update(OMP_NUM_THREADS=str(threads), OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")
+        import torch
+
+        from workers.trainer import Trainer
+
+        torch.set_num_threads(threads)
+        self._make_trainer = Trainer
+        self._stop = threading.Event()
+        self._thread: threading.Thread | None = None
+        self._log = _Recent()
+        logging.getLogger().addHandler(self._log)
+        logging.getLogger("workers").setLevel(logging.INFO)
+
+    def start(self, redis_url: str, options: dict[str, Any]) -> None:
+        def train() -> None:
+            try:
+                self._make_trainer(redis_url, **options).run(self._stop)
+            except Exception:
+                logging.exception("The trainer failed.")
+
+        self._thread = threading.Thread(target=train, name="trainer", daemon=True)
+        self._thread.start()
+
+    def report(self) -> tuple[bool, list[tuple[int, str]]]:
+        """Whether the trainer is running, and what it has logged since the last call."""
+        alive = self._thread is not None and self._thread.is_alive()
+        return alive, [self._log.records.popleft() for _ in range(len(self._log.records))]
+
+    def stop(self) -> None:
+        self._stop.set()
+        if self._thread:
+            self._thread.join()

@@ -1,0 +1,110 @@
+"""A real Redis or Valkey on a private socket, set up so that no acknowledged write is lost."""
+
+import asyncio
+import logging
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from platformdirs import user_cache_path
+
+from workers.supervisor import Part, StartError
+
+log = logging.getLogger(__name__)
+
+OLDEST_MAJOR_VERSION = 7  # The store's scripts need `allow-oom`.
+VALKEY_VERSION = "9.1.0"
+OPTIONS = {
+    "port": "0",
+    "unixsocketperm": "600",
+    "save": "",
+    "appendonly": "yes",
+    "appendfsync": "always",
+    "maxmemory-policy": "noeviction",
+    # Commits of 10 MB several times a second would pass the default of 64 MB, and fork, every two seconds.
+    "auto-aof-rewrite-min-size": "512mb",
+    # Plain commands open in every Redis and Valkey; their binary dumps do not open in each other.
+    "aof-use-rdb-preamble": "no",
+    "loglevel": "warning",
+}
+
+
+def socket_url(run_folder: Path) -> str:
+    return f"unix://{run_folder}/redis.sock"
+
+
+def redis_part(files: Path, lock: int, run_folder: Path, max_bytes: int) -> Part:
+    log_file = run_folder / "redis.log"
+    options = OPTIONS | {
+        "unixsocket": socket_url(run_folder).removeprefix("unix://"),
+        "logfile": str(log_file),
+        "maxmemory": str(max_bytes),
+    }
+
+    def prepare() -> None:
+        log_file.write_bytes(b"")
+        for journal in files.glob("appendonlydir/*.incr.aof"):
+            trim_zero_tail(journal)
+
+    def last_words() -> str:
+        messages = [line.partition(" # ")[2] for line in log_file.read_text(errors="replace").splitlines()]
+        return " ".join(message for message in messages[-2:] if not message.startswith(("WARNING", "Server init")))
+
+    flags = [word for name, value in options.items() for word in (f"--{name}", value)]
+    return Part("Redis", [find_server(), *flags], files, inherits=[lock], prepare=prepare, last_words=last_words)
+
+
+def trim_zero_tail(journal: Path, block_bytes: int = 2**20) -> None:
+    """Cut off the zeros that a power cut can leave where a write was under way.
+
+    Redis drops a half-written command by itself, but refuses to start on zeros. Whole commands end in a
+    line break, so nothing acknowledged is cut.
+    """
+    with journal.open("r+b") as file:
+        size = end = file.seek(0, os.SEEK_END)
+        while end:
+            start = file.seek(max(0, end - block_bytes))
+            end = start + len(file.read(end - start).rstrip(b"\0"))
+            if end > start:
+                break
+        if end < size:
+            file.truncate(end)
+
+
+def find_server() -> str:
+    for name in ("redis-server", "valkey-server"):
+        if path := shutil.which(name):
+            banner = subprocess.run([path, "--version"], capture_output=True, text=True, check=False).stdout
+            if (version := re.search(r"v=(\d+)\.", banner)) and int(version[1]) >= OLDEST_MAJOR_VERSION:
+                return str(Path(path).absolute())
+    return str(_cached_valkey())
+
+
+def _cached_valkey() -> Path:
+    from filelock import FileLock
+
+    cache = user_cache_path("bptt", ensure_exists=True)
+    prefix = cache / f"valkey-{VALKEY_VERSION}"
+    installed = prefix / ".installed"
+    with FileLock(cache / "valkey.lock"):
+        if not installed.exists():
+            log.info("No Redis 7 or later is on PATH; installing Valkey from conda-forge into %s, once.", prefix)
+            try:
+                asyncio.run(_install(prefix))
+            except Exception as error:  # py-rattler's errors share no base class.
+                cause = " ".join(str(error).split())[:200]
+                raise StartError(
+                    f"Cannot install Valkey ({cause}). Install redis-server 7 or later, or pass --redis-url."
+                ) from None
+            installed.touch()
+    return prefix / "bin" / "valkey-server"
+
+
+async def _install(prefix: Path) -> None:
+    import rattler
+
+    packages = [f"valkey-server =={VALKEY_VERSION}"]
+    records = await rattler.solve(["conda-forge"], packages, virtual_packages=rattler.VirtualPackage.detect())
+    await rattler.install(records, target_prefix=prefix, show_progress=False)
