@@ -12,8 +12,10 @@ from torch import Tensor
 from bptt_engine.network.compiler import position
 
 _SMALLEST_FLOATS = 2**15  # Below this, the allocator reuses memory itself.
-_LARGEST_FLOATS = 2**23
-_IDLE_FLOATS = 2**24
+_IDLE_FLOATS = 24 * 2**20
+_LINE_BYTES = 64
+
+_new_empty = torch.empty(0, dtype=torch.float32, device="cpu").new_empty
 
 _idle: deque[np.ndarray] = deque()  # Oldest first. Finalizers add to it from any thread and at any time.
 _lock = threading.Lock()
@@ -23,8 +25,8 @@ _thread = threading.local()
 def empty(*shape: int) -> Tensor:
     """An uninitialized float32 tensor, whose memory returns to a bounded pool once nothing refers to it."""
     size = math.prod(shape)
-    if not _SMALLEST_FLOATS <= size <= _LARGEST_FLOATS:
-        return torch.empty(shape, dtype=torch.float32, device="cpu")
+    if not _SMALLEST_FLOATS <= size <= _IDLE_FLOATS:
+        return _new_empty(*shape)
     block = _take(size)
     view = block[:size].reshape(shape)
     weakref.finalize(view, _idle.append, block).atexit = False
@@ -40,12 +42,15 @@ def _take(size: int) -> np.ndarray:
                 taken = block
             elif (room := room - len(block)) >= 0:
                 _idle.appendleft(block)
-    return torch.empty(size + size // 8, dtype=torch.float32, device="cpu").numpy() if taken is None else taken
+    if taken is None:  # From numpy, which asks for huge pages. The slack lets a somewhat larger batch reuse it.
+        taken = np.empty(size + size // 8, np.float32)
+        taken = taken[-taken.ctypes.data % _LINE_BYTES // taken.itemsize :]
+    return taken
 
 
 def scratch(size: int) -> int:
     """The position of `size` floats that are this thread's until it asks again."""
     if getattr(_thread, "size", -1) < size:
-        _thread.memory = torch.empty(size, dtype=torch.float32, device="cpu")
+        _thread.memory = _new_empty(size)
         _thread.size, _thread.position = size, position(_thread.memory)
     return _thread.position

@@ -22,10 +22,17 @@ INT = ir.IntType(64)
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 _REVISION = hashlib.sha256(_SOURCES).hexdigest()[:10]
 
+_routines: list[Any] = []  # Their addresses are in use until the process ends.
+
 
 def position(tensor: Tensor) -> int:
     """Where a float32 tensor on the CPU starts."""
     return tensor.data_ptr() >> 2
+
+
+def positions(*tensors: Tensor | None) -> list[int]:
+    """Kernels take 0 for an absent tensor."""
+    return [0 if tensor is None else tensor.data_ptr() >> 2 for tensor in tensors]
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -34,15 +41,16 @@ def kernel(function: Callable[..., Any]) -> Any:
     return numba.njit(function, cache=True, nogil=True, error_model="numpy")
 
 
-def routine(function: Callable[..., None], variant: str = "", **names: Any) -> Any:
-    """Compile a function of integers now, cached on disk. Kernels call it by `.address`, so they hold no copy of it.
+def routine(function: Callable[..., None], variant: str = "", **names: Any) -> int:
+    """Compile a function of integers now, cached on disk, and return its address. Kernels call that, not a copy.
 
     `names` become its globals, and `variant` must tell them apart. A closure would defeat numba's cache.
     """
     bound = FunctionType(function.__code__, function.__globals__ | names)
     bound.__qualname__ += f"_{variant}_{_REVISION}"
     signature = types.void(*[types.int64] * function.__code__.co_argcount)
-    return numba.cfunc(signature, cache=True, error_model="numpy")(bound)
+    _routines.append(compiled := numba.cfunc(signature, cache=True, error_model="numpy")(bound))
+    return compiled.address
 
 
 def inlined(emit: Callable[..., None]) -> Any:

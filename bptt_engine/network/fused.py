@@ -1,18 +1,18 @@
 """One layer on the fused kernels, as a differentiable function of float32 tensors on the CPU."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from bptt_engine.network import buffers, loop
 from bptt_engine.network.cells import Cell
-from bptt_engine.network.compiler import position
+from bptt_engine.network.compiler import position, positions
 from bptt_engine.network.loop import Layout
-from bptt_engine.network.matrix import TILE_ROWS
+from bptt_engine.network.matrix import TILE_ROWS, add
 from bptt_engine.network.threads import run_all, share_out
 
 _LINE_FLOATS = 16
@@ -33,6 +33,7 @@ def lay_out(cell: Cell, inputs: int, hidden: int, bias: bool) -> Layout:
         gates=cell.gates,
         input_gates=cell.input_gates,
         hidden_gates=cell.hidden_gates,
+        weights=(cell.input_gates * inputs + cell.gates + cell.hidden_gates * hidden) * hidden,
         bias=int(bias),
         record=_odd_lines(padding + inputs + 1 + (cell.parts + cell.kept) * hidden),
         padding=padding,
@@ -42,99 +43,91 @@ def lay_out(cell: Cell, inputs: int, hidden: int, bias: bool) -> Layout:
     )
 
 
-def run_layer(
-    cell: Cell,
-    layout: Layout,
-    schedule: np.ndarray,
-    inputs: Tensor,
-    state: Tensor,
-    weight: Tensor,
-    constants: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """Return the outputs and the final state. Shapes are trusted: the kernels see only addresses."""
-    inputs, state, weight = inputs.contiguous(), state.contiguous(), weight.contiguous()
-    learns = weight.requires_grad or (constants is not None and constants.requires_grad)
-    if torch.is_grad_enabled() and (learns or inputs.requires_grad or state.requires_grad):
-        return _Layer.apply(inputs, state, weight, constants, (cell, layout, schedule))
-    return _forward(cell, layout, schedule, inputs, state, weight, constants, tape=0)
+class Pass:
+    """One layer's run over one batch. It trusts the shapes of its tensors, since kernels see only addresses."""
 
+    __slots__ = ("cell", "lanes", "layout", "records", "schedule", "shares", "steps")
 
-def _shares(layout: Layout, schedule: np.ndarray, weight: Tensor) -> list[tuple[int, int]]:
-    lanes = schedule.shape[1] - 1
-    events = schedule.item(loop.RECORD, lanes) - lanes
-    return share_out(lanes, events * weight.numel(), layout.block_lanes)
+    def __init__(self, cell: Cell, layout: Layout, schedule: np.ndarray, steps: int) -> None:
+        self.cell, self.layout, self.schedule, self.steps = cell, layout, schedule, steps
+        self.lanes = schedule.shape[1] - 1
+        self.records = schedule.item(loop.RECORD, -1)
+        self.shares = share_out(self.lanes, (self.records - self.lanes) * layout.weights, layout.block_lanes)
 
+    def run(self, inputs: Tensor, state: Tensor, weight: Tensor, constants: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Return the outputs and the final state."""
+        inputs, state, weight = inputs.contiguous(), state.contiguous(), weight.contiguous()
+        if needs_graph(weight, inputs, state, constants):
+            return _Differentiable.apply(inputs, state, weight, constants, self)
+        return self.forward(inputs, state, weight, constants, tape=None)
 
-def _forward(
-    cell: Cell,
-    layout: Layout,
-    schedule: np.ndarray,
-    inputs: Tensor,
-    state: Tensor,
-    weight: Tensor,
-    constants: Tensor | None,
-    tape: int,
-) -> tuple[Tensor, Tensor]:
-    steps, lanes, _ = inputs.shape
-    outputs, final = buffers.empty(steps, lanes, layout.hidden), buffers.empty(lanes, layout.state)
-    shares = _shares(layout, schedule, weight)
-    step_address = loop.step_routine(cell).address
-    weights = position(weight), 0 if constants is None else position(constants)
-    values = position(inputs), position(state), position(outputs), position(final), tape
-
-    def work(share: int) -> None:
-        scratch = buffers.scratch(loop.forward_scratch(layout))
-        loop.forward(*shares[share], scratch, layout, step_address, schedule, steps, *weights, *values)
-
-    run_all(work, len(shares))
-    return outputs, final
-
-
-class _Layer(torch.autograd.Function):
-    @staticmethod
     def forward(
-        context: Any,
-        inputs: Tensor,
-        state: Tensor,
-        weight: Tensor,
-        constants: Tensor | None,
-        plan: tuple[Cell, Layout, np.ndarray],
+        self, inputs: Tensor, state: Tensor, weight: Tensor, constants: Tensor | None, tape: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        _, layout, schedule = context.plan = plan
-        tape = buffers.empty(schedule.item(loop.RECORD, -1), layout.record)
-        context.save_for_backward(tape, weight, constants)
-        return _forward(*plan, inputs, state, weight, constants, position(tape))
+        layout = self.layout
+        outputs, final = buffers.empty(self.steps, self.lanes, layout.hidden), buffers.empty(self.lanes, layout.state)
+        job = layout, loop.step_routine(self.cell), self.schedule, self.steps
+        memory = positions(weight, constants, inputs, state, outputs, final, tape)
 
-    @staticmethod
-    @once_differentiable
-    def backward(context: Any, d_outputs: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
-        cell, layout, schedule = context.plan
-        tape, weight, constants = context.saved_tensors
-        wants_inputs, _, wants_weight, _, _ = context.needs_input_grad
-        d_outputs, d_final = d_outputs.contiguous(), d_final.contiguous()
-        (steps, lanes, hidden), shares = d_outputs.shape, _shares(layout, schedule, weight)
+        def work(share: int) -> None:
+            loop.forward(*self.shares[share], buffers.scratch(loop.forward_scratch(layout)), *job, *memory)
 
-        to_hidden = buffers.empty(hidden * (layout.hidden_gates * hidden + layout.input_gates * layout.inputs))
-        to_inputs = position(to_hidden) + layout.hidden_gates * hidden * hidden if wants_inputs else 0
-        loop.transpose_weight(layout, position(weight), position(to_hidden), to_inputs)
+        run_all(work, len(self.shares))
+        return outputs, final
 
-        d_inputs = buffers.empty(steps, lanes, layout.inputs).zero_() if wants_inputs else None
-        d_initial = buffers.empty(lanes, layout.state)
-        d_weights = buffers.empty(len(shares), *weight.shape).zero_() if wants_weight else None
-        d_constants = None if constants is None else constants.new_zeros(len(shares), *constants.shape)
-        reverse_address = loop.reverse_routine(cell).address
-        known = position(to_hidden), to_inputs, 0 if constants is None else position(constants), position(tape)
-        gradients = (
-            position(d_outputs),
-            position(d_final),
-            0 if d_inputs is None else position(d_inputs),
-            position(d_initial),
-        )
+    def backward(
+        self, wanted: Sequence[bool], saved: Sequence[Tensor], d_outputs: Tensor, d_final: Tensor
+    ) -> list[Tensor | None]:
+        """Return the wanted gradients of the inputs, state, weight and constants."""
+        layout, (weight, constants, tape) = self.layout, saved
+        d_inputs = buffers.empty(self.steps, self.lanes, layout.inputs) if wanted[0] else None
+        d_state = buffers.empty(self.lanes, layout.state) if wanted[1] else None
+        transposed = buffers.empty(layout.weights)
+        loop.transpose_weight(layout, position(weight), position(transposed), wanted[0])
+        job = layout, loop.reverse_routine(self.cell), self.schedule, self.steps
+        memory = positions(transposed, constants, tape, d_outputs, d_final, d_inputs, d_state)
+        # Each share has sums of its own, added up in order, so that the threads' timing changes no bit.
+        sums = [
+            (
+                buffers.empty(*weight.shape) if wanted[2] else None,
+                None if constants is None else torch.zeros_like(constants),
+            )
+            for _ in self.shares
+        ]
 
         def work(share: int) -> None:
             scratch = buffers.scratch(loop.backward_scratch(layout))
-            sums = [0 if total is None else position(total[share]) for total in (d_weights, d_constants)]
-            loop.backward(*shares[share], scratch, *sums, layout, reverse_address, schedule, *known, *gradients)
+            loop.backward(*self.shares[share], scratch, *positions(*sums[share]), *job, *memory)
 
-        run_all(work, len(shares))
-        return d_inputs, d_initial, *(None if t is None else t.sum(0) for t in (d_weights, d_constants)), None
+        run_all(work, len(self.shares))
+        for terms in sums[1:]:
+            for total, term in zip(sums[0], terms, strict=True):
+                if total is not None:
+                    add(total.numel(), *positions(total, term))
+        return [d_inputs, d_state, *sums[0]]
+
+
+def needs_graph(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def refuse_second_derivatives() -> None:
+    """For the start of a backward pass, where torch enables gradients only under `create_graph`."""
+    if torch.is_grad_enabled():
+        raise RuntimeError("Fused kernels have no second derivatives. For create_graph=True, convert with .double().")
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, inputs: Tensor, state: Tensor, weight: Tensor, constants: Tensor | None, run: Pass
+    ) -> tuple[Tensor, Tensor]:
+        context.run, tape = run, buffers.empty(run.records, run.layout.record)
+        context.save_for_backward(weight, constants, tape)
+        return run.forward(inputs, state, weight, constants, tape)
+
+    @staticmethod
+    def backward(context: Any, d_outputs: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
+        wanted, saved = context.needs_input_grad, context.saved_tensors
+        return *context.run.backward(wanted, saved, d_outputs.contiguous(), d_final.contiguous()), None

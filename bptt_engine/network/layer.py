@@ -21,7 +21,7 @@ class Layer(nn.Module):
         super().__init__()
         self.cell = cell
         self.layout = lay_out(cell, input_size, hidden_size, bias=True)
-        weight = torch.zeros(sum(gate_span(self.layout, gate)[1] for gate in range(cell.gates)), hidden_size)
+        weight = torch.zeros(self.layout.weights // hidden_size, hidden_size)
         cell.initialize(self.gates(weight), generator)
         self.weight = nn.Parameter(weight, requires_grad=cell.learns)
         dynamics = cell.initial_dynamics(hidden_size, generator)

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from bptt_engine.network import buffers
 from bptt_engine.network.compiler import kernel, position
+from bptt_engine.network.fused import needs_graph, refuse_second_derivatives
 from bptt_engine.network.matrix import TILE_ROWS, product, transpose
 from bptt_engine.network.simd import fill
 from bptt_engine.network.threads import run_all, share_out
@@ -34,7 +34,7 @@ def linear(inputs: Tensor | Sequence[Tensor], weight: Tensor, bias: Tensor) -> T
     tensors = [tensor.contiguous() for tensor in (weight, bias, *parts)]
     if not all(tensor.dtype == torch.float32 and tensor.is_cpu for tensor in tensors):
         return torch.cat(list(parts), dim=-1) @ weight + bias
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+    if needs_graph(*tensors):
         return _Linear.apply(*tensors)
     return _forward(*tensors)
 
@@ -79,8 +79,8 @@ class _Linear(torch.autograd.Function):
         return _forward(weight, bias, *parts)
 
     @staticmethod
-    @once_differentiable
     def backward(context: Any, d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
         weight, *parts = context.saved_tensors
         wants_weight, wants_bias, *wanted = context.needs_input_grad
         d_outputs = d_outputs.contiguous()

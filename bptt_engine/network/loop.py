@@ -34,6 +34,7 @@ class Layout(NamedTuple):
     gates: int
     input_gates: int
     hidden_gates: int
+    weights: int
     bias: int  # The number between a record's input and its state: 1, or 0 for a layer without biases.
     record: int
     padding: int  # Before a record's input, to put its state at the start of a cache line.
@@ -57,8 +58,8 @@ def _for_one_lane(hidden: int, a: int, b: int, c: int, d: int, e: int, f: int) -
 
 
 @cache
-def step_routine(cell: Cell) -> Any:
-    """Compile a cell's `step`."""
+def step_routine(cell: Cell) -> int:
+    """Compile a cell's `step`, and return its address."""
 
     def step(columns: Columns, *positions: ir.Value) -> None:
         gates, constants, before, after, output, kept = positions
@@ -74,8 +75,8 @@ def step_routine(cell: Cell) -> Any:
 
 
 @cache
-def reverse_routine(cell: Cell) -> Any:
-    """Compile a cell's `reverse`."""
+def reverse_routine(cell: Cell) -> int:
+    """Compile a cell's `reverse`, and return its address."""
 
     def reverse(columns: Columns, *positions: ir.Value) -> None:
         d_gates, d_state, d_constants, d_output, state, constants = positions
@@ -174,12 +175,13 @@ def forward_scratch(layout: Layout) -> int:
 
 
 @kernel
-def transpose_weight(layout: Layout, weight: int, to_hidden: int, to_inputs: int) -> None:
-    """Stack the gates' transposed matrices: those that read the output, and unless it is 0, those that read inputs."""
+def transpose_weight(layout: Layout, weight: int, to_hidden: int, with_inputs: bool) -> None:
+    """Stack the gates' transposed matrices: those that read the output and then, if asked, those that read inputs."""
     inputs, hidden = layout.inputs, layout.hidden
+    to_inputs = to_hidden + layout.hidden_gates * hidden * hidden
     for gate in range(layout.gates):
         start, depth = gate_span(layout, gate)
-        if start == 0 and to_inputs:
+        if start == 0 and with_inputs:
             transpose(inputs, hidden, to_inputs + gate * hidden * inputs, weight)
         weight += depth * hidden
         if start + depth > inputs + 1:
@@ -197,8 +199,8 @@ def backward(
     layout: Layout,
     reverse_address: int,
     schedule: np.ndarray,
+    steps: int,
     to_hidden: int,
-    to_inputs: int,
     constants: int,
     tape: int,
     d_outputs: int,
@@ -206,12 +208,12 @@ def backward(
     d_inputs: int,
     d_initial: int,
 ) -> None:
-    """Add the gradients of places `begin` to `end` to `d_weight` and `d_constants`, and write those of their inputs.
-
-    `d_inputs` may be 0, and is left alone past a lane's length.
-    """
+    """Write the gradients of places `begin` to `end`. `d_constants` starts as zeros; one that is 0 is left out."""
     lanes, inputs, hidden = schedule.shape[1] - 1, layout.inputs, layout.hidden
     size, stride, width = layout.record, layout.gate_stride, layout.state
+    to_inputs = to_hidden + layout.hidden_gates * hidden * hidden
+    if d_weight:
+        fill(layout.weights, d_weight, 0)
     pending_end = scratch + (PENDING_RECORDS + layout.block_lanes) * stride
     d_state = pending_end
     d_read = d_state + layout.block_lanes * width
@@ -250,7 +252,11 @@ def backward(
             if pending >= PENDING_RECORDS:
                 pending = 0
         for row in range(count):
-            copy(width, d_initial + schedule[LANE, block + row] * width, d_state + row * width)
+            lane = schedule[LANE, block + row]
+            if d_initial:
+                copy(width, d_initial + lane * width, d_state + row * width)
+            for later in range(schedule[LENGTH, block + row], steps if d_inputs else 0):
+                fill(inputs, d_inputs + (later * lanes + lane) * inputs, 0)
 
 
 def backward_scratch(layout: Layout) -> int:

@@ -5,7 +5,7 @@ from numba import types
 from numba.core import cgutils
 
 from bptt_engine.network.compiler import INT, inlined, kernel, routine
-from bptt_engine.network.simd import FLOATS, REGISTERS, WIDTH, Vector, first, offset
+from bptt_engine.network.simd import FLOATS, REGISTERS, WIDTH, Columns, Vector, elementwise, first, offset
 
 # The sums, one row of the right matrix and one broadcast number fill the registers.
 TILE_ROWS = 6
@@ -55,7 +55,6 @@ def _tile(builder: ir.IRBuilder, rows: ir.Value, columns: ir.Value, *operands: i
     builder.position_at_end(done)
 
 
-@routine
 def _product(
     rows: int,
     columns: int,
@@ -88,7 +87,7 @@ def _product(
         start, start_stride = out, out_stride
 
 
-binding.add_symbol("bptt_product", _product.address)
+binding.add_symbol("bptt_product", routine(_product))
 product = types.ExternalFunction("bptt_product", types.void(*[types.int64] * 12))
 """`out = start + left @ right`, for kernels; the arguments are those of `_product`.
 
@@ -124,3 +123,14 @@ def transpose(rows: int, columns: int, target: int, source: int) -> None:
         for column in range(0, columns, WIDTH):
             to, of = target + column * rows + row, source + row * columns + column
             _transpose_square(rows - row, columns - column, to, rows, of, columns)
+
+
+@elementwise
+def _add(columns: Columns, total: ir.Value, term: ir.Value) -> None:
+    columns.store(total, [columns.load(total)[0] + columns.load(term)[0]])
+
+
+@kernel
+def add(size: int, total: int, term: int) -> None:
+    """`total += term`. torch's own would wake its threads, which then spin."""
+    _add(size, total, term)

@@ -135,7 +135,9 @@ class Recurrent(nn.Module):
             outputs, final = layer.run_in_torch(inputs.to(self.accelerator), state.to(self.accelerator), lengths)
             return outputs.to(inputs.device), final.to(inputs.device)
         if weight.dtype == torch.float32 and weight.is_cpu:
-            return fused.run_layer(layer.cell, layer.layout, schedule, inputs, state, weight, layer.constants())
+            return fused.Pass(layer.cell, layer.layout, schedule, inputs.shape[0]).run(
+                inputs, state, weight, layer.constants()
+            )
         return layer.run_in_torch(inputs, state, lengths)
 
     def _check_inputs(self, inputs: Tensor) -> None:

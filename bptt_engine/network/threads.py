@@ -3,12 +3,12 @@
 import os
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import torch
 
-_SHARE_PRODUCTS = 12_000_000  # Multiplications that take much longer than waking a thread.
+_SHARE_PRODUCTS = 16_000_000  # Multiplications that take much longer than waking a thread.
 _MOST_SHARES = 16
 
 
@@ -17,6 +17,7 @@ def share_out(rows: int, products: int, multiple: int) -> list[tuple[int, int]]:
     shares = min(products // _SHARE_PRODUCTS, _MOST_SHARES)
     if shares < 2:
         return [(0, rows)]
+    shares = 1 << shares.bit_length() - 1  # A power of two suits most numbers of cores.
     size = -(-rows // (shares * multiple)) * multiple
     return [(begin, min(begin + size, rows)) for begin in range(0, rows, size)]
 
@@ -29,8 +30,10 @@ def _helpers(process_id: int) -> ThreadPoolExecutor:
 
 def run_all(work: Callable[[int], None], count: int) -> None:
     """Call `work(0)` to `work(count - 1)`. The caller works too, and does it all if no helper gets a core."""
-    if count == 1:
-        work(0)
+    threads = 1 if count == 1 else min(torch.get_num_threads(), count)
+    if threads == 1:
+        for index in range(count):
+            work(index)
         return
     waiting = deque(range(count))
 
@@ -42,12 +45,13 @@ def run_all(work: Callable[[int], None], count: int) -> None:
                 return
             work(index)
 
-    helpers = [_helpers(os.getpid()).submit(drain) for _ in range(min(torch.get_num_threads(), count) - 1)]
+    helpers = [_helpers(os.getpid()).submit(drain) for _ in range(threads - 1)]
     try:
         drain()
     finally:
         waiting.clear()
         started = [helper for helper in helpers if not helper.cancel()]
-        wait(started)  # Even after an interrupt: they write to the caller's memory.
+        for helper in started:  # Even after an interrupt: they write to the caller's memory.
+            helper.exception()
     for helper in started:
         helper.result()
