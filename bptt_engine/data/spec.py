@@ -7,11 +7,23 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from bptt_engine.data.errors import DataError
+from bptt_engine.data.intervals import parse_interval
 
 MAX_COLUMNS = 64
 MAX_CATEGORIES = 4096
 MAX_RTRL_ELMAN_SIZE = 64
 MAX_BATCH_ACTIVATIONS = 2**27
+TIME_FORMATS = (
+    "iso8601",
+    "day_first",
+    "month_first",
+    "year_first",
+    "epoch_s",
+    "epoch_ms",
+    "epoch_us",
+    "epoch_ns",
+    "excel",
+)
 LIVE_FIELDS = (
     "learning",
     "anomaly_threshold",
@@ -94,6 +106,11 @@ class ModelSpec(Settings):
     """One column, or several that spell a time together."""
     stream_column: Name = "stream"
     time_format: Name | None = None
+    """A name such as `iso8601`, `day_first` or `epoch_ms`, or a pattern such as `%d/%m/%Y %H:%M`."""
+    decimal_mark: Literal[".", ","] | None = None
+    """Decides numbers such as 1,234 that could be read either way."""
+    units: Annotated[dict[Name, Annotated[str, Field(max_length=16)]], Field(max_length=3 * MAX_COLUMNS)] = {}
+    """For a column, the unit that its cells may carry, such as `kWh` or `%`."""
     missing_values: Annotated[list[Annotated[str, Field(max_length=256)] | float], Field(max_length=64)] = []
     interval: Annotated[str, Field(max_length=32)] | None = None
     """The time between steps, such as `15m`; `event` makes each event a step. Null infers it per stream."""
@@ -122,6 +139,24 @@ class ModelSpec(Settings):
         except (ZoneInfoNotFoundError, ValueError, OSError):
             raise ValueError(f"{name!r} is not a time zone: use a name such as 'Europe/Berlin'") from None
         return name
+
+    @field_validator("interval")
+    @classmethod
+    def _known_interval(cls, text: str | None) -> str | None:
+        return text if text in (None, "event") else str(parse_interval(text))
+
+    @field_validator("time_format")
+    @classmethod
+    def _known_time_format(cls, text: str | None) -> str | None:
+        if text is not None and text not in TIME_FORMATS and "%" not in text:
+            raise ValueError(f"use a pattern such as '%d/%m/%Y %H:%M', or one of {', '.join(TIME_FORMATS)}")
+        return text
+
+    @model_validator(mode="after")
+    def _aggregate_has_steps(self) -> Self:
+        if self.aggregate and self.interval == "event":
+            raise ValueError("with interval 'event' no rows share a step: give an interval or leave aggregate out")
+        return self
 
     @field_validator("quantiles", "seasons")
     @classmethod
@@ -191,7 +226,8 @@ class ModelSpec(Settings):
     def settled(self) -> bool:
         """Whether every column's role and kind, and the source of steps, are known."""
         has_steps = self.time_column is not None or self.interval == "event"
-        return self.targets is not None and self.categorical is not None and has_steps
+        has_buckets = self.aggregate is None or self.interval is not None
+        return self.targets is not None and self.categorical is not None and has_steps and has_buckets
 
     @property
     def columns(self) -> list[str]:
@@ -201,7 +237,11 @@ class ModelSpec(Settings):
     @property
     def on_grid(self) -> bool:
         """Whether steps lie on an interval, rather than one to an event."""
-        return self.time_column is not None and self.interval != "event"
+        if self.time_column is None or self.interval == "event":
+            return False
+        # Logs keep irregular times, so categories alone lie on a grid only when asked to.
+        only_categories = self.categorical and self.targets and set(self.targets) <= set(self.categorical)
+        return bool(self.interval or self.aggregate or not only_categories)
 
     @property
     def ends_take_a_step(self) -> bool:

@@ -1,0 +1,178 @@
+"""Decide what a request adds to its streams: skip what was sent before, count late rows, and refuse gaps."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bptt_engine.data.errors import ConflictError, DataError
+from bptt_engine.data.events import Events, starts
+from bptt_engine.data.grid import CLOCK, Placement, describe_interval, place
+from bptt_engine.data.spec import ModelSpec
+
+REMEMBERED_CHUNKS = 4
+FEW_REPEATS = 8
+"""Rows that may share steps however short the stream is."""
+CROWDED_SHARE = 0.25
+CROWDING_MEMORY_ROWS = 512
+
+_COUNTS = [("next_offset", "<i8"), ("sequence_rows", "<i8")]
+UNTIMED_LEDGER = np.dtype(_COUNTS)
+LEDGER = np.dtype(
+    [
+        *_COUNTS,
+        ("recent_rows", "<f4"),
+        ("recent_shared", "<f4"),
+        ("newest_chunk_start", "<i8"),
+        ("chunk_digests", "<u8", (REMEMBERED_CHUNKS,)),
+        ("clock", CLOCK),
+    ]
+)
+"""What admission remembers of a stream; all zeros when it is new."""
+
+
+class Admission(NamedTuple):
+    events: Events
+    """The same streams, without the rows that were sent before."""
+    ledgers: np.ndarray
+    accepted: int
+    """The rows of `events`, late ones included."""
+    duplicates: int
+    late: int
+
+
+def ledger_dtype(spec: ModelSpec) -> np.dtype:
+    """The smallest ledger that serves a settled model."""
+    return UNTIMED_LEDGER if spec.time_column is None else LEDGER
+
+
+def admit(
+    spec: ModelSpec, ledgers: np.ndarray, names: list[str], events: Events, *, offset: int | None = None
+) -> Admission:
+    """Admit events against their streams' ledgers, changing neither."""
+    offered, ledgers, late = len(events), _copy(ledgers), 0
+    if offset is not None:
+        events = _from_offset(ledgers, names, events, offset)
+    elif events.times is not None and (spec.aggregate or not spec.on_grid):
+        events = _without_resent_chunks(spec, ledgers, events, events.times)
+    if spec.on_grid:
+        clocks = ledgers["clock"]
+        if offset is None and events.times is not None and events.ends.any():
+            events = _without_stale_ends(clocks, events, events.times)
+        placement = place(spec, clocks, events)
+        late = int(placement.late.sum())
+        _refuse_crowding(spec, ledgers, names, events, placement if late else None)
+    if spec.training.method == "full":
+        _refuse_long_sequences(spec, ledgers, names, events)
+    ledgers["next_offset"] += events.counts
+    return Admission(events, ledgers, len(events), offered - len(events), late)
+
+
+def _copy(ledgers: np.ndarray) -> np.ndarray:
+    """NumPy copies records field by field, many times slower than it copies their bytes."""
+    return np.ascontiguousarray(ledgers).view(np.uint8).copy().view(ledgers.dtype)
+
+
+def _from_offset(ledgers: np.ndarray, names: list[str], events: Events, offset: int) -> Events:
+    if len(names) != 1:
+        raise DataError(
+            f"An offset counts one stream's events, but this body has {len(names)} streams. "
+            "Send an Idempotency-Key header instead."
+        )
+    expected = int(ledgers["next_offset"][0])
+    if not 0 <= offset <= expected:
+        raise ConflictError(
+            f"Stream {names[0]!r} expects offset {expected}, but this chunk starts at {offset}. "
+            f"Nothing was stored. Resend from offset {expected}."
+        )
+    if offset == expected:
+        return events
+    known = min(expected - offset, len(events))
+    # An end that lies behind the newest event is a resent one. At the newest, it is new or ends nothing.
+    return replace(
+        events.select(np.array([0]), np.array([known]), events.counts - known),
+        ends=events.ends & (offset + len(events) >= expected),
+    )
+
+
+def _without_resent_chunks(spec: ModelSpec, ledgers: np.ndarray, events: Events, times: np.ndarray) -> Events:
+    """Where rows may share a time, no step marks a resent chunk as late.
+
+    A recent chunk is known by its digest, and off the grid an older one by ending before the newest began. Rows of a
+    single instant always pass: two like events in one second are as likely as a retry.
+    """
+    if len(events) < 2:
+        return events
+    first, stop = starts(events.counts), np.cumsum(events.counts)
+    opening, closing = times.take(first, mode="clip"), times.take(stop - 1, mode="clip")
+    mixed = times.astype(np.uint64)
+    for column in events.values.T:
+        mixed = _scramble(mixed) ^ np.ascontiguousarray(column).view(np.uint64)
+    totals = np.concatenate([np.zeros(1, np.uint64), np.cumsum(_scramble(mixed))])
+    digests, remembered = (totals[stop] - totals[first]) | np.uint64(1), ledgers["chunk_digests"]
+    lasting = (events.counts > 1) & (opening < closing)
+    behind = (remembered[:, 0] > 0) & (closing < ledgers["newest_chunk_start"])
+    resent = lasting & ((remembered == digests[:, None]).any(axis=1) | (behind & (not spec.on_grid)))
+    newest = lasting & ~resent & ~behind
+    remembered[newest] = np.column_stack([digests, remembered[:, :-1]])[newest]
+    ledgers["newest_chunk_start"][newest] = opening[newest]
+    if not resent.any():
+        return events
+    return events.select(np.arange(len(first)), np.zeros_like(first), np.where(resent, 0, events.counts))
+
+
+def _scramble(numbers: np.ndarray) -> np.ndarray:
+    for multiplier in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9):
+        numbers = (numbers ^ (numbers >> np.uint64(31))) * np.uint64(multiplier)
+    return numbers ^ (numbers >> np.uint64(29))
+
+
+def _without_stale_ends(clocks: np.ndarray, events: Events, times: np.ndarray) -> Events:
+    """A chunk that lies wholly behind its stream must not end the sequence that has begun since."""
+    if not len(events):
+        return events
+    last_times = times[np.maximum(np.cumsum(events.counts) - 1, 0)]
+    reached = np.where(clocks["held"] > 0, last_times <= clocks["newest_time"], last_times < clocks["newest_time"])
+    vouched = clocks["trusted_index"] >= clocks["newest_index"]
+    stale = (events.counts > 0) & (clocks["next_step"] > 0) & reached & (vouched | (clocks["held"] > 0))
+    return replace(events, ends=events.ends & ~stale)
+
+
+def _refuse_crowding(
+    spec: ModelSpec, ledgers: np.ndarray, names: list[str], events: Events, placement: Placement | None
+) -> None:
+    rows, shared = ledgers["recent_rows"], ledgers["recent_shared"]
+    rows += events.counts
+    if placement is None or spec.aggregate:
+        return
+    # Older rows fade only when there is something to weigh them against, which keeps the usual request cheap.
+    earlier = rows - events.counts
+    kept = CROWDING_MEMORY_ROWS / np.maximum(earlier, CROWDING_MEMORY_ROWS)
+    rows[:] = earlier * kept + events.counts
+    shared[:] = shared * kept + placement.shared
+    crowded = (placement.shared > 0) & (shared > FEW_REPEATS) & (shared > CROWDED_SHARE * rows)
+    if crowded.any():
+        stream = int(crowded.argmax())
+        interval = describe_interval(spec, ledgers["clock"][stream])
+        raise DataError(
+            f"Rows of stream {names[stream]!r} keep sharing a {f'step of {interval}' if interval else 'time'}: "
+            f"{shared[stream]:.0f} of the last {rows[stream]:.0f} would replace another. Create the model with "
+            "aggregate (mean, sum, min, max, last or count) to combine them, or with interval 'event' to make each "
+            "row a step."
+        )
+
+
+def _refuse_long_sequences(spec: ModelSpec, ledgers: np.ndarray, names: list[str], events: Events) -> None:
+    if spec.on_grid:
+        clocks = ledgers["clock"]
+        ended = (clocks["in_sequence"] == 0) & spec.ends_take_a_step
+        lengths = clocks["next_step"] - clocks["sequence_start"] - ended
+    else:
+        lengths = ledgers["sequence_rows"] + events.counts
+        ledgers["sequence_rows"] = np.where(events.ends, 0, lengths)
+    if len(lengths) and lengths.max() > spec.training.max_sequence_steps:
+        raise DataError(
+            f"The sequence of stream {names[lengths.argmax()]!r} would have {lengths.max()} steps, but method 'full' "
+            f"keeps at most training.max_sequence_steps ({spec.training.max_sequence_steps}). End sequences sooner "
+            "with end_sequence=true, or create the model with a higher limit or method 'truncated'."
+        )
