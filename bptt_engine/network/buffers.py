@@ -48,9 +48,10 @@ def _take(size: int) -> np.ndarray:
     return taken
 
 
-def scratch(size: int) -> int:
-    """The position of `size` floats that are this thread's until it asks again."""
-    if getattr(_thread, "size", -1) < size:
-        _thread.memory = _new_empty(size)
-        _thread.size, _thread.position = size, position(_thread.memory)
-    return _thread.position
+def scratch(size: int, purpose: str = "work") -> int:
+    """The position of `size` floats that are this thread's until it asks again for the same purpose."""
+    room, start, _ = vars(_thread).get(purpose, (-1, 0, None))
+    if room < size:
+        memory = _new_empty(size)
+        vars(_thread)[purpose] = size, (start := position(memory)), memory
+    return start

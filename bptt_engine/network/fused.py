@@ -1,7 +1,7 @@
 """One layer on the fused kernels, as a differentiable function of float32 tensors on the CPU."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,20 +12,19 @@ from bptt_engine.network import buffers, loop
 from bptt_engine.network.cells import Cell
 from bptt_engine.network.compiler import position, positions
 from bptt_engine.network.loop import Layout
-from bptt_engine.network.matrix import TILE_ROWS, add
+from bptt_engine.network.matrix import add_up
+from bptt_engine.network.simd import LINE
 from bptt_engine.network.threads import run_all, share_out
-
-_LINE_FLOATS = 16
 
 
 def _odd_lines(floats: int) -> int:
     """Round a stride up to an odd number of cache lines, which spreads rows over all of a cache's sets."""
-    return (-(-floats // _LINE_FLOATS) | 1) * _LINE_FLOATS
+    return (-(-floats // LINE) | 1) * LINE
 
 
 @cache
 def lay_out(cell: Cell, inputs: int, hidden: int, bias: bool) -> Layout:
-    padding = -(inputs + 1) % _LINE_FLOATS
+    padding = -(inputs + 1) % LINE
     return Layout(
         inputs=inputs,
         hidden=hidden,
@@ -34,81 +33,96 @@ def lay_out(cell: Cell, inputs: int, hidden: int, bias: bool) -> Layout:
         input_gates=cell.input_gates,
         hidden_gates=cell.hidden_gates,
         weights=(cell.input_gates * inputs + cell.gates + cell.hidden_gates * hidden) * hidden,
+        constants=cell.constants,
         bias=int(bias),
         record=_odd_lines(padding + inputs + 1 + (cell.parts + cell.kept) * hidden),
         padding=padding,
         gate_stride=_odd_lines(cell.gates * hidden),
         # Few lanes keep a step in the first cache; weights too large for the second need many, to be worth a fetch.
-        block_lanes=TILE_ROWS * (2 if hidden <= 128 else 6),
+        block_lanes=16 if hidden <= 128 else 32,
     )
 
 
 class Pass:
-    """One layer's run over one batch. It trusts the shapes of its tensors, since kernels see only addresses."""
+    """A layer's plan for lanes of given lengths. It trusts the shapes of tensors, since kernels see only addresses."""
 
-    __slots__ = ("cell", "lanes", "layout", "records", "schedule", "shares", "steps")
-
-    def __init__(self, cell: Cell, layout: Layout, schedule: np.ndarray, steps: int) -> None:
-        self.cell, self.layout, self.schedule, self.steps = cell, layout, schedule, steps
-        self.lanes = schedule.shape[1] - 1
-        self.records = schedule.item(loop.RECORD, -1)
-        self.shares = share_out(self.lanes, (self.records - self.lanes) * layout.weights, layout.block_lanes)
+    def __init__(self, cell: Cell, layout: Layout, steps: int, packed_lengths: bytes) -> None:
+        lengths = np.frombuffer(packed_lengths, np.int64)
+        self.cell, self.layout, self.steps, self.lanes = cell, layout, steps, len(lengths)
+        self.schedule = np.empty((3, self.lanes + 1), np.int64)
+        events = loop.plan(self.schedule, lengths, steps)
+        if events < 0:
+            raise ValueError(f"Each of lengths must be from 0 to {steps}, the number of steps.")
+        self.records = events + self.lanes
+        self.shares = share_out(self.lanes, events * layout.weights, layout.block_lanes)
+        self.scratch_size = loop.scratch_size(layout)
 
     def run(self, inputs: Tensor, state: Tensor, weight: Tensor, constants: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return the outputs and the final state."""
         inputs, state, weight = inputs.contiguous(), state.contiguous(), weight.contiguous()
         if needs_graph(weight, inputs, state, constants):
             return _Differentiable.apply(inputs, state, weight, constants, self)
-        return self.forward(inputs, state, weight, constants, tape=None)
+        return self.forward(inputs, state, weight, constants, None)
 
     def forward(
         self, inputs: Tensor, state: Tensor, weight: Tensor, constants: Tensor | None, tape: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         layout = self.layout
         outputs, final = buffers.empty(self.steps, self.lanes, layout.hidden), buffers.empty(self.lanes, layout.state)
-        job = layout, loop.step_routine(self.cell), self.schedule, self.steps
         memory = positions(weight, constants, inputs, state, outputs, final, tape)
-
-        def work(share: int) -> None:
-            loop.forward(*self.shares[share], buffers.scratch(loop.forward_scratch(layout)), *job, *memory)
-
-        run_all(work, len(self.shares))
+        job = layout, loop.step_routine(self.cell), self.schedule, self.steps, *memory
+        run_all(self._run_share, self.shares, loop.forward, job)
         return outputs, final
 
     def backward(
-        self, wanted: Sequence[bool], saved: Sequence[Tensor], d_outputs: Tensor, d_final: Tensor
-    ) -> list[Tensor | None]:
+        self, wanted: Sequence[bool], saved: Sequence[Tensor], d_outputs: Tensor | None, d_final: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         """Return the wanted gradients of the inputs, state, weight and constants."""
-        layout, (weight, constants, tape) = self.layout, saved
+        layout, (weight, constants, tape), shares = self.layout, saved, len(self.shares)
+        d_outputs = (
+            weight.new_zeros(self.steps, self.lanes, layout.hidden) if d_outputs is None else d_outputs.contiguous()
+        )
+        d_final = None if d_final is None else d_final.contiguous()
         d_inputs = buffers.empty(self.steps, self.lanes, layout.inputs) if wanted[0] else None
         d_state = buffers.empty(self.lanes, layout.state) if wanted[1] else None
-        transposed = buffers.empty(layout.weights)
-        loop.transpose_weight(layout, position(weight), position(transposed), wanted[0])
-        job = layout, loop.reverse_routine(self.cell), self.schedule, self.steps
-        memory = positions(transposed, constants, tape, d_outputs, d_final, d_inputs, d_state)
         # Each share has sums of its own, added up in order, so that the threads' timing changes no bit.
-        sums = [
-            (
-                buffers.empty(*weight.shape) if wanted[2] else None,
-                None if constants is None else torch.zeros_like(constants),
-            )
-            for _ in self.shares
-        ]
+        d_weight = buffers.empty(shares * weight.shape[0], layout.hidden) if wanted[2] else None
+        d_constants = None if constants is None else constants.new_zeros(shares * layout.constants, layout.hidden)
+        transposed = buffers.scratch(layout.weights, "weights")
+        loop.transpose_weight(layout, position(weight), transposed, wanted[0])
+        memory = positions(constants, tape, d_outputs, d_final, d_inputs, d_state, d_weight, d_constants)
+        job = layout, loop.reverse_routine(self.cell), self.schedule, self.steps, transposed, *memory
+        run_all(self._run_share, self.shares, loop.backward, job)
+        if shares > 1:
+            d_weight, d_constants = _add_up(d_weight, shares), _add_up(d_constants, shares)
+        return d_inputs, d_state, d_weight, d_constants
 
-        def work(share: int) -> None:
-            scratch = buffers.scratch(loop.backward_scratch(layout))
-            loop.backward(*self.shares[share], scratch, *positions(*sums[share]), *job, *memory)
+    def _run_share(self, begin: int, end: int, kernel: Callable[..., None], job: tuple[Any, ...]) -> None:
+        kernel(begin, end, begin // max(self.shares[0][1], 1), buffers.scratch(self.scratch_size), *job)
 
-        run_all(work, len(self.shares))
-        for terms in sums[1:]:
-            for total, term in zip(sums[0], terms, strict=True):
-                if total is not None:
-                    add(total.numel(), *positions(total, term))
-        return [d_inputs, d_state, *sums[0]]
+
+_recent_pass = lru_cache(maxsize=64)(Pass)
+
+
+def plan(cell: Cell, layout: Layout, steps: int, lengths: np.ndarray) -> Pass:
+    """Small batches recur, and planning would be much of their cost."""
+    return (_recent_pass if len(lengths) <= 1024 else Pass)(cell, layout, steps, lengths.tobytes())
+
+
+def _add_up(stacked: Tensor | None, count: int) -> Tensor | None:
+    if stacked is None:
+        return None
+    total = buffers.empty(stacked.shape[0] // count, stacked.shape[1])
+    add_up(count, total.numel(), position(total), position(stacked))
+    return total
 
 
 def needs_graph(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 def refuse_second_derivatives() -> None:
@@ -123,11 +137,11 @@ class _Differentiable(torch.autograd.Function):
         context: Any, inputs: Tensor, state: Tensor, weight: Tensor, constants: Tensor | None, run: Pass
     ) -> tuple[Tensor, Tensor]:
         context.run, tape = run, buffers.empty(run.records, run.layout.record)
+        context.set_materialize_grads(False)
         context.save_for_backward(weight, constants, tape)
         return run.forward(inputs, state, weight, constants, tape)
 
     @staticmethod
-    def backward(context: Any, d_outputs: Tensor, d_final: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
-        wanted, saved = context.needs_input_grad, context.saved_tensors
-        return *context.run.backward(wanted, saved, d_outputs.contiguous(), d_final.contiguous()), None
+        return *context.run.backward(context.needs_input_grad, context.saved_tensors, *gradients), None

@@ -46,7 +46,9 @@ def _apply(
     """`out = start + values @ matrix` for some rows, a cache's worth at a time."""
     for row in range(begin, end, _BLOCK_ROWS):
         rows, initial, left = min(_BLOCK_ROWS, end - row), start + row * start_stride, values + row * depth
-        product(rows, width, depth, out + row * width, width, initial, start_stride, left, depth, 1, matrix, width)
+        product(
+            rows, width, depth, out + row * width, width, initial, start_stride, left, depth, 1, matrix, width, 0, 0
+        )
 
 
 @kernel
@@ -54,7 +56,7 @@ def _correlate(rows: int, begin: int, end: int, out: int, values: int, size: int
     """`out = values.T @ gradients` for some columns. Where `size` is 0, `values` is scratch for a column of ones."""
     if not size:
         fill(1, values, 1)
-    product(max(size, 1), end - begin, rows, out + begin, width, 0, 0, values, 1, size, gradients + begin, width)
+    product(max(size, 1), end - begin, rows, out + begin, width, 0, 0, values, 1, size, gradients + begin, width, 0, 0)
 
 
 def _forward(weight: Tensor, bias: Tensor, *parts: Tensor) -> Tensor:
@@ -62,13 +64,13 @@ def _forward(weight: Tensor, bias: Tensor, *parts: Tensor) -> Tensor:
     outputs, rows = buffers.empty(*leading, width), leading.numel()
     shares = share_out(rows, rows * weight.numel(), _BLOCK_ROWS)
 
-    def work(share: int) -> None:
+    def work(begin: int, end: int) -> None:
         out, matrix, start = position(outputs), position(weight), (position(bias), 0)
         for part in parts:
-            _apply(*shares[share], out, width, *start, position(part), part.shape[-1], matrix)
+            _apply(begin, end, out, width, *start, position(part), part.shape[-1], matrix)
             matrix, start = matrix + part.shape[-1] * width, (out, width)
 
-    run_all(work, len(shares))
+    run_all(work, shares)
     return outputs
 
 
@@ -97,15 +99,15 @@ def _weight_gradients(d_outputs: Tensor, weight: Tensor, parts: Sequence[Tensor]
     d_weight, d_bias = buffers.empty(*weight.shape), buffers.empty(width)
     shares = share_out(width, rows * weight.numel(), 64)  # By columns, so that no two threads add to one sum.
 
-    def work(share: int) -> None:
+    def work(begin: int, end: int) -> None:
         out, gradients = position(d_weight), position(d_outputs)
-        _correlate(rows, *shares[share], position(d_bias), buffers.scratch(1), 0, gradients, width)
+        _correlate(rows, begin, end, position(d_bias), buffers.scratch(1), 0, gradients, width)
         for part in parts:
             if size := part.shape[-1]:
-                _correlate(rows, *shares[share], out, position(part), size, gradients, width)
+                _correlate(rows, begin, end, out, position(part), size, gradients, width)
                 out += size * width
 
-    run_all(work, len(shares))
+    run_all(work, shares)
     return d_weight, d_bias
 
 
@@ -115,5 +117,5 @@ def _input_gradient(d_outputs: Tensor, matrix: int, shape: torch.Size) -> Tensor
     transpose(size, width, position(transposed), matrix)
     shares = share_out(rows, rows * size * width, _BLOCK_ROWS)
     operands = position(d_part), size, 0, 0, position(d_outputs), width, position(transposed)
-    run_all(lambda share: _apply(*shares[share], *operands), len(shares))
+    run_all(_apply, shares, *operands)
     return d_part

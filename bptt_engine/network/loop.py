@@ -16,7 +16,16 @@ from numba.extending import register_jitable
 from bptt_engine.network.cells import Cell
 from bptt_engine.network.compiler import call, kernel, routine
 from bptt_engine.network.matrix import product, transpose
-from bptt_engine.network.simd import Columns, copy, elementwise, fill
+from bptt_engine.network.simd import (
+    LINE,
+    Columns,
+    copy,
+    elementwise,
+    fill,
+    flush_denormals,
+    prefetch,
+    restore_denormals,
+)
 
 LANE, LENGTH, RECORD = range(3)
 """The rows of a schedule, which has a column for each lane from the longest down, and one to close it."""
@@ -35,11 +44,12 @@ class Layout(NamedTuple):
     input_gates: int
     hidden_gates: int
     weights: int
+    constants: int  # For each unit.
     bias: int  # The number between a record's input and its state: 1, or 0 for a layer without biases.
     record: int
     padding: int  # Before a record's input, to put its state at the start of a cache line.
     gate_stride: int
-    block_lanes: int
+    block_lanes: int  # At most.
 
 
 @register_jitable
@@ -48,6 +58,18 @@ def gate_span(layout: Layout, gate: int) -> tuple[int, int]:
     start = 0 if gate < layout.input_gates else layout.inputs
     reads_hidden = gate >= layout.gates - layout.hidden_gates
     return start, layout.inputs + 1 + reads_hidden * layout.hidden - start
+
+
+@register_jitable
+def _even_block(layout: Layout, lanes: int) -> int:
+    """The size that cuts lanes into the fewest blocks and leaves no sliver."""
+    blocks = -(-lanes // layout.block_lanes)
+    return -(-lanes // blocks) if lanes else 1
+
+
+def scratch_size(layout: Layout) -> int:
+    """Enough for a block in either direction: gates, and a record or the gradients of a state and an input."""
+    return LINE + PENDING_RECORDS * layout.gate_stride + layout.block_lanes * (layout.gate_stride + layout.record)
 
 
 _body: Any = None  # Given to each compilation of `_for_one_lane`.
@@ -119,6 +141,7 @@ def plan(schedule: np.ndarray, lengths: np.ndarray, steps: int) -> int:
 def forward(
     begin: int,
     end: int,
+    share: int,
     scratch: int,
     layout: Layout,
     step_address: int,
@@ -135,8 +158,9 @@ def forward(
     """Run places `begin` to `end` of the schedule. With a `tape` of 0, each step overwrites the records of the last."""
     lanes, hidden, size = schedule.shape[1] - 1, layout.hidden, layout.record
     to_state = layout.inputs + 1
-    for block in range(begin, end, layout.block_lanes):
-        count = min(layout.block_lanes, end - block)
+    block_lanes = _even_block(layout, end - begin)
+    for block in range(begin, end, block_lanes):
+        count = min(block_lanes, end - block)
         records = tape + schedule[RECORD, block] * size if tape else scratch + layout.block_lanes * layout.gate_stride
         records += layout.padding
         for row in range(count):
@@ -155,23 +179,36 @@ def forward(
                 event = step * lanes + schedule[LANE, block + row]
                 copy(layout.inputs, records + row * size, inputs + event * layout.inputs)
                 fill(1, records + row * size + layout.inputs, layout.bias)
-            matrix = weight
+                prefetch(layout.inputs, inputs + (event + lanes) * layout.inputs)
+                prefetch(hidden, outputs + event * hidden)
+            matrix, ahead = weight, live * size if tape else 0
+            piece = ahead // layout.gates  # Of the next step's records, to fetch during each product.
             for gate in range(layout.gates):
                 start, depth = gate_span(layout, gate)
                 sums = scratch + gate * hidden
-                product(live, hidden, depth, sums, layout.gate_stride, 0, 0, records + start, size, 1, matrix, hidden)
+                product(
+                    live,
+                    hidden,
+                    depth,
+                    sums,
+                    layout.gate_stride,
+                    0,
+                    0,
+                    records + start,
+                    size,
+                    1,
+                    matrix,
+                    hidden,
+                    records + ahead + gate * piece,
+                    piece,
+                )
                 matrix += depth * hidden
-            ahead = live * size if tape else 0
             for row in range(live):
                 gates, state = scratch + row * layout.gate_stride, records + row * size + to_state
                 output = outputs + (step * lanes + schedule[LANE, block + row]) * hidden
                 kept = state + layout.state if tape else 0
                 call(step_address, hidden, gates, constants, state, state + ahead, output, kept)
             records += ahead
-
-
-def forward_scratch(layout: Layout) -> int:
-    return layout.block_lanes * (layout.gate_stride + layout.record)
 
 
 @kernel
@@ -193,9 +230,8 @@ def transpose_weight(layout: Layout, weight: int, to_hidden: int, with_inputs: b
 def backward(
     begin: int,
     end: int,
+    share: int,
     scratch: int,
-    d_weight: int,
-    d_constants: int,
     layout: Layout,
     reverse_address: int,
     schedule: np.ndarray,
@@ -207,20 +243,32 @@ def backward(
     d_final: int,
     d_inputs: int,
     d_initial: int,
+    d_weight: int,
+    d_constants: int,
 ) -> None:
-    """Write the gradients of places `begin` to `end`. `d_constants` starts as zeros; one that is 0 is left out."""
+    """Write the gradients of places `begin` to `end`. One whose position is 0 is zero, or not wanted.
+
+    `d_weight` and `d_constants` hold a sum for each share, and the latter starts as zeros.
+    """
     lanes, inputs, hidden = schedule.shape[1] - 1, layout.inputs, layout.hidden
     size, stride, width = layout.record, layout.gate_stride, layout.state
     to_inputs = to_hidden + layout.hidden_gates * hidden * hidden
+    d_constants += share * layout.constants * hidden
     if d_weight:
+        d_weight += share * layout.weights
         fill(layout.weights, d_weight, 0)
-    pending_end = scratch + (PENDING_RECORDS + layout.block_lanes) * stride
+    flush_denormals(scratch)
+    pending_end = scratch + LINE + (PENDING_RECORDS + layout.block_lanes) * stride
     d_state = pending_end
     d_read = d_state + layout.block_lanes * width
-    for block in range(begin, end, layout.block_lanes):
-        count = min(layout.block_lanes, end - block)
+    block_lanes = _even_block(layout, end - begin)
+    for block in range(begin, end, block_lanes):
+        count = min(block_lanes, end - block)
         for row in range(count):
-            copy(width, d_state + row * width, d_final + schedule[LANE, block + row] * width)
+            if d_final:
+                copy(width, d_state + row * width, d_final + schedule[LANE, block + row] * width)
+            else:
+                fill(width, d_state + row * width, 0)
         records = tape + (schedule[RECORD, block + count] - count) * size + layout.padding
         live = pending = 0
         for step in range(schedule[LENGTH, block] - 1, -1, -1):
@@ -233,12 +281,28 @@ def backward(
                 d_output = d_outputs + (step * lanes + schedule[LANE, block + row]) * hidden
                 d_gate, d_next, state = d_gates + row * stride, d_state + row * width, records + row * size + inputs + 1
                 call(reverse_address, hidden, d_gate, d_next, d_constants, d_output, state, constants)
+                prefetch(hidden, d_output - lanes * hidden)
             if layout.hidden_gates:
                 depth, left = layout.hidden_gates * hidden, d_gates + (layout.gates - layout.hidden_gates) * hidden
-                product(live, hidden, depth, d_state, width, d_state, width, left, stride, 1, to_hidden, hidden)
+                product(
+                    live,
+                    hidden,
+                    depth,
+                    d_state,
+                    width,
+                    d_state,
+                    width,
+                    left,
+                    stride,
+                    1,
+                    to_hidden,
+                    hidden,
+                    records - live * size,
+                    live * size,
+                )
             if d_inputs:
                 depth = layout.input_gates * hidden
-                product(live, inputs, depth, d_read, inputs, 0, 0, d_gates, stride, 1, to_inputs, inputs)
+                product(live, inputs, depth, d_read, inputs, 0, 0, d_gates, stride, 1, to_inputs, inputs, 0, 0)
                 for row in range(live):
                     event = step * lanes + schedule[LANE, block + row]
                     copy(inputs, d_inputs + event * inputs, d_read + row * inputs)
@@ -247,7 +311,7 @@ def backward(
                 for gate in range(layout.gates):
                     start, rows = gate_span(layout, gate)
                     left, right = records + start, d_gates + gate * hidden
-                    product(rows, hidden, pending, matrix, hidden, matrix, hidden, left, 1, size, right, stride)
+                    product(rows, hidden, pending, matrix, hidden, matrix, hidden, left, 1, size, right, stride, 0, 0)
                     matrix += rows * hidden
             if pending >= PENDING_RECORDS:
                 pending = 0
@@ -257,9 +321,4 @@ def backward(
                 copy(width, d_initial + lane * width, d_state + row * width)
             for later in range(schedule[LENGTH, block + row], steps if d_inputs else 0):
                 fill(inputs, d_inputs + (later * lanes + lane) * inputs, 0)
-
-
-def backward_scratch(layout: Layout) -> int:
-    return PENDING_RECORDS * layout.gate_stride + layout.block_lanes * (
-        layout.gate_stride + layout.state + layout.inputs
-    )
+    restore_denormals(scratch)

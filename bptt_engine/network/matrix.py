@@ -5,7 +5,19 @@ from numba import types
 from numba.core import cgutils
 
 from bptt_engine.network.compiler import INT, inlined, kernel, routine
-from bptt_engine.network.simd import FLOATS, REGISTERS, WIDTH, Columns, Vector, elementwise, first, offset
+from bptt_engine.network.simd import (
+    FLOATS,
+    LINE,
+    REGISTERS,
+    WIDTH,
+    Columns,
+    Vector,
+    copy,
+    elementwise,
+    emit_prefetch,
+    first,
+    offset,
+)
 
 # The sums, one row of the right matrix and one broadcast number fill the registers.
 TILE_ROWS = 6
@@ -15,7 +27,9 @@ _SLAB_DEPTH = 320
 
 
 def _emit_tile(builder: ir.IRBuilder, rows: int, masks: list[ir.Value | None], operands: tuple[ir.Value, ...]) -> None:
-    out, out_stride, start, start_stride, left, left_stride, left_step, right, right_stride, depth = operands
+    out, out_stride, start, start_stride, left, left_stride, left_step, right, right_stride, depth, fetch, pace = (
+        operands
+    )
     cells = [(row, vector) for row in range(rows) for vector in range(len(masks))]
     sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}
 
@@ -27,6 +41,7 @@ def _emit_tile(builder: ir.IRBuilder, rows: int, masks: list[ir.Value | None], o
             builder.store(Vector.load(builder, at(start, start_stride, row, vector), masks[vector]).value, total)
     with cgutils.for_range(builder, depth) as loop:
         across = [Vector.load(builder, at(right, right_stride, loop.index, v), mask) for v, mask in enumerate(masks)]
+        emit_prefetch(builder, offset(builder, fetch, loop.index, pace))
         column = offset(builder, left, loop.index, left_step)
         for row in range(rows):
             factor = Vector.broadcast(builder, offset(builder, column, row, left_stride))
@@ -68,7 +83,12 @@ def _product(
     left_step: int,
     right: int,
     right_stride: int,
+    fetch: int,
+    fetch_size: int,
 ) -> None:
+    work = -(-rows // TILE_ROWS) * -(-columns // _TILE_COLUMNS) * depth
+    pace = min(-(-fetch_size // max(work, 1)), LINE)
+    fetch = fetch or out
     for inner in range(0, max(depth, 1), _SLAB_DEPTH):
         slab = min(_SLAB_DEPTH, depth - inner)
         for column in range(0, columns, _TILE_COLUMNS):
@@ -82,17 +102,19 @@ def _product(
                 target = out + row * out_stride + column
                 source = start + row * start_stride + column if start else 0
                 factors = left + row * left_stride + inner * left_step
-                _tile(height, width, target, out_stride, source, start_stride, factors, left_stride, left_step, panel, right_stride, slab)  # fmt: skip
+                _tile(height, width, target, out_stride, source, start_stride, factors, left_stride, left_step, panel, right_stride, slab, fetch, pace)  # fmt: skip
+                fetch += slab * pace
                 row += height
         start, start_stride = out, out_stride
 
 
 binding.add_symbol("bptt_product", routine(_product))
-product = types.ExternalFunction("bptt_product", types.void(*[types.int64] * 12))
+product = types.ExternalFunction("bptt_product", types.void(*[types.int64] * 14))
 """`out = start + left @ right`, for kernels; the arguments are those of `_product`.
 
 Strides lie between rows. `left_step` lies between the columns of `left`, which may thus be read transposed. A `start`
 of 0 means zeros. Every element is summed in order of depth, so its bits do not depend on the other rows.
+Meanwhile `fetch_size` floats from `fetch` on are brought into cache, at a pace that hides the wait for them.
 """
 
 
@@ -131,6 +153,8 @@ def _add(columns: Columns, total: ir.Value, term: ir.Value) -> None:
 
 
 @kernel
-def add(size: int, total: int, term: int) -> None:
-    """`total += term`. torch's own would wake its threads, which then spin."""
-    _add(size, total, term)
+def add_up(count: int, size: int, total: int, terms: int) -> None:
+    """Sum `count` rows of `size` floats, in order. torch's own sum would wake its threads, which then spin."""
+    copy(size, total, terms)
+    for term in range(1, count):
+        _add(size, total, terms + term * size)

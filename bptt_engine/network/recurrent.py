@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bptt_engine.network import fused, loop
+from bptt_engine.network import fused
 from bptt_engine.network.cells import CELLS
 from bptt_engine.network.layer import Layer
 
@@ -79,20 +79,21 @@ class Recurrent(nn.Module):
         """
         self._check_inputs(inputs)
         count, lanes = CELLS[self.cell].parts, inputs.shape[1]
-        layers = self.state_size // (count * self.hidden_size)
+        shape = self.state_size // (count * self.hidden_size), lanes, self.hidden_size
         if state is None:
             packed = inputs.new_zeros(lanes, self.state_size)
         else:
             parts = [state] if isinstance(state, Tensor) else list(state)
-            found, shape = [tuple(part.shape) for part in parts], (layers, lanes, self.hidden_size)
+            found = [tuple(part.shape) for part in parts]
             if found != [shape] * count:
                 raise ValueError(
                     f"This {self.cell} layer's state is {count} of shape {shape}, but it was given {found}."
                 )
             packed = torch.stack(parts, dim=2).transpose(0, 1).reshape(lanes, self.state_size)
         outputs, packed = self.run(inputs, packed)
-        final = packed.view(lanes, layers, count, self.hidden_size).transpose(0, 1).unbind(2)
-        return outputs, final if count > 1 else final[0]
+        packed, strides = packed.contiguous(), (count * self.hidden_size, self.state_size, 1)
+        final = [packed.as_strided(shape, strides, part * self.hidden_size) for part in range(count)]
+        return outputs, tuple(final) if count > 1 else final[0]
 
     def run(self, inputs: Tensor, state: Tensor, lengths: np.ndarray | None = None) -> tuple[Tensor, Tensor]:
         """Return the top layer's outputs and the new packed state.
@@ -108,36 +109,37 @@ class Recurrent(nn.Module):
         steps, lanes, _ = inputs.shape
         if state.shape != (lanes, self.state_size):
             raise ValueError(f"The state must be shaped {(lanes, self.state_size)}, not {tuple(state.shape)}.")
-        lengths = np.full(lanes, steps) if lengths is None else np.asarray(lengths).astype(np.int64, casting="safe")
-        schedule = np.empty((3, lanes + 1), np.int64)
-        if lengths.shape != (lanes,) or loop.plan(schedule, lengths, steps) < 0:
-            raise ValueError(f"lengths must be {lanes} numbers, one a lane, each from 0 to {steps}.")
-        stack = self.stack
-        finals = []
-        for layer, initial in zip(stack, state.chunk(len(stack), dim=1) if len(stack) > 1 else [state], strict=True):
-            inputs, final = self._run_layer(layer, inputs, initial, lengths, schedule)
+        lengths = np.full(lanes, steps) if lengths is None else np.asarray(lengths)
+        if lengths.shape != (lanes,):
+            raise ValueError(f"lengths must be {lanes} integers, one a lane, but is shaped {lengths.shape}.")
+        lengths = lengths.astype(np.int64, casting="safe", copy=False)
+        stack, finals = self.stack, []
+        if len(stack) == 1:
+            return self._run_layer(stack[0], inputs, state, lengths)
+        for layer, initial in zip(stack, state.chunk(len(stack), dim=1), strict=True):
+            inputs, final = self._run_layer(layer, inputs, initial, lengths)
             finals.append(final)
-        return inputs, torch.cat(finals, dim=1) if len(finals) > 1 else finals[0]
+        return inputs, torch.cat(finals, dim=1)
 
     def hidden(self, state: Tensor) -> Tensor:
         """The top layer's last output, (lanes, hidden_size), as a view of a packed state."""
         start = self.state_size - CELLS[self.cell].parts * self.hidden_size
         return state[..., start : start + self.hidden_size]
 
-    def _run_layer(
-        self, layer: Layer, inputs: Tensor, state: Tensor, lengths: np.ndarray, schedule: np.ndarray
-    ) -> tuple[Tensor, Tensor]:
+    def _run_layer(self, layer: Layer, inputs: Tensor, state: Tensor, lengths: np.ndarray) -> tuple[Tensor, Tensor]:
         weight = layer.weight
-        if not (inputs.dtype == state.dtype == weight.dtype and inputs.device == state.device == weight.device):
+        on_cpu = weight.is_cpu and inputs.is_cpu and state.is_cpu
+        if not (
+            inputs.dtype == state.dtype == weight.dtype and (on_cpu or inputs.device == state.device == weight.device)
+        ):
             found = ", ".join(f"{tensor.dtype} on {tensor.device}" for tensor in (inputs, state, weight))
             raise ValueError(f"Inputs, state and weights must match, but are {found}. Convert them with .to().")
-        if self.accelerator is not None and len(lengths) * weight.numel() >= ACCELERATOR_PRODUCTS:
+        plan = fused.plan(layer.cell, layer.layout, inputs.shape[0], lengths)  # This also checks the lengths.
+        if self.accelerator is not None and len(lengths) * layer.layout.weights >= ACCELERATOR_PRODUCTS:
             outputs, final = layer.run_in_torch(inputs.to(self.accelerator), state.to(self.accelerator), lengths)
             return outputs.to(inputs.device), final.to(inputs.device)
-        if weight.dtype == torch.float32 and weight.is_cpu:
-            return fused.Pass(layer.cell, layer.layout, schedule, inputs.shape[0]).run(
-                inputs, state, weight, layer.constants()
-            )
+        if on_cpu and weight.dtype == torch.float32:
+            return plan.run(inputs, state, weight, layer.constants())
         return layer.run_in_torch(inputs, state, lengths)
 
     def _check_inputs(self, inputs: Tensor) -> None:

@@ -15,11 +15,15 @@ _FEATURES = _FEATURE_LIST.split(",")
 WIDTH = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 REGISTERS = 32 if WIDTH == 16 or _TRIPLE.startswith(("aarch64", "arm64")) else 16
 
+LINE = 16
+"""Floats in a cache line."""
+
 FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
 FLOATS, _INDICES = ir.VectorType(FLOAT, WIDTH), ir.VectorType(_INT32, WIDTH)
 
-# tanh(x) = x P(x²) / Q(x²), a minimax fit of the relative error; highest power first. Past the limit it is ±1.
-_TANH_LIMIT = 9.5
+# tanh(x) = x P(x²) / Q(x²), a minimax fit of the relative error; highest power first.
+# Up to the limit no rounding carries it past 1, which matters: a forget gate above 1 would grow a cell without end.
+_TANH_LIMIT = 8.0
 _TANH_P = (1.341982413e-08, 2.066126407e-05, 3.498996163e-03, 1.338398034e-01, 1.0)
 _TANH_Q = (7.804730253e-07, 3.291038518e-04, 2.589020670e-02, 4.671730182e-01, 1.0)
 
@@ -36,6 +40,12 @@ def _pointer(builder: ir.IRBuilder, position: ir.Value, kind: ir.Type) -> ir.Val
 def _splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
     single = builder.insert_element(ir.VectorType(scalar.type, WIDTH)(ir.Undefined), scalar, _INT32(0))
     return builder.shuffle_vector(single, single, _INDICES([0] * WIDTH))
+
+
+def emit_prefetch(builder: ir.IRBuilder, position: ir.Value) -> None:
+    """Start fetching a line into the second cache. Any position is safe."""
+    options = _INT32(0), _INT32(2), _INT32(1)
+    _intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, position, FLOAT), *options)
 
 
 def first(builder: ir.IRBuilder, count: ir.Value) -> ir.Value:
@@ -126,8 +136,7 @@ class Vector:
                 total = total.fma(square, terms.pop())
             return total
 
-        # Rounding can carry the quotient past its bound, and a forget gate above 1 would grow a cell without end.
-        return (x * polynomial(_TANH_P, scale * scale) / polynomial(_TANH_Q, 1.0))._clamp(scale)
+        return x * polynomial(_TANH_P, scale * scale) / polynomial(_TANH_Q, 1.0)
 
     def _clamp(self, limit: float) -> "Vector":
         """NaN stays NaN, so that a damaged lane can be seen."""
@@ -180,3 +189,28 @@ def copy(columns: Columns, target: ir.Value, source: ir.Value) -> None:
 def fill(columns: Columns, target: ir.Value, number: ir.Value) -> None:
     builder = columns.builder
     columns.store(target, [Vector(builder, _splat(builder, builder.sitofp(number, FLOAT)))])
+
+
+@inlined
+def prefetch(builder: ir.IRBuilder, size: ir.Value, position: ir.Value) -> None:
+    with cgutils.for_range_slice(builder, INT(0), size, INT(LINE)) as (start, _):
+        emit_prefetch(builder, builder.add(position, start))
+
+
+@inlined
+def flush_denormals(builder: ir.IRBuilder, saved: ir.Value) -> None:
+    """Treat numbers under 1e-38 as zero until `restore_denormals`; two floats at `saved` are used until then.
+
+    Vanishing gradients pass through that range, where many x86 processors are a hundred times slower.
+    """
+    if _TRIPLE.startswith("x86_64"):
+        before, during = (_pointer(builder, offset(builder, saved, slot, 1), _INT32) for slot in range(2))
+        _intrinsic(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), before)
+        builder.store(builder.or_(builder.load(before), _INT32(0x8040)), during)
+        _intrinsic(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), during)
+
+
+@inlined
+def restore_denormals(builder: ir.IRBuilder, saved: ir.Value) -> None:
+    if _TRIPLE.startswith("x86_64"):
+        _intrinsic(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), _pointer(builder, saved, _INT32))

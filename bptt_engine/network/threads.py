@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from typing import Any
 
 import torch
 
-_SHARE_PRODUCTS = 16_000_000  # Multiplications that take much longer than waking a thread.
+_SHARE_PRODUCTS = 32_000_000  # Multiplications that take much longer than waking a thread.
 _MOST_SHARES = 16
 
 
@@ -28,22 +29,22 @@ def _helpers(process_id: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_MOST_SHARES - 1, thread_name_prefix="bptt-kernel")
 
 
-def run_all(work: Callable[[int], None], count: int) -> None:
-    """Call `work(0)` to `work(count - 1)`. The caller works too, and does it all if no helper gets a core."""
-    threads = 1 if count == 1 else min(torch.get_num_threads(), count)
+def run_all(work: Callable[..., None], shares: list[tuple[int, int]], *arguments: Any) -> None:
+    """Call `work(*share, *arguments)` for each share. The caller works too, and does all if no helper gets a core."""
+    threads = 1 if len(shares) == 1 else min(torch.get_num_threads(), len(shares))
     if threads == 1:
-        for index in range(count):
-            work(index)
+        for share in shares:
+            work(*share, *arguments)
         return
-    waiting = deque(range(count))
+    waiting = deque(shares)
 
     def drain() -> None:
         while True:
             try:
-                index = waiting.popleft()
+                share = waiting.popleft()
             except IndexError:
                 return
-            work(index)
+            work(*share, *arguments)
 
     helpers = [_helpers(os.getpid()).submit(drain) for _ in range(threads - 1)]
     try:

@@ -168,12 +168,16 @@ def test_nan_shows_in_its_own_lane_only(cell):
 
 
 def test_tanh_is_accurate_and_bounded_everywhere():
-    plain = torch.nn.RNN(1, 1, bias=False)
-    torch.nn.init.ones_(plain.weight_ih_l0)
-    values = torch.cat([torch.linspace(-12, 12, 100_001), torch.logspace(-30, 38, 500), torch.tensor([torch.inf])])
-    found = Recurrent.from_torch(plain)(values[None, :, None])[0].flatten()
+    plain = torch.nn.RNN(1, 1, bias=False).requires_grad_(False)
+    plain.weight_ih_l0.fill_(1)
+    plain.weight_hh_l0.zero_()
+    near_one = torch.arange(0x40E00000, 0x41000010, dtype=torch.int32).view(torch.float32)  # Every float from 7 to 8.
+    values = torch.cat(
+        [near_one, torch.linspace(-12, 12, 100_001), torch.logspace(-30, 38, 500), torch.tensor([torch.inf])]
+    )
+    found = Recurrent.from_torch(plain)(values[:, None, None])[0].flatten()
     assert_close(found.double(), values.double().tanh(), rtol=5e-7, atol=0)
-    assert found.abs().max() == 1
+    assert found.abs().max() <= 1
 
 
 @every_cell
