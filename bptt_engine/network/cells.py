@@ -33,6 +33,8 @@ class TorchLayer(NamedTuple):
 
 
 class Cell(ABC):
+    """Used as a class and never instantiated, so that copies of a layer share its compiled code."""
+
     gates: int
     input_gates: int
     hidden_gates: int
@@ -54,18 +56,21 @@ class Cell(ABC):
     def reverse(d_next: Values, state: Values, constants: Values, kept: Values) -> tuple[Values, Values, Values]:
         """Return the gradients of `step`'s three arguments. The time loop adds what reaches the state through gates."""
 
-    def initialize(self, gates: Sequence[Gate], generator: torch.Generator | None) -> None:
+    @classmethod
+    def initialize(cls, gates: Sequence[Gate], generator: torch.Generator | None) -> None:
         """Draw the weights, which start as zeros."""
         for gate in gates:
             for matrix in (gate.input, gate.hidden):
                 bound = max(len(matrix), 1) ** -0.5
                 matrix.uniform_(-bound, bound, generator=generator)
 
-    def initial_dynamics(self, hidden_size: int, generator: torch.Generator | None) -> Tensor | None:
+    @classmethod
+    def initial_dynamics(cls, hidden_size: int, generator: torch.Generator | None) -> Tensor | None:
         """Parameters of single units, if the cell has any: (any, hidden_size)."""
         return None
 
-    def unit_constants(self, dynamics: Tensor) -> Tensor:
+    @classmethod
+    def unit_constants(cls, dynamics: Tensor) -> Tensor:
         """What `step` needs of those parameters: (constants, hidden_size)."""
         return dynamics
 
@@ -96,7 +101,8 @@ class Lstm(Cell):
         )
         return d_gates, (0, d_previous), ()
 
-    def initialize(self, gates: Sequence[Gate], generator: torch.Generator | None) -> None:
+    @classmethod
+    def initialize(cls, gates: Sequence[Gate], generator: torch.Generator | None) -> None:
         super().initialize(gates, generator)
         gates[1].bias.fill_(1)  # Remember by default.
 
@@ -123,7 +129,8 @@ class Gru(Cell):
         d_gates = d_sum, d_recalled * recalled * (1 - reset), d_candidate * hold * (state[0] - candidate), d_recalled
         return d_gates, (d_next[0] * hold,), ()
 
-    def initialize(self, gates: Sequence[Gate], generator: torch.Generator | None) -> None:
+    @classmethod
+    def initialize(cls, gates: Sequence[Gate], generator: torch.Generator | None) -> None:
         super().initialize(gates, generator)
         gates[2].bias.fill_(1)  # Remember by default.
 
@@ -141,7 +148,8 @@ class Elman(Cell):
     def reverse(d_next: Values, state: Values, constants: Values, kept: Values) -> tuple[Values, Values, Values]:
         return (d_next[0] * (1 - kept[0] * kept[0]),), (0,), ()
 
-    def initialize(self, gates: Sequence[Gate], generator: torch.Generator | None) -> None:
+    @classmethod
+    def initialize(cls, gates: Sequence[Gate], generator: torch.Generator | None) -> None:
         super().initialize(gates, generator)
         # Every direction of the state fades at the same slow rate, and none can grow.
         nn.init.orthogonal_(gates[0].hidden, gain=0.9, generator=generator)
@@ -152,7 +160,8 @@ class Reservoir(Elman):
 
     learns = False
 
-    def initialize(self, gates: Sequence[Gate], generator: torch.Generator | None) -> None:
+    @classmethod
+    def initialize(cls, gates: Sequence[Gate], generator: torch.Generator | None) -> None:
         super().initialize(gates, generator)
         gates[0].input.mul_(0.5)  # Saturated units forget.
         gates[0].bias.uniform_(-0.2, 0.2, generator=generator)  # Without it, every feature is odd in the inputs.
@@ -189,13 +198,15 @@ class Lru(Cell):
         )
         return (gain * d_real, gain * d_imaginary), d_state, d_constants
 
-    def initial_dynamics(self, hidden_size: int, generator: torch.Generator | None) -> Tensor:
-        shortest, longest = self.MEMORY_STEPS
+    @classmethod
+    def initial_dynamics(cls, hidden_size: int, generator: torch.Generator | None) -> Tensor:
+        shortest, longest = cls.MEMORY_STEPS
         log_rate = torch.empty(hidden_size).uniform_(-math.log(longest), -math.log(shortest), generator=generator)
         angle = math.pi * (torch.arange(hidden_size) + 0.5) / hidden_size
         return torch.stack([log_rate, angle])
 
-    def unit_constants(self, dynamics: Tensor) -> Tensor:
+    @classmethod
+    def unit_constants(cls, dynamics: Tensor) -> Tensor:
         log_rate, angle = dynamics
         log_radius = -log_rate.clamp(-20, 5).exp()
         radius = log_radius.exp()
@@ -203,4 +214,4 @@ class Lru(Cell):
         return torch.stack([radius * angle.cos(), radius * angle.sin(), gain])
 
 
-CELLS: dict[str, Cell] = {"lstm": Lstm(), "gru": Gru(), "elman": Elman(), "lru": Lru(), "reservoir": Reservoir()}
+CELLS: dict[str, type[Cell]] = {"lstm": Lstm, "gru": Gru, "elman": Elman, "lru": Lru, "reservoir": Reservoir}

@@ -23,7 +23,7 @@ def _odd_lines(floats: int) -> int:
 
 
 @cache
-def lay_out(cell: Cell, inputs: int, hidden: int, bias: bool) -> Layout:
+def lay_out(cell: type[Cell], inputs: int, hidden: int, bias: bool) -> Layout:
     padding = -(inputs + 1) % LINE
     return Layout(
         inputs=inputs,
@@ -44,9 +44,9 @@ def lay_out(cell: Cell, inputs: int, hidden: int, bias: bool) -> Layout:
 
 
 class Pass:
-    """A layer's plan for lanes of given lengths. It trusts the shapes of tensors, since kernels see only addresses."""
+    """A layer's plan for lanes of given lengths. It trusts the shapes of inputs and state."""
 
-    def __init__(self, cell: Cell, layout: Layout, steps: int, packed_lengths: bytes) -> None:
+    def __init__(self, cell: type[Cell], layout: Layout, steps: int, packed_lengths: bytes) -> None:
         lengths = np.frombuffer(packed_lengths, np.int64)
         self.cell, self.layout, self.steps, self.lanes = cell, layout, steps, len(lengths)
         self.schedule = np.empty((3, self.lanes + 1), np.int64)
@@ -60,6 +60,9 @@ class Pass:
     def run(self, inputs: Tensor, state: Tensor, weight: Tensor, constants: Tensor | None) -> tuple[Tensor, Tensor]:
         """Return the outputs and the final state."""
         inputs, state, weight = inputs.contiguous(), state.contiguous(), weight.contiguous()
+        sizes = (weight.numel(), 0 if constants is None else constants.numel() // self.layout.hidden)
+        if sizes != (self.layout.weights, self.layout.constants):  # Kernels see only addresses.
+            raise ValueError("This layer's weights were replaced by others of another size. Build a new layer.")
         if needs_graph(weight, inputs, state, constants):
             return _Differentiable.apply(inputs, state, weight, constants, self)
         return self.forward(inputs, state, weight, constants, None)
@@ -104,7 +107,7 @@ class Pass:
 _recent_pass = lru_cache(maxsize=64)(Pass)
 
 
-def plan(cell: Cell, layout: Layout, steps: int, lengths: np.ndarray) -> Pass:
+def plan(cell: type[Cell], layout: Layout, steps: int, lengths: np.ndarray) -> Pass:
     """Small batches recur, and planning would be much of their cost."""
     return (_recent_pass if len(lengths) <= 1024 else Pass)(cell, layout, steps, lengths.tobytes())
 

@@ -13,11 +13,11 @@ from bptt_engine.network.loop import gate_span
 
 
 class Layer(nn.Module):
-    """`weight` stacks each gate's input matrix, bias and hidden matrix, as the kernels read them: (any, hidden_size)."""
+    """`weight` stacks each gate's input matrix, bias and hidden matrix, as the kernels read them."""
 
     dynamics: nn.Parameter | None
 
-    def __init__(self, cell: Cell, input_size: int, hidden_size: int, generator: torch.Generator | None) -> None:
+    def __init__(self, cell: type[Cell], input_size: int, hidden_size: int, generator: torch.Generator | None) -> None:
         super().__init__()
         self.cell = cell
         self.layout = lay_out(cell, input_size, hidden_size, bias=True)
@@ -28,13 +28,16 @@ class Layer(nn.Module):
         self.register_parameter("dynamics", None if dynamics is None else nn.Parameter(dynamics))
 
     def constants(self) -> Tensor | None:
-        return self.cell.unit_constants(self.dynamics) if self.cell.constants and self.dynamics is not None else None
+        """What the cell needs of each unit's own parameters, if it has any."""
+        if not self.cell.constants or self.dynamics is None:
+            return None
+        return self.cell.unit_constants(self.dynamics).to(self.weight.dtype)
 
     def gates(self, weight: Tensor) -> list[Gate]:
         """Name the parts of this layer's weight, or of anything shaped like it."""
         gates, row = [], 0
         for gate in range(self.cell.gates):
-            start, rows = gate_span(self.layout, gate)
+            start, rows, _ = gate_span(self.layout, gate)
             bias = row + self.layout.inputs - start
             gates.append(Gate(weight[row:bias], weight[bias], weight[bias + 1 : row + rows]))
             row += rows

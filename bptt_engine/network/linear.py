@@ -45,10 +45,9 @@ def _apply(
 ) -> None:
     """`out = start + values @ matrix` for some rows, a cache's worth at a time."""
     for row in range(begin, end, _BLOCK_ROWS):
-        rows, initial, left = min(_BLOCK_ROWS, end - row), start + row * start_stride, values + row * depth
-        product(
-            rows, width, depth, out + row * width, width, initial, start_stride, left, depth, 1, matrix, width, 0, 0
-        )
+        target, initial = (out + row * width, width), (start + row * start_stride, start_stride)
+        left, right = (values + row * depth, depth, 1), (matrix, width, 0)
+        product(min(_BLOCK_ROWS, end - row), width, depth, *target, *initial, *left, *right, 0, 0)
 
 
 @kernel
@@ -56,7 +55,9 @@ def _correlate(rows: int, begin: int, end: int, out: int, values: int, size: int
     """`out = values.T @ gradients` for some columns. Where `size` is 0, `values` is scratch for a column of ones."""
     if not size:
         fill(1, values, 1)
-    product(max(size, 1), end - begin, rows, out + begin, width, 0, 0, values, 1, size, gradients + begin, width, 0, 0)
+    product(
+        max(size, 1), end - begin, rows, out + begin, width, 0, 0, values, 1, size, gradients + begin, width, 0, 0, 0
+    )
 
 
 def _forward(weight: Tensor, bias: Tensor, *parts: Tensor) -> Tensor:

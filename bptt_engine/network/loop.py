@@ -15,7 +15,7 @@ from numba.extending import register_jitable
 
 from bptt_engine.network.cells import Cell
 from bptt_engine.network.compiler import call, kernel, routine
-from bptt_engine.network.matrix import product, transpose
+from bptt_engine.network.matrix import FAN_ROWS, product, transpose
 from bptt_engine.network.simd import (
     LINE,
     Columns,
@@ -53,11 +53,13 @@ class Layout(NamedTuple):
 
 
 @register_jitable
-def gate_span(layout: Layout, gate: int) -> tuple[int, int]:
-    """Where in `[input, 1, output]` a gate starts to read, and how much: the number of its rows of weights."""
+def gate_span(layout: Layout, gate: int) -> tuple[int, int, int]:
+    """Where in `[input, 1, output]` a gate starts to read, how many floats it reads, and where its weights start."""
+    first_hidden = layout.gates - layout.hidden_gates
     start = 0 if gate < layout.input_gates else layout.inputs
-    reads_hidden = gate >= layout.gates - layout.hidden_gates
-    return start, layout.inputs + 1 + reads_hidden * layout.hidden - start
+    end = layout.inputs + 1 + (layout.hidden if gate >= first_hidden else 0)
+    row = min(gate, layout.input_gates) * layout.inputs + gate + max(gate - first_hidden, 0) * layout.hidden
+    return start, end - start, row * layout.hidden
 
 
 @register_jitable
@@ -80,7 +82,7 @@ def _for_one_lane(hidden: int, a: int, b: int, c: int, d: int, e: int, f: int) -
 
 
 @cache
-def step_routine(cell: Cell) -> int:
+def step_routine(cell: type[Cell]) -> int:
     """Compile a cell's `step`, and return its address."""
 
     def step(columns: Columns, *positions: ir.Value) -> None:
@@ -97,7 +99,7 @@ def step_routine(cell: Cell) -> int:
 
 
 @cache
-def reverse_routine(cell: Cell) -> int:
+def reverse_routine(cell: type[Cell]) -> int:
     """Compile a cell's `reverse`, and return its address."""
 
     def reverse(columns: Columns, *positions: ir.Value) -> None:
@@ -135,6 +137,22 @@ def plan(schedule: np.ndarray, lengths: np.ndarray, steps: int) -> int:
     for place in range(lanes):  # One spare record a lane takes the state after its last step.
         schedule[RECORD, place + 1] = schedule[RECORD, place] + schedule[LENGTH, place] + 1
     return schedule[RECORD, lanes] - lanes
+
+
+@register_jitable
+def _sum_gates(layout: Layout, live: int, sums: int, records: int, weight: int, ahead: int, last_first: bool) -> None:
+    """Write each live lane's gates, and fetch the `ahead` floats of the next step's records meanwhile."""
+    hidden, piece = layout.hidden, ahead // layout.gates
+    if live == 1 and layout.input_gates == layout.hidden_gates == FAN_ROWS:
+        depth = layout.inputs + 1 + hidden
+        product(FAN_ROWS, hidden, depth, sums, hidden, 0, 0, records, 0, 1, weight, hidden, depth * hidden, 0, 0)
+    else:
+        for turn in range(layout.gates):
+            gate = layout.gates - 1 - turn if last_first else turn  # The weights used last are still in cache.
+            start, depth, matrix = gate_span(layout, gate)
+            out = sums + gate * hidden, layout.gate_stride
+            left, right = (records + start, layout.record, 1), (weight + matrix, hidden, 0)
+            product(live, hidden, depth, *out, 0, 0, *left, *right, records + ahead + turn * piece, piece)
 
 
 @kernel
@@ -181,28 +199,8 @@ def forward(
                 fill(1, records + row * size + layout.inputs, layout.bias)
                 prefetch(layout.inputs, inputs + (event + lanes) * layout.inputs)
                 prefetch(hidden, outputs + event * hidden)
-            matrix, ahead = weight, live * size if tape else 0
-            piece = ahead // layout.gates  # Of the next step's records, to fetch during each product.
-            for gate in range(layout.gates):
-                start, depth = gate_span(layout, gate)
-                sums = scratch + gate * hidden
-                product(
-                    live,
-                    hidden,
-                    depth,
-                    sums,
-                    layout.gate_stride,
-                    0,
-                    0,
-                    records + start,
-                    size,
-                    1,
-                    matrix,
-                    hidden,
-                    records + ahead + gate * piece,
-                    piece,
-                )
-                matrix += depth * hidden
+            ahead = live * size if tape else 0
+            _sum_gates(layout, live, scratch, records, weight, ahead, step % 2 == 1)
             for row in range(live):
                 gates, state = scratch + row * layout.gate_stride, records + row * size + to_state
                 output = outputs + (step * lanes + schedule[LANE, block + row]) * hidden
@@ -217,12 +215,11 @@ def transpose_weight(layout: Layout, weight: int, to_hidden: int, with_inputs: b
     inputs, hidden = layout.inputs, layout.hidden
     to_inputs = to_hidden + layout.hidden_gates * hidden * hidden
     for gate in range(layout.gates):
-        start, depth = gate_span(layout, gate)
+        start, depth, matrix = gate_span(layout, gate)
         if start == 0 and with_inputs:
-            transpose(inputs, hidden, to_inputs + gate * hidden * inputs, weight)
-        weight += depth * hidden
+            transpose(inputs, hidden, to_inputs + gate * hidden * inputs, weight + matrix)
         if start + depth > inputs + 1:
-            transpose(hidden, hidden, to_hidden, weight - hidden * hidden)
+            transpose(hidden, hidden, to_hidden, weight + matrix + (depth - hidden) * hidden)
             to_hidden += hidden * hidden
 
 
@@ -283,36 +280,20 @@ def backward(
                 call(reverse_address, hidden, d_gate, d_next, d_constants, d_output, state, constants)
                 prefetch(hidden, d_output - lanes * hidden)
             if layout.hidden_gates:
-                depth, left = layout.hidden_gates * hidden, d_gates + (layout.gates - layout.hidden_gates) * hidden
-                product(
-                    live,
-                    hidden,
-                    depth,
-                    d_state,
-                    width,
-                    d_state,
-                    width,
-                    left,
-                    stride,
-                    1,
-                    to_hidden,
-                    hidden,
-                    records - live * size,
-                    live * size,
-                )
+                out, left = (d_state, width), (d_gates + (layout.gates - layout.hidden_gates) * hidden, stride, 1)
+                fetch = records - live * size, live * size
+                product(live, hidden, layout.hidden_gates * hidden, *out, *out, *left, to_hidden, hidden, 0, *fetch)
             if d_inputs:
                 depth = layout.input_gates * hidden
-                product(live, inputs, depth, d_read, inputs, 0, 0, d_gates, stride, 1, to_inputs, inputs, 0, 0)
+                product(live, inputs, depth, d_read, inputs, 0, 0, d_gates, stride, 1, to_inputs, inputs, 0, 0, 0)
                 for row in range(live):
                     event = step * lanes + schedule[LANE, block + row]
                     copy(inputs, d_inputs + event * inputs, d_read + row * inputs)
             if d_weight and (pending >= PENDING_RECORDS or step == 0):
-                matrix = d_weight
                 for gate in range(layout.gates):
-                    start, rows = gate_span(layout, gate)
-                    left, right = records + start, d_gates + gate * hidden
-                    product(rows, hidden, pending, matrix, hidden, matrix, hidden, left, 1, size, right, stride, 0, 0)
-                    matrix += rows * hidden
+                    start, rows, matrix = gate_span(layout, gate)
+                    out, left = (d_weight + matrix, hidden), (records + start, 1, size)
+                    product(rows, hidden, pending, *out, *out, *left, d_gates + gate * hidden, stride, 0, 0, 0)
             if pending >= PENDING_RECORDS:
                 pending = 0
         for row in range(count):

@@ -21,29 +21,34 @@ from bptt_engine.network.simd import (
 
 # The sums, one row of the right matrix and one broadcast number fill the registers.
 TILE_ROWS = 6
+FAN_ROWS = 4
 _TILE_VECTORS = REGISTERS // 8
 _TILE_COLUMNS = _TILE_VECTORS * WIDTH
 _SLAB_DEPTH = 320
 
 
-def _emit_tile(builder: ir.IRBuilder, rows: int, masks: list[ir.Value | None], operands: tuple[ir.Value, ...]) -> None:
-    out, out_stride, start, start_stride, left, left_stride, left_step, right, right_stride, depth, fetch, pace = (
-        operands
-    )
+def _emit_tile(
+    builder: ir.IRBuilder, rows: int, masks: list[ir.Value | None], right_skip: ir.Value | int, *operands: ir.Value
+) -> None:
+    """Row `r` reads its right matrix `r * right_skip` floats on. With a constant 0, all rows share one load."""
+    depth, out, out_stride, start, start_stride, left, left_stride, left_step, right, right_stride, *fetch = operands
     cells = [(row, vector) for row in range(rows) for vector in range(len(masks))]
     sums = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in cells}
 
-    def at(matrix: ir.Value, stride: ir.Value, row: ir.Value | int, vector: int) -> ir.Value:
+    def at(matrix: ir.Value, stride: ir.Value | int, row: int, vector: int) -> ir.Value:
         return offset(builder, offset(builder, matrix, row, stride), vector, WIDTH)
 
     with builder.if_then(cgutils.is_not_null(builder, start)):
         for (row, vector), total in sums.items():
             builder.store(Vector.load(builder, at(start, start_stride, row, vector), masks[vector]).value, total)
     with cgutils.for_range(builder, depth) as loop:
-        across = [Vector.load(builder, at(right, right_stride, loop.index, v), mask) for v, mask in enumerate(masks)]
-        emit_prefetch(builder, offset(builder, fetch, loop.index, pace))
-        column = offset(builder, left, loop.index, left_step)
+        emit_prefetch(builder, offset(builder, fetch[0], loop.index, fetch[1]))
+        column, line = offset(builder, left, loop.index, left_step), offset(builder, right, loop.index, right_stride)
         for row in range(rows):
+            if row == 0 or isinstance(right_skip, ir.Value):
+                across = [
+                    Vector.load(builder, at(line, right_skip, row, index), mask) for index, mask in enumerate(masks)
+                ]
             factor = Vector.broadcast(builder, offset(builder, column, row, left_stride))
             for vector, values in enumerate(across):
                 total = sums[row, vector]
@@ -53,19 +58,21 @@ def _emit_tile(builder: ir.IRBuilder, rows: int, masks: list[ir.Value | None], o
 
 
 @inlined
-def _tile(builder: ir.IRBuilder, rows: ir.Value, columns: ir.Value, *operands: ir.Value) -> None:
-    """A product small enough for the registers; each size has its own unrolled code."""
-    whole_vectors = builder.udiv(columns, INT(WIDTH))
-    tail = first(builder, builder.urem(columns, INT(WIDTH)))
+def _tile(builder: ir.IRBuilder, rows: ir.Value, columns: ir.Value, right_skip: ir.Value, *operands: ir.Value) -> None:
+    """A product small enough for the registers. Each size has its own unrolled code, and a fan counts as height 0."""
+    whole_vectors, rest = builder.udiv(columns, INT(WIDTH)), builder.urem(columns, INT(WIDTH))
+    tail = first(builder, rest)
+    width_case = offset(builder, builder.zext(cgutils.is_not_null(builder, rest), INT), whole_vectors, 2)
+    height_case = builder.select(cgutils.is_null(builder, right_skip), rows, INT(0))
     done = builder.append_basic_block()
-    is_ragged = builder.zext(cgutils.is_not_null(builder, builder.urem(columns, INT(WIDTH))), INT)
-    switch = builder.switch(offset(builder, offset(builder, is_ragged, whole_vectors, 2), rows, 16), done)
-    for height in range(1, TILE_ROWS + 1):
+    switch = builder.switch(offset(builder, width_case, height_case, 16), done)
+    for height in range(TILE_ROWS + 1):
         for halves in range(1, 2 * _TILE_VECTORS + 1):
             block = builder.append_basic_block()
             switch.add_case(INT(16 * height + halves), block)
             builder.position_at_end(block)
-            _emit_tile(builder, height, [None] * (halves // 2) + [tail] * (halves % 2), operands)
+            masks = [None] * (halves // 2) + [tail] * (halves % 2)
+            _emit_tile(builder, height or FAN_ROWS, masks, 0 if height else right_skip, *operands)
             builder.branch(done)
     builder.position_at_end(done)
 
@@ -83,6 +90,7 @@ def _product(
     left_step: int,
     right: int,
     right_stride: int,
+    right_skip: int,
     fetch: int,
     fetch_size: int,
 ) -> None:
@@ -93,27 +101,31 @@ def _product(
         slab = min(_SLAB_DEPTH, depth - inner)
         for column in range(0, columns, _TILE_COLUMNS):
             width = min(_TILE_COLUMNS, columns - column)
-            panel = right + inner * right_stride + column
+            panel = right + inner * right_stride + column, right_stride
             row = 0
             while row < rows:
                 height = min(rows - row, TILE_ROWS)
                 if TILE_ROWS < rows - row < 2 * TILE_ROWS:  # Two middling tiles beat a full one and a sliver.
                     height = (rows - row + 1) // 2
-                target = out + row * out_stride + column
-                source = start + row * start_stride + column if start else 0
-                factors = left + row * left_stride + inner * left_step
-                _tile(height, width, target, out_stride, source, start_stride, factors, left_stride, left_step, panel, right_stride, slab, fetch, pace)  # fmt: skip
+                target = out + row * out_stride + column, out_stride
+                source = start + row * start_stride + column if start else 0, start_stride
+                factors = left + row * left_stride + inner * left_step, left_stride, left_step
+                _tile(height, width, right_skip, slab, *target, *source, *factors, *panel, fetch, pace)
                 fetch += slab * pace
                 row += height
         start, start_stride = out, out_stride
 
 
 binding.add_symbol("bptt_product", routine(_product))
-product = types.ExternalFunction("bptt_product", types.void(*[types.int64] * 14))
+product = types.ExternalFunction("bptt_product", types.void(*[types.int64] * 15))
 """`out = start + left @ right`, for kernels; the arguments are those of `_product`.
 
 Strides lie between rows. `left_step` lies between the columns of `left`, which may thus be read transposed. A `start`
 of 0 means zeros. Every element is summed in order of depth, so its bits do not depend on the other rows.
+
+A lone row has too few sums to keep the multipliers busy. So a *fan* does `FAN_ROWS` products of one row at once: each
+row has a right matrix of its own, `right_skip` floats after the last. Otherwise `right_skip` is 0.
+
 Meanwhile `fetch_size` floats from `fetch` on are brought into cache, at a pace that hides the wait for them.
 """
 
