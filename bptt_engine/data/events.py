@@ -1,5 +1,6 @@
 """Events of many streams as arrays: the form in which they travel from a request to a learner."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -33,6 +34,17 @@ class Events:
             values=self.values[rows],
             times=None if self.times is None else self.times[rows],
         )
+
+    def in_turns(self, least_rows: int, most_rows: int = 2**18) -> Iterator[tuple[np.ndarray, "Events"]]:
+        """Cut into parts of about `most_rows`, each some streams' positions and their next rows."""
+        taken, waiting = np.zeros_like(self.counts), np.arange(len(self.counts))
+        while len(waiting):
+            share = max(least_rows, most_rows // len(waiting))
+            for streams in np.array_split(waiting, -(-len(waiting) * share // most_rows)):
+                counts = np.minimum(self.counts[streams] - taken[streams], share)
+                yield streams, self.select(streams, taken[streams], counts)
+                taken[streams] += counts
+            waiting = np.flatnonzero(taken < self.counts)
 
 
 def starts(counts: np.ndarray) -> np.ndarray:

@@ -65,7 +65,8 @@ class RecordFile:
 
     def __init__(self, name: str, dtype: np.dtype) -> None:
         self.name, self.dtype = name, dtype
-        self.per_file = max(1, RECORD_FILE_BYTES // dtype.itemsize)
+        self.fields = dtype.names or ()
+        self.per_file = max(1, RECORD_FILE_BYTES // max(1, dtype.itemsize))
 
     def ranges(self, indices: np.ndarray) -> list[Range]:
         """What to read for these distinct records; `decode` takes the answers."""

@@ -1,0 +1,152 @@
+"""A model's running account of its training and of how good its answers were."""
+
+from bisect import bisect_left
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+from bptt_engine.data.spec import ModelSpec
+
+REPORT_FILE = "model/report"
+NORM_BOUNDS = (1e-6, 1e-4, 1e-3, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 100.0, 1e4)
+HISTORY_POINTS = 128
+SMOOTHING = 0.02
+READY_AFTER_UPDATES = 16
+OVERFLOW_LOG_NORM = 88.0
+
+NAIVE_ERROR, COVERED, COUNT = -3, -2, -1
+"""A tally is an array of sums over checked forecasts: the error at each horizon, and then these."""
+
+Diagnosis = Literal["healthy", "vanishing", "exploding", "window_too_short"]
+ADVICE: dict[Diagnosis, str] = {
+    "healthy": "Gradients fade within their reach and stay a usable size. Nothing to change.",
+    "vanishing": "Almost no gradient reaches earlier steps, so the network cannot learn from the past. "
+    "Use a gated cell (lstm, gru) or lru, or fewer layers; lower the learning rate if the state has saturated.",
+    "exploding": "Gradients grow as they travel back, or far exceed clip_norm. "
+    "Lower training.learning_rate, or use a gated cell (lstm, gru) or lru.",
+    "window_too_short": "Much of the gradient is still travelling when the window ends. "
+    "Raise training.backprop_steps or set it to 'auto', or use method 'rtrl' with cell 'lru'.",
+}
+
+
+def quality(tally: np.ndarray) -> dict[str, Any]:
+    """Skill, coverage and error by horizon; errors are relative to the naive forecast's mean error."""
+    errors, naive = tally[:NAIVE_ERROR], float(tally[NAIVE_ERROR])
+    return {
+        "skill": 1 - float(errors.mean()) / naive if naive > 0 else None,
+        "coverage": float(tally[COVERED] / tally[COUNT]) if tally[COUNT] else None,
+        "error_by_horizon": (errors / naive).tolist() if naive > 0 else [],
+    }
+
+
+def smoothed(average: float | None, value: float, rate: float = SMOOTHING) -> float:
+    return value if average is None else average + rate * (value - average)
+
+
+class Point(msgspec.Struct):
+    update: int
+    norm: float
+    loss: float
+
+
+class Report(msgspec.Struct):
+    updates: int = 0
+    maturity: int = 0
+    """Updates that the present weights have had, here or before a snapshot."""
+    steps_trained: int = 0
+    lanes_skipped: int = 0
+    anomalies: int = 0
+    open_sequences: int = 0
+    clipped: int = 0
+    share_clipped: float | None = None
+    loss: float | None = None
+    hidden_norm: float | None = None
+    norm: float | None = None
+    """Of the newest update's gradient, before clipping."""
+    typical_log_norm: float | None = None
+    norm_buckets: list[int] = msgspec.field(default_factory=lambda: [0] * (len(NORM_BOUNDS) + 1))
+    norm_sum: float = 0.0
+    by_layer: dict[str, float] = {}
+    by_lag: list[float] = []
+    profiled_at: int = 0
+    history: list[Point] = []
+    tally: list[float] = []
+    skill: float | None = None
+    coverage: float | None = None
+    error_by_horizon: list[float] = []
+
+    @staticmethod
+    def decode(data: bytes) -> "Report":
+        return msgspec.msgpack.decode(data, type=Report) if data else Report()
+
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode(self)
+
+    def note_update(self, norm: float, loss: float, clip_norm: float) -> None:
+        self.updates += 1
+        self.maturity += 1
+        rate = max(SMOOTHING, 1 / self.updates)
+        self.norm, self.loss = norm, smoothed(self.loss, loss, rate)
+        self.typical_log_norm = smoothed(self.typical_log_norm, float(np.log(norm + 1e-30)), rate)
+        self.clipped += norm > clip_norm
+        self.share_clipped = smoothed(self.share_clipped, float(norm > clip_norm), rate)
+        self.norm_buckets[bisect_left(NORM_BOUNDS, norm)] += 1
+        self.norm_sum += norm
+        self.history.append(Point(self.updates, norm, self.loss))
+        del self.history[:-HISTORY_POINTS]
+
+    def note_overflow(self) -> None:
+        """A gradient too large for floats: no update was taken, but the diagnosis should know."""
+        self.typical_log_norm = smoothed(self.typical_log_norm, OVERFLOW_LOG_NORM)
+
+    def note_restore(self, updates: int) -> None:
+        """Weights arrived that have had this many updates. The counters go on; what described the old ones goes."""
+        self.maturity, self.by_lag, self.profiled_at, self.typical_log_norm = updates, [], 0, None
+
+    def note_quality(self, tally: np.ndarray, decay: float) -> None:
+        total = tally + decay * np.array(self.tally) if self.tally else tally
+        self.tally = total.tolist()
+        self.skill, self.coverage, self.error_by_horizon = quality(total).values()
+
+    @property
+    def status(self) -> str:
+        return "ready" if self.maturity >= READY_AFTER_UPDATES else "warming_up"
+
+    def summary(self) -> dict[str, Any]:
+        names = ("status", "steps_trained", "updates", "loss", "skill", "coverage", "error_by_horizon")
+        return {name: getattr(self, name) for name in names}
+
+    def gradients(self, spec: ModelSpec) -> dict[str, Any]:
+        diagnosis = self.diagnosis(spec)
+        return {
+            "norm": self.norm,
+            "clip_norm": spec.training.clip_norm,
+            "share_clipped": self.share_clipped,
+            "hidden_norm": self.hidden_norm,
+            "by_layer": self.by_layer,
+            "by_lag": self.by_lag,
+            "diagnosis": diagnosis,
+            "advice": ADVICE[diagnosis],
+            "history": msgspec.to_builtins(self.history),
+        }
+
+    def diagnosis(self, spec: ModelSpec) -> Diagnosis:
+        """Read the typical norm, and the profile of how much gradient reaches k steps back."""
+        if self.typical_log_norm is None:
+            return "healthy"
+        typical_norm = np.exp(self.typical_log_norm)
+        if typical_norm > 100 * max(1.0, spec.training.clip_norm):
+            return "exploding"
+        profile = np.array(self.by_lag)
+        if len(profile) < 4 or spec.network.cell == "reservoir":
+            return "healthy"
+        quarter = len(profile) // 4
+        near, far = profile[:quarter].max(), profile[-quarter:].mean()
+        if far > 10 * near:
+            return "exploding"
+        if profile[3:].max() <= 1e-3 * near:
+            return "vanishing"
+        if far > 0.5 * near and spec.training.method == "truncated":
+            return "window_too_short"
+        return "healthy"

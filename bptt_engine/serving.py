@@ -1,0 +1,109 @@
+"""Advance streams over their new steps: scores for each step, and the newest forecast."""
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+import torch
+
+from bptt_engine import anomaly
+from bptt_engine.data.events import spans
+from bptt_engine.data.layout import SCORE_STEPS
+from bptt_engine.data.report import COUNT, Report, smoothed
+from bptt_engine.data.results import describe_steps
+from bptt_engine.data.vocabulary import Vocabulary
+from bptt_engine.model import Model
+from bptt_engine.streams.cache import StreamCache
+from bptt_engine.towers.base import Predictions, Tower, Windows
+
+BLOCK_FLOATS = 2**21
+"""Streams advance in blocks of about this many floats of network output, which stay in the processor's cache."""
+MOST_ANOMALIES = 1000
+QUALITY_AUDITS, QUALITY_STEPS = 200, 5000
+"""How many checked forecasts, or steps of events, a model's skill looks back over."""
+
+
+class Server:
+    def __init__(self, model: Model, cache: StreamCache, report: Report) -> None:
+        self.model, self.cache, self.report = model, cache, report
+        layout = cache.layout
+        self._is_category = np.isin(layout.predicted, layout.categorical)
+        self._lanes = sum(tower.lanes for tower in model.towers)
+        self._alarms: deque[tuple[int, np.void, int, np.ndarray]] = deque(maxlen=MOST_ANOMALIES)
+
+    @torch.no_grad()
+    def advance(self, rows: np.ndarray, counts: np.ndarray) -> None:
+        """Take each stream over the next `counts` steps of its ring."""
+        cache, spec = self.cache, self.model.spec
+        self.report.open_sequences += int(np.count_nonzero(cache["steps"][rows] == cache["sequence_start"][rows]))
+        width = max(spec.network.hidden_size, 2 * spec.horizon, int(self.model.stats.known.max()))
+        lane_floats = int(counts.max()) * width + 32 * cache.layout.lookahead
+        block = max(1, BLOCK_FLOATS // (lane_floats * self._lanes))
+        for start in range(0, len(rows), block):
+            self._advance_block(rows[start : start + block], counts[start : start + block])
+
+    def _advance_block(self, rows: np.ndarray, counts: np.ndarray) -> None:
+        cache, first = self.cache, self.cache["steps"][rows]
+        predictions = Predictions(*np.full((2, counts.sum(), len(cache.layout.predicted)), np.nan))
+        for tower in self.model.towers:
+            tally = self._run(tower, rows, first, counts, predictions)
+            if tower is self.model.towers[0] and tally.any():
+                checked, memory = (tally[COUNT], QUALITY_AUDITS) if tally[COUNT] else (counts.sum(), QUALITY_STEPS)
+                self.report.note_quality(tally, np.exp(-checked / max(memory, self.report.open_sequences)))
+        self._score(rows, first, counts, predictions)
+        cache["steps"][rows] = first + counts
+
+    def _run(
+        self, tower: Tower, rows: np.ndarray, first: np.ndarray, counts: np.ndarray, predictions: Predictions
+    ) -> np.ndarray:
+        cache, network = self.cache, self.model.serving[tower.name]
+        tower.prepare(cache, rows)
+        lanes, states = tower.lanes_of(rows), cache.by_lane(f"serving.{tower.name}.state")
+        lengths = np.repeat(counts, tower.lanes)
+        encoded = tower.encode(cache, "serving", rows, first, counts, counts)
+        windows = Windows(encoded, lengths, np.zeros_like(lengths), states[lanes])
+        inputs = network.read(encoded)
+        outputs, state = network.core.run(inputs, torch.from_numpy(windows.state), lengths)
+        norms = torch.linalg.vector_norm(network.core.hidden(state), dim=1).numpy()
+        states[lanes] = state.numpy()
+        if not np.isfinite(mean_norm := float(norms.sum()) / len(norms)):
+            states[lanes[~np.isfinite(norms)]] = 0  # Or one overflow would spoil the lane for good.
+        elif tower is self.model.towers[0]:
+            cache["hidden_norm"][rows] = norms[:: tower.lanes]
+            self.report.hidden_norm = smoothed(self.report.hidden_norm, mean_norm, 0.1)
+        return tower.predict(network, cache, rows, windows, inputs, outputs, predictions)
+
+    def _score(self, rows: np.ndarray, first: np.ndarray, counts: np.ndarray, predictions: Predictions) -> None:
+        cache, layout = self.cache, self.cache.layout
+        actual, surprises, scores, culprits = anomaly.score_steps(
+            cache["ring"], rows, first, counts, layout.predicted, self._is_category, *predictions,
+            cache["detectors"], cache["alarm"],
+        )  # fmt: skip
+        records = np.empty(len(actual), layout.step)
+        records["actual"], records["expected"], records["culprit"] = actual, predictions.expected, culprits[:, None]
+        records["surprise"], records["score"] = surprises, scores * SCORE_STEPS + 1.5
+        slots = cache["slot"][rows]
+        cache.history.append(slots, first, counts, records)
+
+        flagged = np.flatnonzero(records["score"] >= self.model.spec.anomaly_threshold * SCORE_STEPS + 1)
+        if len(flagged):
+            self.report.anomalies += len(flagged)
+            flagged = flagged[-MOST_ANOMALIES:]
+            streams, steps = np.repeat(np.arange(len(rows)), counts)[flagged], spans(first, counts)[flagged]
+            clocks = cache["clock"].take(rows[streams])
+            self._alarms += zip(slots[streams].tolist(), clocks, steps.tolist(), records[flagged, None], strict=True)
+
+    def forget(self, slots: np.ndarray) -> None:
+        gone = set(slots.tolist())
+        self._alarms = deque((alarm for alarm in self._alarms if alarm[0] not in gone), MOST_ANOMALIES)
+
+    def take_anomalies(self, vocabulary: Vocabulary) -> list[dict[str, Any]]:
+        anomalies, layout = [], self.cache.layout
+        while self._alarms:
+            slot, clock, step, record = self._alarms.popleft()
+            page = describe_steps(self.model.spec, layout, vocabulary, clock, np.array([step]), record)
+            column = layout.columns[layout.predicted[record["culprit"].sum()]]
+            found = {name: page[name] and page[name][0] for name in ("step", "time", "surprise", "anomaly_score")}
+            values = {name: cells[0] for name, cells in page["columns"][column].items()}
+            anomalies.append({"slot": slot, **found, "column": column, **values})
+        return anomalies

@@ -1,0 +1,1 @@
+"""Forecasting numeric targets: one lane a column, with shared weights."""

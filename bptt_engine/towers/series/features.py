@@ -1,0 +1,248 @@
+"""What is known of a numeric lane at each step, from its past alone.
+
+A lane carries a few moving averages, its *tracker*. Everything seasonal is looked up in the ring of recent values.
+"""
+
+import numpy as np
+
+from bptt_engine.jit import inlined, kernel
+
+# A row: the step's value, the tracker after it, then each season, then each covariate.
+VALUE, LEVEL, SCALE, JITTER, FAST, SLOW, DRIFT, CHANGE, SEASONS = range(9)
+PERIOD, PHASE, TRACES = range(3)
+TRACES_A_SEASON = 2
+"""Guesses at a step from whole seasons before it: the last season's value, and the typical one."""
+SEASON_WIDTH = TRACES + TRACES_A_SEASON
+
+# A tracker: the row's own fields, with a count in place of the value, then these, then each covariate's.
+COUNT = VALUE
+SEEN, WILD, CALM, TRACKER = range(CHANGE, CHANGE + 4)
+COVARIATE_TRACKER = 3
+
+BASE_INPUTS, SEASON_INPUTS, COVARIATE_INPUTS = 6, 2 + 2 * TRACES_A_SEASON, 2
+INPUT_BOUND = 10.0
+FAST_RATE, SLOW_RATE, SCALE_RATE = 1 / 24, 1 / 300, 1 / 1000
+SHORT_REPEATS, LONG_REPEATS = 7, 4
+"""Seasons that a typical value is taken from."""
+WILD_SCALES = 20.0
+TRUSTED_AFTER = 8
+"""Values seen before the scale is trusted to call another one wild."""
+RESCALE_AFTER = 32
+"""Changes in a row, all negligible beside the usual one, that show the scale to be out of date."""
+LARGEST = 1e150
+
+_TURN = 1024
+_SINES = np.sin(np.arange(_TURN + _TURN // 4) * 2 * np.pi / _TURN)
+
+
+@inlined
+def bounded(value: float, bound: float) -> float:
+    """Clip, and read a missing value as zero."""
+    return 0.0 if np.isnan(value) else min(max(value, -bound), bound)
+
+
+@inlined
+def unit_of(level: float, scale: float) -> float:
+    """A constant lane has no scale; its unit is then too small to move a forecast."""
+    return max(scale, 1e-13 * abs(level), 1e-100)
+
+
+@inlined
+def _track(state: np.ndarray, value: float) -> float:
+    """Take a value into the tracker, and return how far the level moved."""
+    if state[SEEN] == 0:
+        state[LEVEL] = state[FAST] = state[SLOW] = value
+    state[SEEN] = 1
+    change, limit = value - state[LEVEL], WILD_SCALES * max(state[SCALE], state[JITTER])
+    if state[COUNT] >= TRUSTED_AFTER and abs(change) > limit > 0:
+        # One wild value barely counts. A second in a row is a new level, and many are a new scale.
+        capped = np.copysign(limit, change)
+        if state[WILD] >= 1:
+            for field in (LEVEL, FAST, SLOW):
+                state[field] += change - capped
+        change = capped
+        state[WILD] += 1.25
+        if state[WILD] > 6:
+            state[COUNT] = 1
+    else:
+        state[WILD] *= 0.5
+    level = state[LEVEL] = value if change == value - state[LEVEL] else state[LEVEL] + change
+
+    if change != 0:
+        state[CALM] = state[CALM] + 1 if abs(change) < 1e-3 * state[JITTER] else 0
+    if state[CALM] >= RESCALE_AFTER:
+        state[CALM], state[COUNT], state[FAST], state[SLOW] = 0, 1, level, level
+    young = 1 / max(state[COUNT], 1)
+    state[COUNT] += 1
+    state[JITTER] += max(young, SCALE_RATE) * (abs(change) - state[JITTER])
+    state[SCALE] += max(young, SCALE_RATE) * (abs(level - state[FAST]) - state[SCALE])
+    state[DRIFT] += max(young, FAST_RATE) * (change - state[DRIFT])
+    state[FAST] += max(1 / state[COUNT], FAST_RATE) * (level - state[FAST])
+    state[SLOW] += max(1 / state[COUNT], SLOW_RATE) * (level - state[SLOW])
+    return change
+
+
+@inlined
+def _standardize(state: np.ndarray, at: int, value: float) -> float:
+    count, mean, spread = state[at] + 1, state[at + 1], state[at + 2]
+    distance = value - mean
+    if count > TRUSTED_AFTER and spread > 0:
+        distance = bounded(distance, WILD_SCALES * spread)
+    rate = max(1 / count, SCALE_RATE)
+    state[at], state[at + 1] = count, mean + rate * distance
+    state[at + 2] = spread + rate * (abs(distance) - spread) if count > 1 else 0.0
+    return distance / unit_of(mean, state[at + 2]) if count > 1 else 0.0
+
+
+@kernel
+def encode(
+    ring: np.ndarray,
+    stream_rows: np.ndarray,
+    first: np.ndarray,
+    lengths: np.ndarray,
+    keep: np.ndarray,
+    margin: int,
+    known_until: np.ndarray,
+    sequence_start: np.ndarray,
+    seasons: np.ndarray,
+    calendar: np.ndarray,
+    zone: np.ndarray,
+    lookback: int,
+    trackers: np.ndarray,
+    targets: np.ndarray,
+    numeric_covariates: np.ndarray,
+    categorical_covariates: np.ndarray,
+) -> np.ndarray:
+    """Rows for each target of each stream. Past a lane's length only values and traces are filled in."""
+    covariates = SEASONS + SEASON_WIDTH * seasons.shape[1]
+    width = covariates + len(numeric_covariates) + len(categorical_covariates)
+    out = np.full((len(stream_rows) * len(targets), lengths.max() + margin, width), np.nan)
+    state, mask = np.empty(trackers.shape[2]), ring.shape[2] - 1
+    for stream, row in enumerate(stream_rows):
+        for target, column in enumerate(targets):
+            rows, values = out[stream * len(targets) + target], ring[row, column]
+            begin, length = first[stream], lengths[stream]
+            for index in range(min(length + margin, known_until[stream] - begin)):
+                rows[index, VALUE] = (
+                    bounded(values[(begin + index) & mask], LARGEST) + 0 * values[(begin + index) & mask]
+                )
+
+            for field in range(len(state)):
+                state[field] = trackers[row, target, field]
+            if begin == sequence_start[row]:
+                state[SEEN] = 0  # The level starts afresh; the scale is a fair first guess.
+            for index in range(length):
+                value = rows[index, VALUE]
+                rows[index, CHANGE] = 0.0 if np.isnan(value) else _track(state, value)
+                if state[SEEN]:
+                    for field in range(LEVEL, CHANGE):
+                        rows[index, field] = state[field]
+                for number, source in enumerate(numeric_covariates):
+                    value = ring[row, source, (begin + index) & mask]
+                    if not np.isnan(value):
+                        at = TRACKER + COVARIATE_TRACKER * number
+                        rows[index, covariates + number] = _standardize(state, at, bounded(value, LARGEST))
+                for number, source in enumerate(categorical_covariates):
+                    rows[index, covariates + len(numeric_covariates) + number] = ring[
+                        row, source, (begin + index) & mask
+                    ]
+                if index + 1 == keep[stream]:
+                    for field in range(len(state)):
+                        trackers[row, target, field] = state[field]
+
+            for slot in range(seasons.shape[1]):
+                period, repeats = seasons[row, slot], LONG_REPEATS if slot else SHORT_REPEATS
+                if period:
+                    _look_back(
+                        rows, SEASONS + SEASON_WIDTH * slot, values, begin, length + min(margin, period), period,
+                        repeats, sequence_start[row], lookback, calendar[row], zone,
+                    )  # fmt: skip
+    return out
+
+
+@kernel
+def _look_back(
+    rows: np.ndarray,
+    at: int,
+    values: np.ndarray,
+    begin: int,
+    count: int,
+    period: int,
+    repeats: int,
+    start: int,
+    lookback: int,
+    calendar: np.ndarray,
+    zone: np.ndarray,
+) -> None:
+    """Fill in one season's phase and traces, following the wall clock across changes of daylight saving."""
+    origin, first_time, interval = calendar[0], calendar[1], calendar[2]
+    mask, offset, jump, jumped_at = len(values) - 1, 0, 0, start
+    phase, next_change = 0, begin
+    for index in range(count):
+        step = begin + index
+        if step >= next_change:
+            next_change = begin + count
+            if interval:
+                era = np.searchsorted(zone[0], first_time + step * interval, side="right") - 1
+                offset = zone[1, era] // interval
+                if era:
+                    jump, jumped_at = offset - zone[1, era - 1] // interval, -((first_time - zone[0, era]) // interval)
+                if era + 1 < zone.shape[1]:
+                    next_change = -((first_time - zone[0, era + 1]) // interval)
+            phase = (origin + step + offset) % period
+        rows[index, at + PERIOD], rows[index, at + PHASE] = period, phase / period
+        phase = phase + 1 if phase + 1 < period else 0
+
+        oldest = max(start, step - lookback)
+        newest, total, low, high, found = np.nan, 0.0, np.inf, -np.inf, 0
+        for back in range(1, repeats + 1):
+            source = step - back * period
+            if source < jumped_at:
+                source = min(source + jump, step - period)  # Never nearer than a season, or it could be the future.
+            if source < oldest:
+                break
+            value = values[source & mask]
+            if not np.isnan(value):
+                newest = newest if found else value
+                # The extremes stay out of the sum, where a wild one would swamp the rest.
+                if found >= 2:
+                    total += min(max(value, low), high)
+                low, high, found = min(low, value), max(high, value), found + 1
+        rows[index, at + TRACES] = newest
+        if found:
+            rows[index, at + TRACES + 1] = total / (found - 2) if found > 2 else (low + high) / 2
+
+
+@kernel
+def network_inputs(rows: np.ndarray, steps: int, season_slots: int, covariates: int) -> np.ndarray:
+    """(steps, lanes, features): distances in each lane's own units, bounded."""
+    size = BASE_INPUTS + SEASON_INPUTS * season_slots + COVARIATE_INPUTS * covariates
+    out = np.zeros((steps, len(rows), size), np.float32)
+    for lane in range(len(rows)):
+        for step in range(steps):
+            level = rows[lane, step, LEVEL]
+            out[step, lane, 0] = np.isnan(rows[lane, step, VALUE])
+            if np.isnan(level):
+                continue
+            inverse = 1 / unit_of(level, rows[lane, step, SCALE])
+            change, jitter = rows[lane, step, CHANGE], unit_of(level, rows[lane, step, JITTER])
+            out[step, lane, 1] = bounded(0.5 * change / jitter, INPUT_BOUND)
+            out[step, lane, 2] = bounded(jitter * inverse, INPUT_BOUND) - 0.5
+            out[step, lane, 3] = bounded((rows[lane, step, FAST] - level) * inverse, INPUT_BOUND)
+            out[step, lane, 4] = bounded((rows[lane, step, SLOW] - level) * inverse, INPUT_BOUND)
+            out[step, lane, 5] = bounded(rows[lane, step, DRIFT] / jitter, INPUT_BOUND)
+            for slot in range(season_slots):
+                at, feature = SEASONS + SEASON_WIDTH * slot, BASE_INPUTS + SEASON_INPUTS * slot
+                if np.isnan(rows[lane, step, at + PHASE]):
+                    continue
+                angle = int(rows[lane, step, at + PHASE] * _TURN)
+                out[step, lane, feature], out[step, lane, feature + 1] = _SINES[angle], _SINES[angle + _TURN // 4]
+                for trace in range(TRACES_A_SEASON):
+                    now, following = rows[lane, step, at + TRACES + trace], rows[lane, step + 1, at + TRACES + trace]
+                    out[step, lane, feature + 2 + 2 * trace] = bounded((now - level) * inverse, INPUT_BOUND)
+                    out[step, lane, feature + 3 + 2 * trace] = bounded((following - now) * inverse, INPUT_BOUND)
+            for number in range(covariates):
+                value = rows[lane, step, SEASONS + SEASON_WIDTH * season_slots + number]
+                feature = size - COVARIATE_INPUTS * (number + 1)
+                out[step, lane, feature], out[step, lane, feature + 1] = bounded(value, INPUT_BOUND), np.isnan(value)
+    return out

@@ -1,0 +1,145 @@
+"""From the network's outputs to a forecast, and the gradient of its loss.
+
+A forecast is the change from the lane's level, in the lane's unit: a direct output for each horizon, plus candidate
+*paths* (back to a moving mean, on with the drift, like the last season...), each weighted by a learned number for
+each horizon and by a gate that the network sets. A second output is the half-width of the 80% band.
+"""
+
+import numpy as np
+
+from bptt_engine.jit import inlined, kernel
+from bptt_engine.towers.series.features import (
+    CHANGE,
+    DRIFT,
+    FAST,
+    LEVEL,
+    PERIOD,
+    SCALE,
+    SEASON_WIDTH,
+    SEASONS,
+    SLOW,
+    TRACES,
+    TRACES_A_SEASON,
+    VALUE,
+    bounded,
+    unit_of,
+)
+
+BASE_PATHS = 4
+PATH_BOUND = 30.0
+BAND_SHARE = 0.8
+BAND_WEIGHT = 0.5
+GATE_GAIN = 0.3
+
+
+def path_count(season_slots: int) -> int:
+    return BASE_PATHS + 2 * TRACES_A_SEASON * season_slots
+
+
+def output_count(season_slots: int, horizon: int) -> int:
+    """A direct output and a width for each horizon; for each path, a gate for near steps and one for far."""
+    return 2 * horizon + 2 * path_count(season_slots)
+
+
+@inlined
+def lay_out(rows: np.ndarray, lane: int, count: int, traces: np.ndarray) -> None:
+    """Copy a lane's traces, and last its values, so that each runs along memory."""
+    for trace in range(len(traces) - 1):
+        column = SEASONS + SEASON_WIDTH * (trace // TRACES_A_SEASON) + TRACES + trace % TRACES_A_SEASON
+        for step in range(count):
+            traces[trace, step] = rows[lane, step, column]
+    for step in range(count):
+        traces[-1, step] = rows[lane, step, VALUE]
+
+
+@inlined
+def fill_paths(rows: np.ndarray, lane: int, step: int, traces: np.ndarray, ahead: int, paths: np.ndarray) -> None:
+    level = rows[lane, step, LEVEL]
+    inverse = 1 / unit_of(level, rows[lane, step, SCALE])
+    fast = bounded((rows[lane, step, FAST] - level) * inverse, PATH_BOUND)
+    slow = bounded((rows[lane, step, SLOW] - level) * inverse, PATH_BOUND)
+    back = bounded(-rows[lane, step, CHANGE] * inverse, PATH_BOUND)
+    drift = bounded(rows[lane, step, DRIFT] * inverse, 1.0)
+    for h in range(ahead):
+        paths[0, h], paths[1, h], paths[2, h], paths[3, h] = fast, slow, back, drift * (h + 1)
+    for trace in range(len(traces) - 1):
+        period = rows[lane, step, SEASONS + SEASON_WIDTH * (trace // TRACES_A_SEASON) + PERIOD]
+        known = ahead if np.isnan(period) else min(ahead, int(period))
+        path, now, coming = BASE_PATHS + 2 * trace, traces[trace, step], np.uint64(step + 1)
+        for h in range(known):
+            value = traces[trace, coming + np.uint64(h)]
+            paths[path, h] = bounded((value - level) * inverse, PATH_BOUND)
+            paths[path + 1, h] = bounded((value - now) * inverse, PATH_BOUND)
+        for h in range(known, ahead):  # Beyond one season the trace would hold the future, so it repeats.
+            paths[path, h], paths[path + 1, h] = paths[path, h - known], paths[path + 1, h - known]
+
+
+@inlined
+def nearness(horizon: int) -> np.ndarray:
+    return np.exp(-np.arange(horizon) * (4 / horizon)).astype(np.float32)
+
+
+@inlined
+def mix(
+    outputs: np.ndarray, step: int, lane: int, weights: np.ndarray, near: np.ndarray, paths: np.ndarray, ahead: int,
+    median: np.ndarray,
+) -> None:  # fmt: skip
+    count, horizon = weights.shape
+    for h in range(ahead):
+        median[h] = outputs[step, lane, h]
+    for path in range(count):
+        gate = np.float32(GATE_GAIN) * outputs[step, lane, 2 * horizon + path]
+        near_gate = np.float32(GATE_GAIN) * outputs[step, lane, 2 * horizon + count + path]
+        for h in range(ahead):
+            median[h] += (weights[path, h] + gate + near_gate * near[h]) * paths[path, h]
+
+
+@inlined
+def band_width(output: float) -> float:
+    """Positive and smooth, like softplus, but without an exponential."""
+    return np.float32(0.5) * (output + np.sqrt(output * output + np.float32(1)))
+
+
+@kernel
+def loss_and_gradients(
+    outputs: np.ndarray, weights: np.ndarray, rows: np.ndarray, lengths: np.ndarray, skips: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Pinball loss of the median and of the band, by lane; targets by lane; gradients of outputs and weights."""
+    count, horizon = weights.shape
+    losses, targets = np.zeros(len(rows)), np.zeros(len(rows))
+    d_outputs, d_weights = np.zeros_like(outputs), np.zeros_like(weights)
+    traces = np.empty(((count - BASE_PATHS) // 2 + 1, rows.shape[1]))
+    paths, near = np.empty_like(weights), nearness(horizon)
+    median, slope, share = np.empty_like(weights[0]), np.empty_like(weights[0]), np.float32(1 / horizon)
+    for lane in range(len(rows)):
+        lay_out(rows, lane, lengths[lane] + horizon, traces)
+        for step in range(skips[lane], lengths[lane]):
+            level, scale = rows[lane, step, LEVEL], rows[lane, step, SCALE]
+            if not scale > 0:
+                continue
+            fill_paths(rows, lane, step, traces, horizon, paths)
+            mix(outputs, step, lane, weights, near, paths, horizon, median)
+            inverse, coming = 1 / unit_of(level, scale), np.uint64(step + 1)
+            loss, known = 0.0, 0.0
+            for h in range(horizon):
+                value, raw = traces[-1, coming + np.uint64(h)], outputs[step, lane, horizon + h]
+                present = np.float32(0) if np.isnan(value) else share
+                error = median[h] - bounded((value - level) * inverse, 2 * PATH_BOUND)
+                width = band_width(raw)
+                pull = BAND_WEIGHT * present * (1 - BAND_SHARE if abs(error) <= width else -BAND_SHARE)
+                loss += present * abs(error) + pull * (width - abs(error))
+                known += present
+                slope[h] = d_outputs[step, lane, h] = present if error > 0 else -present if error < 0 else 0
+                d_outputs[step, lane, horizon + h] = pull * width / (2 * width - raw)
+            losses[lane] += loss
+            targets[lane] += known
+            for path in range(count):
+                total, near_total = np.float32(0), np.float32(0)
+                for h in range(horizon):
+                    push = slope[h] * paths[path, h]
+                    d_weights[path, h] += push
+                    total += push
+                    near_total += push * near[h]
+                d_outputs[step, lane, 2 * horizon + path] = GATE_GAIN * total
+                d_outputs[step, lane, 2 * horizon + count + path] = GATE_GAIN * near_total
+    return losses, targets, d_outputs, d_weights
