@@ -35,6 +35,7 @@ __all__ = [
     "describe_interval",
     "format_times",
     "place",
+    "regular_interval",
     "step_times",
     "sub_day_grid",
     "times_after_held",
@@ -110,6 +111,15 @@ def times_after_held(spec: ModelSpec, clock: Clock, count: int) -> np.ndarray | 
         settle(clock, zone, times, *infer_interval(times, zone), False)
     newest = index_at(clock, zone, times[-1], spec.aggregate is not None)
     return times_at(clock, zone, newest + np.arange(1, count + 1))
+
+
+def regular_interval(times: np.ndarray, spec: ModelSpec) -> str | None:
+    """The interval of a stream's first distinct times, if most of them keep to one."""
+    times = np.unique(times)[:HELD_ROWS].copy()
+    gaps = np.diff(times)
+    if len(gaps) < 2 or np.mean(np.abs(gaps / np.median(gaps) - 1) < 0.15) < 0.7:
+        return None
+    return str(Interval(*infer_interval(times, zone_table(spec.timezone))))
 
 
 def describe_interval(spec: ModelSpec, clock: Clock) -> str | None:

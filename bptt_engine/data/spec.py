@@ -235,6 +235,10 @@ class ModelSpec(Settings):
         return [*(self.targets or []), *self.covariates, *self.outcomes]
 
     @property
+    def time_columns(self) -> list[str]:
+        return [self.time_column] if isinstance(self.time_column, str) else self.time_column or []
+
+    @property
     def on_grid(self) -> bool:
         """Whether steps lie on an interval, rather than one to an event."""
         if self.time_column is None or self.interval == "event":

@@ -1,0 +1,241 @@
+"""Settle what a spec leaves open from the first table: which columns are times, targets or neither."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from bptt_engine.data.errors import DataError
+from bptt_engine.data.reading.numerals import Numerals, guessed_mark, proven_mark, scan
+from bptt_engine.data.reading.spellings import look_like_dates, tidied
+from bptt_engine.data.reading.table import Table, as_text, find_column, folded, is_nested, listed, shown
+from bptt_engine.data.reading.times import numeric_time_format
+from bptt_engine.data.spec import MAX_COLUMNS, ModelSpec
+
+COUNT_TARGET = "count"
+_SAMPLE_ROWS = 64
+_TIME_NAME = re.compile(
+    r"[_@#]? ?((unix|epoch|utc|local|event|start|observation) ?)?"
+    r"(t|ts|ds|dt|time|date|date ?time|time ?stamp|epoch|unix|datum|zeit|zeitstempel|uhrzeit|fecha|hora|heure|période)"
+    r"( ?(utc|local|s|ms|us|ns|millis|\(.*\)|\[.*\]))?|.* (at|timestamp|date)"
+)
+_PARTS = (
+    ("year", "yr", "yyyy", "jahr", "año", "année"),
+    ("month", "mo", "mnth", "mon", "mm", "monat", "mes", "mois", "quarter", "qtr"),
+    ("day", "dy", "dd", "day of month", "tag", "día", "jour"),
+    ("hour", "hr", "hh", "hour of day", "stunde", "hora", "heure"),
+    ("minute", "mn", "mi"),
+    ("second", "ss"),
+)
+_CALENDAR_NAME = re.compile(
+    r"(is ?)?(week ?day|week ?end|work(ing)? ?day|holiday)|(day ?of ?|week ?of ?)(week|year)|dow|doy|week|season"
+    r"|(decimal|fractional) ?(date|year)|year ?month|period"
+)
+_ROW_NUMBER_NAME = re.compile(
+    r"|#|unnamed(: ?\d+)?|index|idx|row|row ?(id|no|num|number)|no\.|nr\.?|step|instant|seq|sequence|index level \d+"
+)
+_ID_NAME = re.compile(r"(.* )?(id|uuid)")
+
+
+@dataclass
+class Survey:
+    """A table's columns by what they hold. Each is scanned once, for settling and for reading."""
+
+    table: Table
+    spec: ModelSpec
+    scanned: dict[str, Numerals] = field(default_factory=dict)
+
+    def numerals(self, name: str) -> Numerals:
+        if name not in self.scanned:
+            self.scanned[name] = scan(self.table, name, self.spec, thorough=True)
+        return self.scanned[name]
+
+    def sample(self, name: str) -> pl.Series:
+        """Some cells from all over the column, tidied."""
+        text = as_text(self.table, name).drop_nulls()
+        text = tidied(text.gather_every(max(1, len(text) // _SAMPLE_ROWS)))
+        return text.filter(text != "")
+
+    def kind(self, name: str) -> str:
+        """`numbers`, `true or false`, `text`, `dates`, `nested` or `empty`. A few bad cells do not make numbers text."""
+        column = self.table.columns[name]
+        if is_nested(column):
+            return "nested"
+        if isinstance(column, pl.Series) and column.dtype in (pl.Datetime, pl.Date):
+            return "dates"
+        found = self.numerals(name)
+        if found.booleans:
+            return "true or false"
+        readable = np.count_nonzero(~np.isnan(found.values))
+        if readable >= len(found.unreadable):
+            return "text" if self._is_code(name, found) else "numbers" if readable else "empty"
+        return "dates" if 2 * look_like_dates(sample := self.sample(name)).sum() >= len(sample) else "text"
+
+    def _is_code(self, name: str, found: Numerals) -> bool:
+        """Whether the digits spell a name, as 007 and 5G do."""
+        if found.mark or len(found.undecided) or isinstance(self.table.columns[name], np.ndarray):
+            return False
+        pattern = r"^\s*(?:0[0-9]+|[0-9]\p{L})\s*$" if found.unit else r"^\s*0[0-9]+\s*$"
+        return bool(as_text(self.table, name).str.contains(pattern).any())
+
+    def why_no_target(self, name: str) -> str | None:
+        """Why a column of numbers measures nothing, if so."""
+        plain, values = folded(re.sub(r"(?<=[a-z])(?=I[Dd]$)", " ", name)), self.numerals(name).values
+        known = values[~np.isnan(values)]
+        whole = bool((known == np.rint(known)).all())
+        if _CALENDAR_NAME.fullmatch(plain) or (whole and any(plain in names for names in _PARTS)):
+            return "calendar"
+        if _ID_NAME.fullmatch(plain):
+            return "an id"
+        first = name == next(iter(self.table.columns))
+        counts_up = len(values) >= 20 and values[0] in (0, 1) and bool((np.diff(values) == 1).all())
+        if whole and (_ROW_NUMBER_NAME.fullmatch(plain) or (first and counts_up)):
+            return "row numbers"
+        # A capital T is a temperature.
+        gaps = np.diff(known)
+        if name.strip() != "T" and _TIME_NAME.fullmatch(plain) and ((gaps >= 0).mean() >= 0.9 if len(gaps) else True):
+            return "elapsed time"
+        return None
+
+
+def find_time_columns(survey: Survey, free: list[str]) -> list[str]:
+    """The columns that give the rows' times, if any do."""
+    dated = [name for name in free if _holds_dates(survey, name)]
+    parts = [next((name for name in free if folded(name) in names), None) for names in _PARTS]
+    if dated:
+        table = survey.table
+        best = max(dated, key=lambda name: (_has_clock(survey, name), _named_like_time(name), _variety(table, name)))
+        if _has_clock(survey, best):
+            return [best]
+        clocks = [name for name in free if name != best and _holds_times_of_day(survey, name)]
+        return [best, *(sorted(clocks, key=_named_like_time, reverse=True)[:1] or _leading(survey, parts[3:]))]
+    if parts[0] and (years := survey.sample(parts[0])).str.contains(r"^[12][0-9]{3}(\.0)?$").all() and len(years):
+        return _leading(survey, parts)
+    for name in filter(_named_like_time, free):
+        if survey.kind(name) == "text" and not _holds_times_of_day(survey, name):
+            return [name]
+    return []
+
+
+def _named_like_time(name: str) -> bool:
+    return name.strip() != "T" and bool(_TIME_NAME.fullmatch(folded(name)))
+
+
+def _leading(survey: Survey, parts: list[str | None]) -> list[str]:
+    """The parts of a time up to the first that is absent. Two-letter names are shared with units, so check the values."""
+    names = []
+    for name in parts:
+        if name is None or not survey.sample(name).str.contains(r"^([0-9]{1,4}(\.0)?|q[1-4]|\p{L}+)$").all():
+            break
+        names.append(name)
+    return names
+
+
+def _holds_dates(survey: Survey, name: str) -> bool:
+    kind = survey.kind(name)
+    if kind == "numbers" and (_named_like_time(name) or folded(name) in ("day", "month", "period", "year month")):
+        values = survey.numerals(name).values
+        finite = values[np.isfinite(values)]
+        return bool(len(finite)) and numeric_time_format(finite, name) is not None
+    return kind == "dates"
+
+
+def _has_clock(survey: Survey, name: str) -> bool:
+    if survey.kind(name) == "numbers":
+        return bool(np.nanmax(survey.numerals(name).values) >= 1e8)
+    sample = survey.sample(name).str.replace(r"[t ]0?0:00(:00(\.0+)?)?$", "")
+    return bool(sample.str.contains(r"[0-9][:h][0-9]{2}|[0-9]t[0-9]| [0-9]{1,2}\.[0-9]{2}(\.[0-9]{2})?$").any())
+
+
+def _holds_times_of_day(survey: Survey, name: str) -> bool:
+    if survey.kind(name) == "nested":
+        return False
+    marks = "[:.]" if _named_like_time(name) and survey.kind(name) != "numbers" else ":"
+    sample = survey.sample(name)
+    return 2 * sample.str.contains(rf"^[0-9]{{1,2}}({marks}[0-9]{{2}}| ?[ap]m$)").sum() > len(sample)
+
+
+def _variety(table: Table, name: str) -> int:
+    return as_text(table, name).n_unique()
+
+
+def settle_roles(survey: Survey) -> dict[str, Any]:
+    """The fields of a spec that the table settles, but for those that need its times."""
+    table, spec = survey.table, survey.spec
+    given = {name: find_column(table, name, spec.columns) for name in spec.columns}
+    named_times = spec.time_columns
+    taken = {*given.values(), *(find_column(table, name, spec.columns) for name in named_times)}
+    stream_column = find_column(table, spec.stream_column, spec.columns)
+    free = [name for name in table.columns if name not in taken and name != stream_column]
+
+    fields: dict[str, Any] = {}
+    if not named_times and (found := find_time_columns(survey, free)):
+        names = [name.strip() or name for name in found]
+        fields["time_column"], free = (
+            names if len(names) > 1 else names[0],
+            [name for name in free if name not in found],
+        )
+
+    declared = {find_column(table, name, spec.columns): name for name in spec.categorical or []}
+    if spec.targets is None:
+        chosen = _choose_targets(survey, free, declared)
+        given |= {declared.get(name) or name.strip() or name: name for name in chosen}
+        fields["targets"] = [name for name in given if name not in spec.columns]
+        if spec.aggregate == "count" and not chosen:
+            fields["targets"] = [COUNT_TARGET]
+    present = {name: source for name, source in given.items() if source is not None}
+    if spec.categorical is None:
+        fields["categorical"] = [
+            name
+            for name, source in present.items()
+            if survey.kind(source) in ("text", "dates")
+            or (survey.kind(source) == "true or false" and name not in spec.covariates)
+        ]
+    categorical = fields.get("categorical", spec.categorical)
+    numeric = {name: survey.numerals(source) for name, source in present.items() if name not in categorical}
+    guesses = {guessed_mark(table, found) for found in numeric.values() if len(found.undecided)} - {None}
+    fields["decimal_mark"] = (
+        spec.decimal_mark or proven_mark(numeric.values()) or (guesses.pop() if len(guesses) == 1 else None)
+    )
+    fields["units"] = {name: found.unit for name, found in numeric.items() if found.unit} | spec.units
+    return fields
+
+
+def _choose_targets(survey: Survey, free: list[str], declared: dict[str | None, str]) -> list[str]:
+    spec = survey.spec
+    if spec.aggregate == "count":
+        return []
+    kinds = {name: survey.kind(name) for name in free}
+    numbers = [name for name in free if kinds[name] == "numbers" and name not in declared]
+    measured = [name for name in numbers if not survey.why_no_target(name)]
+    # In a few rows an empty column is likelier a sensor that is silent just now than one that is never filled.
+    silent = [name for name in free if kinds[name] == "empty" and len(survey.table) < 16 and measured and name.strip()]
+    chosen = {*measured, *(name for name in silent if not survey.why_no_target(name)), *declared}
+    if len(targets := [name for name in free if name in chosen]) > MAX_COLUMNS:
+        raise DataError(
+            f"{len(targets)} columns hold numbers, but a model has at most {MAX_COLUMNS} targets. Name the ones to "
+            "forecast in targets, or send each series as a stream."
+        )
+    if targets or (spec.outcomes and spec.covariates):
+        return targets
+    texts = [name for name in free if kinds[name] in ("text", "true or false")]
+    for candidates in (
+        [name for name in texts if not _ID_NAME.fullmatch(folded(name))] or texts,
+        [name for name in numbers if name.strip()],
+        [name for name in free if kinds[name] == "empty" and name.strip()],
+    ):
+        varying = [name for name in candidates if _variety(survey.table, name) > 1]
+        if len(candidates) == 1 or len(varying) == 1:
+            return varying or candidates
+        if candidates:
+            raise DataError(
+                f"No column measures a number, and it is not clear which of {listed(candidates)} to predict. "
+                "Create the model with targets."
+            )
+    held = ", ".join(f"{shown(name)} is {kind}" for name, kind in list(kinds.items())[:4])
+    raise DataError(
+        f"The body has nothing to predict{f' ({held})' if held else ''}. Send a column of numbers or text, as in "
+        "{\"value\": [1.5, 2.5]}, or create the model with aggregate 'count' to forecast how often events come."
+    )

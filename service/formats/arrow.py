@@ -1,0 +1,114 @@
+"""Arrow and Parquet. A few bytes of either can stand for gigabytes, so sizes are checked before they are made."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from bptt_engine.data.errors import BpttError, DataError
+from bptt_engine.data.reading.table import Table, as_frame, check_size, shown, too_large
+
+_FILE_MAGIC = b"ARROW1\0\0"
+_PARQUET_BATCH_ROWS = 8192
+
+
+def read_arrow(body: bytes, max_bytes: int) -> Table:
+    with _damage_refused("an Arrow IPC stream"):
+        stream = pa.py_buffer(body).slice(len(_FILE_MAGIC) if body.startswith(_FILE_MAGIC) else 0)
+        if sum(map(_inflated_size, pa.ipc.MessageReader.open_stream(stream))) > max_bytes:
+            raise too_large(max_bytes)
+        return _table(
+            pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all(), max_bytes
+        )
+
+
+def read_parquet(body: bytes, max_bytes: int) -> Table:
+    with _damage_refused("Parquet"):
+        metadata = pq.read_metadata(pa.BufferReader(body))
+        groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
+        check_size(sum(group.num_rows for group in groups), metadata.num_columns, max_bytes)
+        chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
+        if sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks) > max_bytes:
+            raise too_large(max_bytes)
+        # Text stays coded, or one long value repeated would fill the memory.
+        expanded = {chunk.path_in_schema for chunk in chunks if not chunk.has_dictionary_page}
+        coded = {chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"} - expanded
+        file = pq.ParquetFile(pa.BufferReader(body), metadata=metadata, read_dictionary=sorted(coded))
+        batches, size = [], 0
+        for batch in file.iter_batches(_PARQUET_BATCH_ROWS if expanded else 2**20, use_threads=False):
+            batches.append(batch)
+            if (size := size + batch.nbytes) > max_bytes:
+                raise too_large(max_bytes)
+        return _table(pa.Table.from_batches(batches, file.schema_arrow), max_bytes)
+
+
+@contextmanager
+def _damage_refused(expected: str) -> Iterator[None]:
+    try:
+        yield
+    except BpttError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError, struct.error) as error:
+        raise DataError(f"The body is not {expected}, or is damaged: {shown(str(error))}. Write it again.") from None
+
+
+def _table(arrow: pa.Table, max_bytes: int) -> Table:
+    check_size(arrow.num_rows, arrow.num_columns, max_bytes)
+    arrow.validate(full=True)
+    names = arrow.column_names
+    if len(set(names)) < len(names):
+        raise DataError(f"Column {shown(max(names, key=names.count))} comes twice. Rename one.")
+    if sum(_shared_text_size(chunk) for column in arrow.columns for chunk in column.chunks) > max_bytes:
+        raise too_large(max_bytes)
+    return as_frame(arrow, max_bytes)
+
+
+def _shared_text_size(cells: pa.Array) -> int:
+    """The size of values that point into shared storage, were each written out."""
+    if pa.types.is_string_view(cells.type) and len(cells):
+        return int(np.frombuffer(cells.buffers()[1], np.uint32, 4 * len(cells))[::4].sum())
+    if not pa.types.is_dictionary(cells.type) or not len(cells.dictionary):
+        return 0
+    if pa.types.is_string(cells.type.value_type) or pa.types.is_large_string(cells.type.value_type):
+        width = np.int32 if pa.types.is_string(cells.type.value_type) else np.int64
+        lengths = np.diff(np.frombuffer(cells.dictionary.buffers()[1], width, len(cells.dictionary) + 1))
+    elif pa.types.is_string_view(cells.type.value_type):
+        lengths = np.frombuffer(cells.dictionary.buffers()[1], np.uint32, 4 * len(cells.dictionary))[::4]
+    else:
+        return 0
+    if (longest := int(lengths.max())) <= 16:
+        return longest * len(cells)
+    return max(int(lengths.sum()), int(lengths[cells.indices.drop_null().to_numpy()].sum()))
+
+
+def _inflated_size(message: pa.ipc.Message) -> int:
+    """What a message's buffers claim to hold. pyarrow allocates that on trust, and offers no way to ask first."""
+    if message.type not in ("record batch", "dictionary") or message.body is None:
+        return 0
+    metadata, body = message.metadata.to_pybytes(), memoryview(message.body)
+    # The field numbers are those of Message.fbs in the Arrow format.
+    batch = _flatbuffer_field(metadata, struct.unpack_from("<I", metadata)[0], 2)
+    if message.type == "dictionary":
+        batch = _flatbuffer_field(metadata, batch, 1)
+    buffers, compressed = _flatbuffer_field(metadata, batch, 2), _flatbuffer_field(metadata, batch, 3)
+    if not buffers:
+        return 0
+    count = struct.unpack_from("<I", metadata, buffers)[0]
+    spans = struct.iter_unpack("<qq", metadata[buffers + 4 : buffers + 4 + 16 * count])
+    return sum(
+        max(length, struct.unpack_from("<q", body, start)[0] if compressed else 0)
+        for start, length in spans
+        if length > 0
+    )
+
+
+def _flatbuffer_field(data: bytes, table: int, field: int) -> int:
+    """Where a table's field points; 0 if it is absent."""
+    layout = table - struct.unpack_from("<i", data, table)[0]
+    if 4 + 2 * field >= struct.unpack_from("<H", data, layout)[0]:
+        return 0
+    position = struct.unpack_from("<H", data, layout + 4 + 2 * field)[0]
+    return position and table + position + struct.unpack_from("<I", data, table + position)[0]
