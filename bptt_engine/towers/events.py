@@ -212,7 +212,7 @@ def _tally_errors(
                     continue
                 if recent[row, 2] and not np.isnan(expected[at, column]):
                     for rival, guess in enumerate((expected[at, column], last_known[row, column])):
-                        error = min(abs(value - guess) / unit, 2 * INPUT_BOUND) if unit else float(value != guess)
+                        error = min(abs(value - guess) / unit, 2 * INPUT_BOUND) if unit else 1.0 * (value != guess)
                         recent[row, rival] += error - ERROR_RATE * recent[row, rival]
                         tally[rival] += error
                 last_known[row, column] = value
