@@ -7,6 +7,7 @@ previous output; each has a bias. A cell's state is `parts` hidden-sized vectors
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -41,8 +42,10 @@ class Cell(ABC):
     parts: int = 1
     kept: int
     """How many values `step` keeps for `reverse`."""
+    dynamics: int = 0
+    """How many parameters of its own each unit has. They start as zeros."""
     constants: int = 0
-    """How many values of its own each unit has; see `unit_constants`."""
+    """How many values `unit_constants` makes of those."""
     learns: bool = True
     in_torch: TorchLayer | None = None
 
@@ -65,13 +68,8 @@ class Cell(ABC):
                 matrix.uniform_(-bound, bound, generator=generator)
 
     @classmethod
-    def initial_dynamics(cls, hidden_size: int, generator: torch.Generator | None) -> Tensor | None:
-        """Parameters of single units, if the cell has any: (any, hidden_size)."""
-        return None
-
-    @classmethod
     def unit_constants(cls, dynamics: Tensor) -> Tensor:
-        """What `step` needs of those parameters: (constants, hidden_size)."""
+        """What `step` needs of the units' own parameters: (dynamics, hidden_size) to (constants, hidden_size)."""
         return dynamics
 
 
@@ -170,13 +168,14 @@ class Reservoir(Elman):
 class Lru(Cell):
     """A linear recurrent unit: each unit is a complex number that turns, fades and adds its input.
 
-    The state is (output, real, imaginary), where the output is the tanh of the real part. A unit's parameters are the
-    logarithm of its rate of fading, so that no value is unstable, and the angle that it turns in a step.
+    The state is (output, real, imaginary), where the output is the tanh of the real part. A unit's parameters shift the
+    logarithm of its rate of fading, so that no value is unstable, and the angle that it turns in a step. Being shifts,
+    they decay towards a good spread of memories rather than towards none.
     """
 
     gates, input_gates, hidden_gates = 2, 2, 0
     parts = kept = constants = 3
-    MEMORY_STEPS = (4, 400)
+    dynamics = 2
 
     @staticmethod
     def step(gates: Values, state: Values, constants: Values) -> tuple[Values, Values]:
@@ -199,19 +198,25 @@ class Lru(Cell):
         return (gain * d_real, gain * d_imaginary), d_state, d_constants
 
     @classmethod
-    def initial_dynamics(cls, hidden_size: int, generator: torch.Generator | None) -> Tensor:
-        shortest, longest = cls.MEMORY_STEPS
-        log_rate = torch.empty(hidden_size).uniform_(-math.log(longest), -math.log(shortest), generator=generator)
-        angle = math.pi * (torch.arange(hidden_size) + 0.5) / hidden_size
-        return torch.stack([log_rate, angle])
-
-    @classmethod
     def unit_constants(cls, dynamics: Tensor) -> Tensor:
-        log_rate, angle = dynamics
+        start, scale = _lru_origin(dynamics.shape[1], dynamics.dtype, dynamics.device)
+        log_rate, angle = torch.addcmul(start, scale, dynamics)
         log_radius = -log_rate.clamp(-20, 5).exp()
         radius = log_radius.exp()
         gain = (-torch.expm1(2 * log_radius)).sqrt()  # White noise leaves every unit with the same variance.
         return torch.stack([radius * angle.cos(), radius * angle.sin(), gain])
+
+
+@lru_cache(maxsize=32)
+@torch.inference_mode(False)
+def _lru_origin(units: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Where units start, and how far their parameters move them. Stored weights are relative to both."""
+    places = torch.arange(units, dtype=torch.float64) + 0.5
+    # Angles cover all frequencies evenly, and the golden ratio gives every band memories of 5 to 400 steps.
+    log_memory = math.log(5) + math.log(400 / 5) * (places * (math.sqrt(5) - 1) / 2).frac()
+    start = torch.stack([-log_memory, math.pi * places / units])
+    # A change of angle is multiplied by the delay, so at the weights' learning rate long memories would never settle.
+    return start.to(device, dtype), torch.tensor([[1], [1 / 32]], dtype=dtype, device=device)
 
 
 CELLS: dict[str, type[Cell]] = {"lstm": Lstm, "gru": Gru, "elman": Elman, "lru": Lru, "reservoir": Reservoir}

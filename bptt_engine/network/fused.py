@@ -44,15 +44,13 @@ def lay_out(cell: type[Cell], inputs: int, hidden: int, bias: bool) -> Layout:
 
 
 class Pass:
-    """A layer's plan for lanes of given lengths. It trusts the shapes of inputs and state."""
+    """A layer's plan for lanes of given lengths. It trusts them, and the shapes of inputs and state."""
 
     def __init__(self, cell: type[Cell], layout: Layout, steps: int, packed_lengths: bytes) -> None:
         lengths = np.frombuffer(packed_lengths, np.int64)
         self.cell, self.layout, self.steps, self.lanes = cell, layout, steps, len(lengths)
         self.schedule = np.empty((3, self.lanes + 1), np.int64)
         events = loop.plan(self.schedule, lengths, steps)
-        if events < 0:
-            raise ValueError(f"Each of lengths must be from 0 to {steps}, the number of steps.")
         self.records = events + self.lanes
         self.shares = share_out(self.lanes, events * layout.weights, layout.block_lanes)
         self.scratch_size = loop.scratch_size(layout)

@@ -24,8 +24,8 @@ class Layer(nn.Module):
         weight = torch.zeros(self.layout.weights // hidden_size, hidden_size)
         cell.initialize(self.gates(weight), generator)
         self.weight = nn.Parameter(weight, requires_grad=cell.learns)
-        dynamics = cell.initial_dynamics(hidden_size, generator)
-        self.register_parameter("dynamics", None if dynamics is None else nn.Parameter(dynamics))
+        dynamics = nn.Parameter(torch.zeros(cell.dynamics, hidden_size))
+        self.register_parameter("dynamics", dynamics if cell.dynamics else None)
 
     def constants(self) -> Tensor | None:
         """What the cell needs of each unit's own parameters, if it has any."""

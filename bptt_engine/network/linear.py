@@ -52,7 +52,7 @@ def _apply(
 
 @kernel
 def _correlate(rows: int, begin: int, end: int, out: int, values: int, size: int, gradients: int, width: int) -> None:
-    """`out = values.T @ gradients` for some columns. Where `size` is 0, `values` is scratch for a column of ones."""
+    """`out = values.T @ gradients` for some columns. A `size` of 0 means ones, with `values` as scratch."""
     if not size:
         fill(1, values, 1)
     product(

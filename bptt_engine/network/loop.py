@@ -117,15 +117,21 @@ def reverse_routine(cell: type[Cell]) -> int:
 
 
 @kernel
+def are_within(lengths: np.ndarray, steps: int) -> bool:
+    outside = 0
+    for length in lengths:
+        outside += length < 0 or length > steps
+    return outside == 0
+
+
+@kernel
 def plan(schedule: np.ndarray, lengths: np.ndarray, steps: int) -> int:
-    """Fill a (3, lanes + 1) schedule. Return the number of live steps, or -1 if a length is out of range."""
+    """Fill a (3, lanes + 1) schedule. Return the number of live steps."""
     lanes = len(lengths)
     places = np.empty(steps + 2, np.int64)  # A counting sort, by the number of steps that a lane misses.
     for missed in range(steps + 2):
         places[missed] = 0
     for length in lengths:
-        if not 0 <= length <= steps:
-            return -1
         places[steps - length + 1] += 1
     for missed in range(steps):
         places[missed + 1] += places[missed]

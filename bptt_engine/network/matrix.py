@@ -46,9 +46,7 @@ def _emit_tile(
         column, line = offset(builder, left, loop.index, left_step), offset(builder, right, loop.index, right_stride)
         for row in range(rows):
             if row == 0 or isinstance(right_skip, ir.Value):
-                across = [
-                    Vector.load(builder, at(line, right_skip, row, index), mask) for index, mask in enumerate(masks)
-                ]
+                across = [Vector.load(builder, at(line, right_skip, row, v), mask) for v, mask in enumerate(masks)]
             factor = Vector.broadcast(builder, offset(builder, column, row, left_stride))
             for vector, values in enumerate(across):
                 total = sums[row, vector]

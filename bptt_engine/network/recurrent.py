@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bptt_engine.network import fused
+from bptt_engine.network import fused, loop
 from bptt_engine.network.cells import CELLS
 from bptt_engine.network.layer import Layer
 
@@ -105,14 +105,7 @@ class Recurrent(nn.Module):
         lengths: (lanes,) integers in any order; None means all steps
         outputs: (steps, lanes, hidden_size)
         """
-        self._check_inputs(inputs)
-        steps, lanes, _ = inputs.shape
-        if state.shape != (lanes, self.state_size):
-            raise ValueError(f"The state must be shaped {(lanes, self.state_size)}, not {tuple(state.shape)}.")
-        lengths = np.full(lanes, steps) if lengths is None else np.asarray(lengths)
-        if lengths.shape != (lanes,):
-            raise ValueError(f"lengths must be {lanes} integers, one a lane, but is shaped {lengths.shape}.")
-        lengths = lengths.astype(np.int64, casting="safe", copy=False)
+        lengths = self.check_window(inputs, state, lengths)
         stack, finals = self.stack, []
         if len(stack) == 1:
             return self._run_layer(stack[0], inputs, state, lengths)
@@ -126,6 +119,19 @@ class Recurrent(nn.Module):
         start = self.state_size - CELLS[self.cell].parts * self.hidden_size
         return state[..., start : start + self.hidden_size]
 
+    def check_window(self, inputs: Tensor, state: Tensor, lengths: np.ndarray | None) -> np.ndarray:
+        """Refuse what `run` cannot take, and return the lengths as int64."""
+        self._check_inputs(inputs)
+        steps, lanes, _ = inputs.shape
+        if state.shape != (lanes, self.state_size):
+            raise ValueError(f"The state must be shaped {(lanes, self.state_size)}, not {tuple(state.shape)}.")
+        if lengths is None:
+            return np.full(lanes, steps, np.int64)
+        lengths = np.asarray(lengths).astype(np.int64, casting="safe", copy=False)
+        if lengths.shape != (lanes,) or not loop.are_within(lengths, steps):
+            raise ValueError(f"lengths must be {lanes} integers, one a lane, each from 0 to {steps}.")
+        return lengths
+
     def _run_layer(self, layer: Layer, inputs: Tensor, state: Tensor, lengths: np.ndarray) -> tuple[Tensor, Tensor]:
         weight = layer.weight
         on_cpu = weight.is_cpu and inputs.is_cpu and state.is_cpu
@@ -134,11 +140,11 @@ class Recurrent(nn.Module):
         ):
             found = ", ".join(f"{tensor.dtype} on {tensor.device}" for tensor in (inputs, state, weight))
             raise ValueError(f"Inputs, state and weights must match, but are {found}. Convert them with .to().")
-        plan = fused.plan(layer.cell, layer.layout, inputs.shape[0], lengths)  # This also checks the lengths.
         if self.accelerator is not None and len(lengths) * layer.layout.weights >= ACCELERATOR_PRODUCTS:
             outputs, final = layer.run_in_torch(inputs.to(self.accelerator), state.to(self.accelerator), lengths)
             return outputs.to(inputs.device), final.to(inputs.device)
         if on_cpu and weight.dtype == torch.float32:
+            plan = fused.plan(layer.cell, layer.layout, inputs.shape[0], lengths)
             return plan.run(inputs, state, weight, layer.constants())
         return layer.run_in_torch(inputs, state, lengths)
 

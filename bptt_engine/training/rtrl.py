@@ -25,42 +25,21 @@ def sensitivity_size(core: Recurrent) -> int:
 
 def attach(core: Recurrent, state: Tensor, sensitivity: Tensor) -> Tensor:
     """Return `state`, such that its gradient flows on into the core's weights as if through all earlier steps."""
-    layer = _only_layer(core)
+    layer = _checked_layer(core, state, sensitivity)
     if core.cell == "elman":
-        shadow = sensitivity.unflatten(1, (core.hidden_size, -1)) @ layer.weight.flatten()
-    else:
-        traces, by_factor = _split_lru(core, sensitivity)
-        factor, gain, matrix = _complex_lru(layer)
-        memory = gain * (traces * matrix).sum(1) + by_factor * factor
-        slope = 1 - core.hidden(state.detach()).square()
-        shadow = torch.cat([slope * memory.real, memory.real, memory.imag], dim=1)
-    return _Graft.apply(state, shadow)
+        return _AttachDense.apply(state, sensitivity, layer.weight)
+    return _AttachDiagonal.apply(state, sensitivity, layer.weight, layer.constants())
 
 
 @torch.no_grad()
 def carry(core: Recurrent, inputs: Tensor, state: Tensor, sensitivity: Tensor, lengths: np.ndarray | None) -> Tensor:
     """Return the sensitivities after a window, (lanes, sensitivity_size), from the state and those before it."""
-    layer = _only_layer(core)
-    steps, lanes, _ = inputs.shape
-    counts = torch.tensor(np.full(lanes, steps) if lengths is None else lengths, device=inputs.device)
-    if not steps:
-        return sensitivity.clone()
+    layer = _checked_layer(core, state, sensitivity)
+    lengths = core.check_window(inputs, state, lengths)
+    reads = torch.nn.functional.pad(inputs, (0, 1), value=layer.layout.bias)
     if core.cell == "elman":
-        outputs, _ = core.run(inputs, state, lengths)
-        return _carry_dense(layer, _with_bias(layer, inputs), outputs, state, sensitivity, counts)
-    return _carry_diagonal(core, _with_bias(layer, inputs), state, sensitivity, counts)
-
-
-class _Graft(torch.autograd.Function):
-    """The value of `state`, and the derivatives of `shadow` too."""
-
-    @staticmethod
-    def forward(context: Any, state: Tensor, shadow: Tensor) -> Tensor:
-        return state.clone()
-
-    @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return gradient, gradient
+        return _carry_dense(layer, reads, core.run(inputs, state, lengths)[0], state, sensitivity, lengths)
+    return _carry_diagonal(layer, reads, state, sensitivity, lengths)
 
 
 def _only_layer(core: Recurrent) -> Layer:
@@ -69,17 +48,35 @@ def _only_layer(core: Recurrent) -> Layer:
     return core.stack[0]
 
 
-def _with_bias(layer: Layer, inputs: Tensor) -> Tensor:
-    return torch.nn.functional.pad(inputs, (0, 1), value=layer.layout.bias)
+def _checked_layer(core: Recurrent, state: Tensor, sensitivity: Tensor) -> Layer:
+    found = tuple(state.shape), tuple(sensitivity.shape)
+    shapes = (len(state), core.state_size), (len(state), sensitivity_size(core))
+    if found != shapes:
+        raise ValueError(f"The state and sensitivity must be shaped {shapes}, not {found}.")
+    return core.stack[0]
+
+
+class _AttachDense(torch.autograd.Function):
+    """A lane's sensitivity is its whole Jacobian: (hidden, *weight.shape)."""
+
+    @staticmethod
+    def forward(context: Any, state: Tensor, sensitivity: Tensor, weight: Tensor) -> Tensor:
+        context.save_for_backward(sensitivity, weight)
+        return state.clone()
+
+    @staticmethod
+    def backward(context: Any, d_state: Tensor) -> tuple[Tensor | None, ...]:
+        sensitivity, weight = context.saved_tensors
+        return d_state, None, (d_state.flatten() @ sensitivity.reshape(-1, weight.numel())).view_as(weight)
 
 
 def _carry_dense(
-    layer: Layer, inputs: Tensor, outputs: Tensor, state: Tensor, sensitivity: Tensor, counts: Tensor
+    layer: Layer, inputs: Tensor, outputs: Tensor, state: Tensor, sensitivity: Tensor, lengths: np.ndarray
 ) -> Tensor:
     """Walk the Jacobian of the last state back through the window, so the costly product is once a window."""
     steps, lanes, hidden = outputs.shape
-    live = torch.arange(steps, device=counts.device)[:, None, None] < counts[:, None]
-    reads = torch.cat([inputs, torch.cat([state[None], outputs[:-1]])], dim=2).where(live, 0)
+    live = torch.from_numpy(np.arange(steps)[:, None, None] < lengths[:, None]).to(state.device)
+    reads = torch.cat([inputs, torch.cat([state[None], outputs])[:-1]], dim=2).where(live, 0)
     slopes = (1 - outputs.square()).where(live, 0)
     recurrence = layer.gates(layer.weight)[0].hidden.T
     jacobian = torch.eye(hidden, dtype=state.dtype, device=state.device).expand(lanes, -1, -1)
@@ -88,38 +85,56 @@ def _carry_dense(
         by_gates[:, :, step] = by_gate = jacobian * slopes[step, :, None]
         jacobian = (by_gate @ recurrence).where(live[step, :, None], jacobian)
     fresh = torch.einsum("tlk,litj->likj", reads, by_gates).flatten(2)
-    return torch.baddbmm(fresh, jacobian, sensitivity.unflatten(1, (hidden, -1))).flatten(1)
+    return fresh.baddbmm_(jacobian, sensitivity.unflatten(1, (hidden, -1))).flatten(1)
 
 
-def _split_lru(core: Recurrent, sensitivity: Tensor) -> tuple[Tensor, Tensor]:
-    """Each unit's fading sums of the inputs, (lanes, inputs + 1, hidden), and its derivative by its own factor."""
-    values = torch.complex(*sensitivity.unflatten(1, (2, -1, core.hidden_size)).unbind(1))
-    return values[:, :-1], values[:, -1]
+def _copy_traces(sensitivity: Tensor, hidden: int) -> Tensor:
+    """An `lru` unit follows `memory = factor * memory + gain * (reads @ matrix)`, in complex numbers.
+
+    Its sensitivity is a *trace* of each read (the inputs, then the bias's 1) and lastly of its own memory: the sum of
+    past values, each faded by `factor` since. The result is complex, (lanes, reads + 1, hidden).
+    """
+    return torch.view_as_complex(sensitivity.clone(memory_format=torch.contiguous_format).unflatten(1, (-1, hidden, 2)))
 
 
-def _complex_lru(layer: Layer) -> tuple[Tensor, Tensor, Tensor]:
-    """The terms of `memory = factor * memory + gain * (inputs @ matrix)`."""
-    constants = layer.constants()
+class _AttachDiagonal(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, state: Tensor, sensitivity: Tensor, weight: Tensor, constants: Tensor) -> Tensor:
+        context.save_for_backward(state, sensitivity, weight, constants)
+        return state.clone()
+
+    @staticmethod
+    def backward(context: Any, d_state: Tensor) -> tuple[Tensor | None, ...]:
+        state, sensitivity, weight, constants = context.saved_tensors
+        hidden = weight.shape[1]
+        d_output, d_real, d_imaginary = d_state.chunk(3, dim=1)
+        conjugate = torch.complex(d_real + d_output * (1 - state[:, :hidden].square()), -d_imaginary)
+        credit = _copy_traces(sensitivity, hidden).mul_(conjugate[:, None]).sum(0)
+        by_part = torch.stack([credit.real, -credit.imag])
+        by_read = by_part[:, :-1].flatten(0, 1)
+        d_constants = torch.cat([by_part[:, -1], (by_read * weight).sum(0, keepdim=True)])
+        return d_state, None, by_read * constants[2], d_constants
+
+
+def _carry_diagonal(layer: Layer, reads: Tensor, state: Tensor, sensitivity: Tensor, lengths: np.ndarray) -> Tensor:
+    """The recurrence is linear, so a window is a product with the powers of each unit's factor."""
+    (steps, lanes, _), hidden, constants = reads.shape, layer.layout.hidden, layer.constants()
     assert constants is not None
     cosine, sine, gain = constants
-    return torch.complex(cosine, sine), gain, torch.complex(*layer.weight.chunk(2))
+    powers = torch.complex(cosine, sine).repeat(steps + 1, 1)
+    powers[0] = 1
+    powers.cumprod_(0)
+    slopes = torch.arange(steps + 1, device=reads.device)[:, None] * powers.roll(1, 0)  # The powers' derivatives.
 
+    counts = torch.tensor(lengths, device=reads.device)
+    sources = counts[:, None] - torch.arange(1, steps + 1, device=reads.device)
+    newest_first = reads[sources, torch.arange(lanes, device=reads.device)[:, None]].where(sources[..., None] >= 0, 0)
 
-def _carry_diagonal(core: Recurrent, inputs: Tensor, state: Tensor, sensitivity: Tensor, counts: Tensor) -> Tensor:
-    """The recurrence is linear, so a window is one product with the powers of each unit's factor."""
-    steps, lanes, _ = inputs.shape
-    factor, gain, matrix = _complex_lru(core.stack[0])
-    traces, by_factor = _split_lru(core, sensitivity)
-    ages = torch.arange(steps + 1, device=counts.device)
-    powers = torch.cat([torch.ones_like(factor)[None], factor.expand(steps, -1)]).cumprod(0)
-    slopes = ages[:, None] * powers.roll(1, 0)  # The derivatives of the powers.
+    def times(real: Tensor, matrix: Tensor) -> Tensor:
+        return torch.view_as_complex((real @ torch.view_as_real(matrix).flatten(1)).unflatten(2, (hidden, 2)))
 
-    sources = counts[:, None] - 1 - ages[:-1]
-    newest_first = inputs[sources, torch.arange(lanes, device=counts.device)[:, None]].where(sources[..., None] >= 0, 0)
-    kernels = torch.view_as_real(torch.cat([powers[:-1], slopes[:-1]], dim=1)).flatten(1)
-    sums, slope_sums = torch.view_as_complex((newest_first.mT @ kernels).unflatten(2, (-1, 2))).chunk(2, dim=2)
-
-    fading, memory = powers[counts], torch.complex(*state.chunk(3, dim=1)[1:])
-    by_factor = fading * by_factor + slopes[counts] * memory + gain * (slope_sums * matrix).sum(1)
-    values = torch.cat([fading[:, None] * traces + sums, by_factor[:, None]], dim=1)
-    return torch.stack([values.real, values.imag], dim=1).flatten(1)
+    drives = times(newest_first, gain * torch.complex(*layer.weight.chunk(2)))
+    traces = _copy_traces(sensitivity, hidden).mul_(powers[counts, None])
+    traces[:, :-1].add_(times(newest_first.mT, powers[:-1]))
+    traces[:, -1].add_(drives.mul_(slopes[:-1]).sum(1) + slopes[counts] * torch.complex(*state.chunk(3, dim=1)[1:]))
+    return torch.view_as_real(traces).flatten(1)

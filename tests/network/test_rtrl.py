@@ -41,3 +41,32 @@ def test_rtrl_gives_the_gradient_of_full_bptt(cell, dtype, tolerance, windows, h
 def test_other_networks_are_refused(cell, layers):
     with pytest.raises(ValueError, match="one elman or lru layer"):
         rtrl.sensitivity_size(Recurrent(cell, 2, 3, layers))
+
+
+def recall_error(carries_sensitivity):
+    """A cue, then noise for 80 steps, then the question; the weights are updated from the last 8 steps only."""
+    torch.manual_seed(0)
+    core, head, lanes, errors = Recurrent("lru", 2, 32), torch.nn.Linear(32, 1), 16, []
+    optimizer = torch.optim.Adam([*core.parameters(), *head.parameters()], lr=0.01)
+    for _ in range(160):
+        inputs = torch.randn(88, lanes, 2).sign()
+        inputs[:7, :, 0] = inputs[8:, :, 0] = 0
+        state, sensitivity = torch.zeros(lanes, core.state_size), torch.zeros(lanes, rtrl.sensitivity_size(core))
+        *earlier, last = inputs.split(8)
+        with torch.no_grad():
+            for window in earlier:
+                if carries_sensitivity:
+                    sensitivity = rtrl.carry(core, window, state, sensitivity, None)
+                _, state = core.run(window, state)
+        outputs, _ = core.run(last, rtrl.attach(core, state, sensitivity))
+        error = (head(outputs[-1])[:, 0] - inputs[7, :, 0]).abs().mean()
+        optimizer.zero_grad()
+        error.backward()
+        optimizer.step()
+        errors.append(error.item())
+    return np.mean(errors[-10:])
+
+
+def test_lru_learns_a_delay_of_ten_windows_where_truncation_fails():
+    assert recall_error(carries_sensitivity=True) < 0.25
+    assert recall_error(carries_sensitivity=False) > 0.6
