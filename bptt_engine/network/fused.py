@@ -76,7 +76,7 @@ class Pass:
         return outputs, final
 
     def backward(
-        self, wanted: Sequence[bool], saved: Sequence[Tensor], d_outputs: Tensor | None, d_final: Tensor | None
+        self, wanted: Sequence[bool], saved: Sequence[Any], d_outputs: Tensor | None, d_final: Tensor | None
     ) -> tuple[Tensor | None, ...]:
         """Return the wanted gradients of the inputs, state, weight and constants."""
         layout, (weight, constants, tape), shares = self.layout, saved, len(self.shares)

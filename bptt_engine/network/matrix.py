@@ -1,5 +1,7 @@
 """The one matrix product that every layer uses, built on a tile of registers, and a transpose to feed it."""
 
+from typing import Any
+
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
@@ -115,7 +117,7 @@ def _product(
 
 
 binding.add_symbol("bptt_product", routine(_product))
-product = types.ExternalFunction("bptt_product", types.void(*[types.int64] * 15))
+product: Any = types.ExternalFunction("bptt_product", types.void(*[types.int64] * 15))
 """`out = start + left @ right`, for kernels; the arguments are those of `_product`.
 
 Strides lie between rows. `left_step` lies between the columns of `left`, which may thus be read transposed. A `start`
