@@ -11,6 +11,7 @@ from bptt_client._errors import DataError
 
 ARROW = "application/vnd.apache.arrow.stream"
 JSON = "application/json"
+SAMPLE_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,19 @@ class Table:
         else:
             self.rows = len(self._data)
 
+    def sort_by(self, column: str) -> bool:
+        """Sort, if the column holds times as such. The order of text or numbers would take interpreting."""
+        data = self._data
+        if _library(data) == "polars":
+            if (kind := data.schema.get(column)) is not None and kind.is_temporal():
+                self._data = data.sort(column, maintain_order=True)
+        elif _library(data) == "pyarrow" and column in data.schema.names:
+            from pyarrow import types
+
+            if types.is_temporal(data.schema.field(column).type):
+                self._data = data.sort_by(column)
+        return self._data is not data
+
     def body(self, start: int, stop: int) -> Body:
         data = self._data
         if isinstance(data, dict):
@@ -46,7 +60,7 @@ class Table:
     def bodies(self, max_bytes: int, start: int = 0, stop: int | None = None) -> Iterator[Body]:
         """As few bodies as will do, in order; only a single row can be larger than `max_bytes`."""
         stop = self.rows if stop is None else stop
-        sample = min(stop - start, 4096)
+        sample = min(stop - start, SAMPLE_ROWS)
         body = self.body(start, start + sample)
         if start + sample < stop and len(body.content) * (stop - start) / sample < 1.5 * max_bytes:
             body = self.body(start, stop)

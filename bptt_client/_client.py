@@ -6,13 +6,14 @@ import random
 import time
 import uuid
 from collections.abc import Iterator, Mapping
+from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
 import httpx
 
-from bptt_client._bodies import Body, Table
+from bptt_client._bodies import SAMPLE_ROWS, Body, Table
 from bptt_client._errors import BUSY_STATUSES, BpttError, DataError, NotFoundError, UnavailableError, error_from
 from bptt_client._results import Forecast, Receipt, Scores
 
@@ -85,18 +86,18 @@ class Client:
     ) -> Receipt:
         """Send a pandas or polars frame, a dict of columns, one row or a list of rows.
 
-        With `stream=None`, the model's stream column tells many streams apart. Large data goes in parts,
-        in the order given. With `wait`, return once all of it is processed.
+        With `stream=None`, the model's stream column tells many streams apart. Large data goes in parts.
+        With `wait`, return once all of it is processed.
         """
         table, key = Table(data), idempotency_key or uuid.uuid4().hex
         path, receipt = f"{_path(model, stream)}/events", Receipt()
-        split = False
-        for body in table.bodies(self._part_bytes):
+        first = next(table.bodies(self._part_bytes))
+        if split := first.stop < table.rows:
+            if end_sequence and stream is None:
+                raise DataError("These sequences are too large for one request: send fewer streams a call.")
+            self._put_in_time_order(path, table)
+        for body in table.bodies(self._part_bytes) if split else [first]:
             last = body.stop == table.rows
-            if body.start == 0 and not last:
-                split = True
-                if end_sequence and stream is None:
-                    raise DataError("These sequences are too large for one request: send fewer streams a call.")
             options = {
                 "offset": None if offset is None else offset + body.start,
                 "end_sequence": end_sequence and last,
@@ -173,6 +174,28 @@ class Client:
             body = {"content": snapshot, "headers": {"content-type": "application/octet-stream"}}
         self._request("POST", f"{_path(model)}/restore", repeatable=False, **body)
 
+    def _put_in_time_order(self, path: str, table: Table) -> None:
+        """The service sorts each request, and would take a part that is older than the one before it for late rows."""
+
+        def read(body: Body) -> dict[str, Any]:
+            return self._post(path, body, "dry-run", {"dry_run": True, "wait": False}).read or {}
+
+        with contextlib.suppress(DataError):  # A few rows may leave in doubt what a whole part settles.
+            roles = read(next(table.bodies(self._part_bytes, stop=min(table.rows, SAMPLE_ROWS))))["columns"]
+            time_columns = [name for name, role in roles.items() if role == "time"]
+            if not time_columns or (len(time_columns) == 1 and table.sort_by(time_columns[0])):
+                return
+        reached = None
+        for body in table.bodies(self._part_bytes):
+            if not (span := read(body))["first_time"]:
+                return
+            if reached and datetime.fromisoformat(span["first_time"]) < reached:
+                raise DataError(
+                    f"This is too much for one request, and the rows from {body.start:,} on go back in time. Sort them "
+                    "by time, or pass a frame whose times are datetimes. Nothing was stored."
+                )
+            reached = datetime.fromisoformat(span["last_time"])
+
     def _post(self, path: str, body: Body, key: str, options: dict[str, Any]) -> Receipt:
         params = {name: value for name, value in options.items() if value is not None and value is not False}
         if options["wait"]:
@@ -180,8 +203,9 @@ class Client:
         headers = {"content-type": body.content_type, "idempotency-key": key}
         while True:  # Under the same key, asking again stores nothing and goes on waiting.
             response = self._request("POST", path, content=body.content, params=params, headers=headers)
+            if (fields := response.json()).get("set_aside"):
+                raise BpttError("These events crashed their trainer and were set aside; the model's status says why.")
             if response.status_code == 200 or not options["wait"]:
-                fields = response.json()
                 return Receipt(**{name: fields[name] for name in Receipt.__dataclass_fields__ if name in fields})
             log.warning("The events are stored; still waiting for a trainer to process them.")
 
@@ -189,8 +213,6 @@ class Client:
         response = self._request(
             "GET", path, params={name: value for name, value in options.items() if value is not None}
         )
-        if "json" not in response.headers.get("content-type", ""):
-            raise error_from(response)
         return response.json()
 
     def _pages(self, path: str, field: str) -> Iterator[dict[str, Any]]:
@@ -216,7 +238,7 @@ class Client:
                     patience = min(patience, FIRST_CONTACT_SECONDS)  # More likely a wrong address than a restart.
             else:
                 self._has_answered = True
-                if response.is_success:
+                if response.is_success and "html" not in response.headers.get("content-type", ""):
                     return response
                 error = error_from(response)
                 if response.status_code not in BUSY_STATUSES:

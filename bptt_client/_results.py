@@ -1,6 +1,6 @@
 """Answers from the service. Forecasts and scores are their JSON documents, and also turn into frames."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
@@ -14,10 +14,15 @@ class Receipt:
     """Null for a request with many streams."""
     read: dict[str, Any] | None = None
     """How the body was read: given on a dry run, and when these events settled the model's columns."""
+    ignored_columns: list[str] = field(default_factory=list)
+    """Columns that were sent and that the model does not read."""
+    absent_columns: list[str] = field(default_factory=list)
+    """Columns that the model reads and that were not sent; they count as missing."""
 
     def __add__(self, later: "Receipt") -> "Receipt":
         counts = (self.accepted + later.accepted, self.duplicates + later.duplicates, self.late + later.late)
-        return Receipt(*counts, later.next_offset, self.read or later.read)
+        notices = (self.ignored_columns or later.ignored_columns, self.absent_columns or later.absent_columns)
+        return Receipt(*counts, later.next_offset, self.read or later.read, *notices)
 
 
 class _Document(dict[str, Any]):
@@ -67,7 +72,7 @@ class Scores(_Document):
             for name, column in self["columns"].items()
             for part, cells in column.items()
         }
-        scores = {name: self[name] for name in ("surprise", "anomaly_score", "is_anomaly")}
+        scores = {name: self[name] for name in ("surprise", "anomaly_score", "is_anomaly", "anomaly_column")}
         return _joined(self._position(self["step"]) | scores, values, len(self["step"]))
 
 

@@ -108,8 +108,8 @@ class Command:
 class Service(Command):
     """`bptt serve`, or another command with a port, started and ready."""
 
-    def __init__(self, folder, *flags, command="serve", data_dir=None, env=None, prefix=()):
-        self.port = free_port()
+    def __init__(self, folder, *flags, command="serve", data_dir=None, env=None, prefix=(), ready="/readyz"):
+        self.port, self._ready_path = free_port(), ready
         self.url = f"http://127.0.0.1:{self.port}"
         self.data_dir = data_dir or Path(folder) / "data"
         token = (env or {}).get("BPTT_API_TOKEN")
@@ -129,11 +129,15 @@ class Service(Command):
     def wait_ready(self):
         def ready():
             assert self.process.poll() is None, self.log
-            return self.http.get("/readyz", timeout=5).status_code == 200
+            return self.http.get(self._ready_path, timeout=5).status_code == 200
 
         wait_until(ready, START_SECONDS, ignoring=httpx.TransportError, pause=0.1)
 
     @property
+    def run_folder(self):
+        return Path(wait_until(lambda: self.find("gateway"))[0].cwd())
+
+    @property
     def redis_url(self):
-        """The embedded Redis, whose socket is in the gateway's working directory."""
-        return f"unix://{wait_until(lambda: self.find('gateway'))[0].cwd()}/redis.sock"
+        """The embedded Redis."""
+        return f"unix://{self.run_folder}/redis.sock"

@@ -1,0 +1,57 @@
+"""Clients that keep sending in the background, and know exactly what was acknowledged."""
+
+import random
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+from bptt_client import Client
+from tests.support.series import wave
+
+
+class Load:
+    """One thread for each `(url, model, streams)`. A lone stream resends by offset too, the others by key alone."""
+
+    def __init__(self, targets, seed=0, token=None):
+        self.sent = defaultdict(lambda: defaultdict(list))
+        self._targets, self._seed, self._token = targets, seed, token
+        self._stop = threading.Event()
+        self._threads = ThreadPoolExecutor(len(targets))
+
+    def __enter__(self):
+        self._feeds = [self._threads.submit(self._feed, *target) for target in self._targets]
+        return self
+
+    def __exit__(self, kind, *_):
+        self._stop.set()
+        if kind is None:
+            for feed in self._feeds:
+                feed.result(timeout=120)
+        self._threads.shutdown(wait=False)
+
+    def _feed(self, url, model, streams):
+        rng, cycle, sent = random.Random(f"{self._seed}{model}{streams}"), wave(2400, self._seed), self.sent[model]
+        with Client(url, token=self._token, retry_seconds=120, timeout_seconds=30) as client:
+            while not self._stop.is_set():
+                rows = [
+                    {"stream": stream, "y": cycle[(len(sent[stream]) + ahead) % len(cycle)]}
+                    for stream in streams
+                    for ahead in range(rng.randint(1, 12))
+                ]
+                if len(streams) == 1:
+                    client.send(model, streams[0], {"y": [row["y"] for row in rows]}, offset=len(sent[streams[0]]))
+                else:
+                    client.send(model, None, rows)
+                for row in rows:
+                    sent[row["stream"]].append(row["y"])
+                time.sleep(rng.uniform(0.02, 0.2))
+
+    def assert_consumed_once(self, client):
+        for model, streams in self.sent.items():
+            status, total = client.wait(model), sum(map(len, streams.values()))
+            assert total > 0 and status["set_aside"] == []
+            assert (status["events_accepted"], status["events_processed"], status["backlog"]) == (total, total, 0)
+            for stream, values in streams.items():
+                assert client.status(model, stream)["steps"] == len(values)
+                assert client.scores(model, stream, limit=4000)["columns"]["y"]["actual"] == values[-4000:]

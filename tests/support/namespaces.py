@@ -1,0 +1,81 @@
+"""Test hosts in network namespaces. None has a default route, so nothing sent in them can leave."""
+
+import contextlib
+import ctypes
+import os
+import subprocess
+import uuid
+
+import pytest
+
+from tests.support.processes import require
+
+
+def run(*command):
+    return subprocess.run([*map(str, command)], check=True, capture_output=True, text=True).stdout
+
+
+def require_root():
+    if os.geteuid():
+        pytest.skip("needs root, for namespaces and mounts")
+
+
+class Host:
+    def __init__(self, name):
+        self.name, self.address = name, None
+        self.prefix = ("ip", "netns", "exec", name)
+
+    def ip(self, *arguments):
+        run("ip", "-n", self.name, *arguments)
+
+    @contextlib.contextmanager
+    def cut_off(self):
+        """Drop every packet to and from the other hosts, silently, as a failed switch would."""
+        rules = """table inet cut {
+            chain arriving { type filter hook input priority 0; iifname "eth0" drop; }
+            chain leaving { type filter hook postrouting priority 0; oifname "eth0" drop; }
+        }"""
+        subprocess.run([*self.prefix, require("nft", "nftables"), "-f", "-"], input=rules, text=True, check=True)
+        try:
+            yield
+        finally:
+            run(*self.prefix, "nft", "delete", "table", "inet", "cut")
+
+    @contextlib.contextmanager
+    def entered(self):
+        """Sockets that this thread opens meanwhile belong to this host."""
+
+        def join(namespace):
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+
+        with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{self.name}") as away:  # noqa: PTH123
+            join(away)
+            try:
+                yield
+            finally:
+                join(home)
+
+
+@contextlib.contextmanager
+def network(count):
+    """Hosts on one bridge, which lies in the first of them."""
+    require_root()
+    require("ip", "iproute2")
+    hosts = [Host(f"bptt-{uuid.uuid4().hex[:8]}") for _ in range(count)]
+    with contextlib.ExitStack() as stack:
+        for number, host in enumerate(hosts, start=1):
+            try:
+                run("ip", "netns", "add", host.name)
+            except subprocess.CalledProcessError as error:
+                pytest.skip(f"needs network namespaces: {error.stderr.strip()}")
+            stack.callback(run, "ip", "netns", "delete", host.name)
+            if number == 1:
+                host.ip("link", "add", "eth0", "type", "bridge")
+            else:
+                host.ip("link", "add", "eth0", "type", "veth", "peer", "name", f"to{number}", "netns", hosts[0].name)
+                hosts[0].ip("link", "set", f"to{number}", "master", "eth0", "up")
+            host.address = f"192.0.2.{number}"
+            host.ip("address", "add", f"{host.address}/24", "dev", "eth0")
+            host.ip("link", "set", "eth0", "up")
+            host.ip("link", "set", "lo", "up")
+        yield hosts
