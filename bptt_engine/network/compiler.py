@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 import numba
 from llvmlite import ir
@@ -50,7 +50,7 @@ def routine(function: Callable[..., None], variant: str = "", **names: Any) -> i
     bound.__qualname__ += f"_{variant}_{_REVISION}"
     signature = types.void(*[types.int64] * function.__code__.co_argcount)
     _routines.append(compiled := numba.cfunc(signature, cache=True, error_model="numpy")(bound))
-    return compiled.address
+    return cast(int, compiled.address)
 
 
 def inlined(emit: Callable[..., None]) -> Any:
