@@ -1,6 +1,7 @@
 """Server settings. Each is a `BPTT_*` variable, and the common ones are also flags."""
 
 import ipaddress
+import json
 import os
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -9,6 +10,8 @@ import psutil
 from platformdirs import user_data_path
 from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from bptt_engine.data.spec import ModelSpec
 
 MIB = 2**20
 PREFIX = "BPTT_"
@@ -60,10 +63,23 @@ class Settings(BaseSettings):
     max_streams: int = Field(100_000, ge=1)
     """Streams in one model."""
     max_models: int = Field(10_000, ge=1)
+    max_snapshots: int = Field(20, ge=1)
+    """Snapshots that one model keeps."""
+    max_idempotency_keys: int = Field(100_000, ge=1)
+    """Keys that one model remembers; the oldest go first."""
+    idempotency_seconds: float = Field(7 * 24 * 3600, ge=1)
+    """How long a key is remembered."""
     redis_max_bytes: Bytes = Field(default_factory=lambda: ByteSize(psutil.virtual_memory().total // 2))
     """The embedded Redis's `maxmemory`."""
     ingest_memory_share: float = Field(0.7, gt=0, le=1)
     """Events are refused once Redis uses this share of its `maxmemory`, so that it can always drain."""
+
+    remote_write_max_models: int = Field(200, ge=0)
+    """Metric names that Prometheus may feed."""
+    remote_write_max_series: int = Field(10_000, ge=1)
+    """Label sets of one metric."""
+    remote_write_spec: str = "{}"
+    """The spec, as JSON, of the models that remote write creates."""
 
     cache_bytes: Bytes = ByteSize(1024 * MIB)
     """What one trainer keeps in memory of its models' streams."""
@@ -86,6 +102,12 @@ class Settings(BaseSettings):
     @classmethod
     def _split(cls, hosts: Any) -> Any:
         return hosts.replace(",", " ").split() if isinstance(hosts, str) else hosts
+
+    @field_validator("remote_write_spec")
+    @classmethod
+    def _is_a_spec(cls, text: str) -> str:
+        ModelSpec.parse(json.loads(text))
+        return text
 
     @field_validator("api_token", "read_token")
     @classmethod

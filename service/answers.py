@@ -1,0 +1,168 @@
+"""The shapes of answers, for the OpenAPI document. Routes write the JSON themselves, which is far quicker."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from bptt_engine.data.spec import ModelSpec
+
+Status = Literal["warming_up", "ready"]
+
+
+class Answer(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class Problem(Answer):
+    type: str
+    title: str
+    status: int
+    detail: str
+    """The cause, the row or field, and the fix."""
+
+
+class Receipt(Answer):
+    accepted: int
+    duplicates: int
+    """Rows that had been sent before, and were skipped."""
+    late: int
+    """Accepted rows for steps that had already passed."""
+    next_offset: int | None
+    """Null for a request of many streams."""
+    read: dict[str, Any] = {}
+    """How the body was read: in a dry run, and when it settles the model's columns."""
+    ignored_columns: list[str] = []
+    absent_columns: list[str] = []
+    set_aside: bool = False
+    """The events crashed their trainer and were set aside."""
+
+
+class Quality(Answer):
+    status: Status
+    skill: float | None
+    """1 minus the recent absolute error over that of repeating the last season: above 0 is better."""
+    coverage: float | None
+    error_by_horizon: list[float | None]
+
+
+class SetAside(Answer):
+    entry: int
+    kind: str
+    events: int
+    error: str
+
+
+class ModelStatus(Quality):
+    name: str
+    spec: ModelSpec
+    streams: int
+    events_accepted: int
+    events_processed: int
+    backlog: int
+    steps_trained: int
+    updates: int
+    loss: float | None
+    trainer: str | None
+    set_aside: list[SetAside]
+
+
+class ModelList(Answer):
+    models: list[ModelStatus]
+
+
+class StreamStatus(Quality):
+    name: str
+    id: str
+    """Differs from that of any earlier stream of this name."""
+    next_offset: int
+    steps: int
+    interval: str | None
+    seasons: list[int]
+    hidden_norm: float | None
+
+
+class Page(Answer):
+    total: int
+    next_cursor: int | None
+
+
+class StreamPage(Page):
+    streams: list[StreamStatus]
+
+
+class Anomaly(Answer):
+    stream: str
+    step: int
+    time: str | None
+    column: str | None
+    actual: float | str | None
+    expected: float | str | None
+    surprise: float | None
+    anomaly_score: float
+
+
+class AnomalyPage(Page):
+    anomalies: list[Anomaly]
+
+
+class Choice(Answer):
+    value: str | None
+    probability: float
+
+
+class ColumnForecast(Answer):
+    median: list[float | None] = []
+    quantiles: dict[str, list[float | None]] = {}
+    next: list[Choice] = []
+    """For a categorical column, instead of the others."""
+
+
+class Forecast(Answer):
+    first_step: int
+    status: Status
+    time: list[str] | None
+    columns: dict[str, ColumnForecast]
+
+
+class ColumnScores(Answer):
+    actual: list[float | str | None]
+    expected: list[float | str | None] = []
+
+
+class Scores(Answer):
+    step: list[int]
+    time: list[str | None] | None
+    surprise: list[float | None]
+    anomaly_score: list[float | None]
+    is_anomaly: list[bool]
+    anomaly_column: list[str | None]
+    columns: dict[str, ColumnScores]
+
+
+class Gradients(Answer):
+    norm: float | None
+    clip_norm: float
+    share_clipped: float | None
+    hidden_norm: float | None
+    by_layer: dict[str, float | None]
+    by_lag: list[float | None]
+    diagnosis: Literal["healthy", "vanishing", "exploding", "window_too_short"]
+    advice: str
+    history: list[dict[str, float | None]]
+
+
+class Snapshot(Answer):
+    id: str
+    bytes: int
+    created: datetime
+    updates: int
+
+
+class SnapshotList(Answer):
+    snapshots: list[Snapshot]
+
+
+def takes(schemas: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """The OpenAPI of a body that a route reads itself, from a schema for each media type."""
+    return {"requestBody": {"content": {media_type: {"schema": schema} for media_type, schema in schemas.items()}}}

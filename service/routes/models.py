@@ -1,0 +1,108 @@
+"""Models: their specs, status, gradients and anomalies."""
+
+import asyncio
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from bptt_engine.data.errors import ConflictError
+from bptt_engine.data.spec import ModelSpec
+from service import answers
+from service.bodies import Json, read_document
+from service.gateway import Gateway, GatewayDependency
+from service.names import ModelName
+from service.routes.paging import Cursor, Limit, page
+from workers.store.catalog import ModelState
+from workers.store.draft import Draft
+
+router = APIRouter(prefix="/v1/models", tags=["models"])
+
+
+def describe(model: ModelState) -> dict[str, Any]:
+    return {
+        "name": model.name,
+        "spec": model.spec.model_dump(mode="json"),
+        "streams": model.streams,
+        "events_accepted": model.events_accepted,
+        "events_processed": model.events_processed,
+        "backlog": model.backlog,
+        **model.report.summary(),
+        "trainer": model.trainer,
+        "set_aside": model.set_aside,
+    }
+
+
+async def answer_with_status(gateway: Gateway, model: str, status_code: int = 200) -> Response:
+    return Json(describe(await asyncio.to_thread(gateway.catalog.state, model)), status_code)
+
+
+@router.get("", response_model=answers.ModelList)
+def list_models(gateway: GatewayDependency) -> Response:
+    return Json({"models": [describe(model) for model in gateway.catalog.survey().models]})
+
+
+@router.get("/{model}", response_model=answers.ModelStatus)
+async def get_model(model: ModelName, gateway: GatewayDependency) -> Response:
+    return await answer_with_status(gateway, model)
+
+
+@router.put(
+    "/{model}",
+    status_code=201,
+    response_model=answers.ModelStatus,
+    responses={200: {"model": answers.ModelStatus, "description": "It already has this spec"}},
+    openapi_extra=answers.takes({"application/json": {"$ref": "#/components/schemas/ModelSpec"}}),
+)
+async def create_model(model: ModelName, request: Request, gateway: GatewayDependency) -> Response:
+    """Create a model with a spec. Without this, the first events create it with the defaults."""
+    spec = ModelSpec.parse(await read_document(request))
+
+    def create(draft: Draft) -> bool:
+        if draft.spec is None:
+            draft.define(spec)
+            return True
+        if spec not in (draft.first_spec, draft.spec):
+            first = draft.first_spec or draft.spec
+            differing = [name for name in ModelSpec.model_fields if getattr(spec, name) != getattr(first, name)]
+            raise ConflictError(
+                f"Model {model!r} was created with a spec that differs in {', '.join(differing)}. "
+                "Use another name, delete the model first, or PATCH the fields that can change live."
+            )
+        return False
+
+    return await answer_with_status(gateway, model, 201 if await gateway.ingest.change(model, create) else 200)
+
+
+@router.patch(
+    "/{model}",
+    response_model=answers.ModelStatus,
+    openapi_extra=answers.takes({"application/json": {"type": "object", "examples": [{"learning": False}]}}),
+)
+async def change_model(model: ModelName, request: Request, gateway: GatewayDependency) -> Response:
+    """Change a live model. The change applies to the events accepted after it."""
+    changes = await read_document(request)
+    await gateway.ingest.change(model, lambda draft: draft.patch(changes))
+    return await answer_with_status(gateway, model)
+
+
+@router.delete("/{model}", status_code=204)
+def delete_model(model: ModelName, gateway: GatewayDependency) -> None:
+    """Delete a model with its streams, backlog and snapshots."""
+    gateway.catalog.delete(model)
+
+
+@router.get("/{model}/gradients", response_model=answers.Gradients)
+def get_gradients(model: ModelName, gateway: GatewayDependency) -> Response:
+    state = gateway.catalog.state(model)
+    return Json(state.report.gradients(state.spec))
+
+
+@router.get("/{model}/anomalies", response_model=answers.AnomalyPage)
+def list_anomalies(model: ModelName, gateway: GatewayDependency, cursor: Cursor = 0, limit: Limit = 100) -> Response:
+    """The recent anomalies of all streams, newest first."""
+    opened = gateway.catalog.open(model)
+    recent = opened.anomalies()
+    shown = recent[cursor : cursor + limit]
+    names = opened.names({anomaly["slot"] for anomaly in shown})
+    named = [{"stream": names[anomaly.pop("slot")], **anomaly} for anomaly in shown if anomaly["slot"] in names]
+    return page("anomalies", named, cursor, limit, len(recent))

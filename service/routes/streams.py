@@ -1,0 +1,80 @@
+"""Streams: their status, forecasts and scores."""
+
+from typing import Annotated, Any
+
+import numpy as np
+from fastapi import APIRouter, Query, Response
+
+from bptt_engine.data.errors import NotFoundError
+from bptt_engine.data.results import Results
+from service import answers
+from service.bodies import Json
+from service.gateway import GatewayDependency
+from service.names import MAX_STREAM_NAME, ModelName, StreamName
+from service.routes.paging import Cursor, Limit, page
+from workers.store.catalog import Model
+
+router = APIRouter(prefix="/v1/models/{model}/streams", tags=["streams"])
+
+
+def _describe(model: Model, streams: dict[str, int]) -> list[dict[str, Any]]:
+    if not streams:
+        return []
+    slots = np.array(list(streams.values()))
+    results = Results(model.spec, model.files).streams(slots)
+    return [
+        {"name": name, "id": stream_id, "next_offset": next_offset, **result}
+        for name, stream_id, next_offset, result in zip(
+            streams, model.stream_ids(slots), model.next_offsets(slots), results, strict=True
+        )
+    ]
+
+
+@router.get("", response_model=answers.StreamPage)
+def list_streams(
+    model: ModelName,
+    gateway: GatewayDependency,
+    cursor: Cursor = 0,
+    limit: Limit = 100,
+    search: Annotated[str, Query(max_length=MAX_STREAM_NAME, description="Part of a name, in any case.")] = "",
+) -> Response:
+    opened = gateway.catalog.open(model)
+    streams, total = opened.streams(cursor, limit, search)
+    return page("streams", _describe(opened, streams), cursor, limit, total)
+
+
+@router.get("/{stream}", response_model=answers.StreamStatus)
+def get_stream(model: ModelName, stream: StreamName, gateway: GatewayDependency) -> Response:
+    opened = gateway.catalog.open(model, stream)
+    return Json(_describe(opened, {stream: opened.files.slot})[0])
+
+
+@router.delete("/{stream}", status_code=204)
+async def delete_stream(model: ModelName, stream: StreamName, gateway: GatewayDependency) -> None:
+    """Delete a stream with its history and backlog. The weights keep what they learned from it."""
+    await gateway.ingest.change(model, lambda draft: draft.drop_stream(stream))
+
+
+@router.get("/{stream}/forecast", response_model=answers.Forecast)
+def get_forecast(model: ModelName, stream: StreamName, gateway: GatewayDependency) -> Response:
+    """The newest forecast."""
+    opened = gateway.catalog.open(model, stream)
+    if (forecast := Results(opened.spec, opened.files).forecast(opened.files.slot)) is None:
+        raise NotFoundError(
+            f"No event of stream {stream!r} has been processed yet. Ask again shortly, or post with wait=true."
+        )
+    return Json(forecast)
+
+
+@router.get("/{stream}/scores", response_model=answers.Scores)
+def get_scores(
+    model: ModelName,
+    stream: StreamName,
+    gateway: GatewayDependency,
+    from_step: Annotated[int, Query(ge=0, lt=2**62)] = 0,
+    limit: Annotated[int, Query(ge=1, le=100_000)] = 1000,
+    newest: Annotated[bool, Query(description="The last `limit` steps, instead of those from `from_step`.")] = False,
+) -> Response:
+    """Per-step results that are still in the history, oldest first."""
+    opened = gateway.catalog.open(model, stream)
+    return Json(Results(opened.spec, opened.files).scores(opened.files.slot, None if newest else from_step, limit))

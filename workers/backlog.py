@@ -1,0 +1,256 @@
+"""What a model has still to process, and whose turn it is. Streams take turns; each one's rows stay in order."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from bptt_engine.data.events import Events, spans, starts
+from bptt_engine.data.spec import ModelSpec
+from workers.store.entries import FINISHED, share_labels, unpack_rows
+from workers.store.log import Entry, Outcome
+
+MOST_RUNS = 500_000
+MOST_ENTRIES = 20_000
+MOST_GROWTH = 4
+
+# A run is what one stream has left in one entry. These are the rows of the table of runs.
+SLOT, ENTRY, PART, ROW, LEFT, END, AWAITED = range(7)
+
+
+@dataclass(frozen=True)
+class Slice:
+    slots: np.ndarray
+    events: Events
+    entries: list[int]
+
+
+class Pace:
+    """How much of a model fits in a slice of time, going by its last slices."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.window, self.batch = spec.training.window_steps, spec.training.batch_size
+        self._rows_per_second = 100_000.0
+        self._depth = self.window
+
+    def grant(self, pending: np.ndarray, seconds: float) -> np.ndarray:
+        """Rows for the first few, or all, of these streams: whole windows of whole batches where there are such."""
+        budget = self._rows_per_second * seconds
+        # A lone stream costs far more a row than a batch of them, so depth has to prove itself too.
+        depth = min(budget / len(pending), MOST_GROWTH * self._depth)
+        rows = np.minimum(pending, max(1, int(depth // self.window)) * self.window)
+        fitting = int(np.searchsorted(rows.cumsum(), budget, "right"))
+        return rows if fitting == len(rows) else rows[: max(1, fitting // self.batch) * self.batch]
+
+    def record(self, counts: np.ndarray, took_seconds: float, allowed_seconds: float) -> None:
+        rows = int(counts.sum())
+        rate = rows / max(took_seconds, 1e-6)
+        # A short, small slice says little: it is mostly the fixed cost of a call.
+        if rate > self._rows_per_second or took_seconds > allowed_seconds / 2:
+            self._rows_per_second = max(100.0, min(rate, MOST_GROWTH * self._rows_per_second))
+        self._depth = max(self.window, int(counts.max(initial=0)), self._depth // 2)
+
+
+class Backlog:
+    def __init__(self, spec: ModelSpec, load_bodies: Callable[[Sequence[int]], list[bytes]]) -> None:
+        self._spec, self._load_bodies = spec, load_bodies
+        self.pace = Pace(spec)
+        self.outcome = Outcome()
+        self.has_answers = False
+        """Whether a request waits for something in `outcome`."""
+        self._runs = np.empty((7, 0), np.int64)
+        """In order of slot, then entry."""
+        self._entries: dict[int, Entry] = {}
+        self._bodies: dict[int, Events] = {}
+        self._behind: deque[Entry] = deque()
+        """The first entry that is not one of events, and all that follow it."""
+        self._behind_runs = 0
+        self._awaited: Counter[int] = Counter()
+        self._next_slot = 0
+        self._favour_waiters = True
+
+    def __bool__(self) -> bool:
+        return bool(self._entries or self._behind)
+
+    def __contains__(self, number: int) -> bool:
+        return number in self._entries or (bool(self._behind) and self._behind[0].number == number)
+
+    @property
+    def wants_more(self) -> bool:
+        runs, entries = self._runs.shape[1] + self._behind_runs, len(self._entries) + len(self._behind)
+        return runs < MOST_RUNS and entries < MOST_ENTRIES
+
+    @property
+    def cached_bytes(self) -> int:
+        bodies = sum(self._entries[number].head.size for number in self._bodies)
+        return bodies + 2 * self._runs.nbytes + 20 * self._behind_runs + 1000 * (len(self._entries) + len(self._behind))
+
+    def add(self, entries: Sequence[Entry]) -> None:
+        self._behind += entries
+        self._behind_runs += sum(len(entry.progress) for entry in entries)
+        self._awaited.update(entry.head.awaited for entry in entries if entry.head.awaited)
+        self._admit()
+
+    def due_order(self) -> Entry | None:
+        """The next entry that is not one of events, if its time has come.
+
+        A change to the model waits for all earlier events. Deleting a stream waits for none: its own are dropped.
+        """
+        if self._behind and (self._behind[0].head.kind == "drop" or not self._entries):
+            return self._behind[0]
+        return None
+
+    def finish_order(self) -> None:
+        order = self._behind[0]
+        if order.head.kind == "drop":
+            slots = order.head.parts["slot"]
+            doomed = np.isin(self._runs[SLOT], slots)
+            self.outcome.dropped += int(self._runs[LEFT, doomed].sum())
+            self.outcome.freed_slots += slots.tolist()
+            self._advance(doomed, self._runs[LEFT, doomed], np.ones(doomed.sum(), bool))
+        self.outcome.finished.append(self.remove(order.number))
+
+    def remove(self, number: int) -> Entry:
+        """Take an entry out of turn, with whatever it has left."""
+        if number in self._entries:
+            self._runs = self._runs[:, self._runs[ENTRY] != number]
+            return self._forget(self._entries[number])
+        order = self._behind.popleft()
+        self._behind_runs -= len(order.progress)
+        self._admit()
+        return self._forget(order)
+
+    def take(self, seconds: float, only_entry: int | None = None) -> Slice | None:
+        """The next events to process, from now on counted as processed. None if there are none to be had."""
+        runs = self._runs
+        if not runs.shape[1]:
+            return None
+        is_first = np.append(True, runs[SLOT, 1:] != runs[SLOT, :-1])
+        firsts, stream = np.flatnonzero(is_first), is_first.cumsum() - 1
+
+        def sum_before(counts: np.ndarray) -> np.ndarray:
+            """For each run, the total over the earlier runs of its stream."""
+            total = starts(counts)
+            return total - total[firsts][stream]
+
+        # A call can end a stream's sequence once, and only after its last row.
+        in_reach = sum_before(runs[END]) == 0 if only_entry is None else is_first & (runs[ENTRY] == only_entry)
+        left = runs[LEFT] * in_reach
+        pending = np.add.reduceat(left, firsts)
+        order = self._turn_order(firsts, pending, in_reach)
+        if not len(order):
+            return None
+        granted = self.pace.grant(pending[order], seconds)
+        if self._favour_waiters:
+            self._next_slot = runs[SLOT, firsts[order[len(granted) - 1]]] + 1
+        allowed = np.full(len(firsts), -1)
+        allowed[order[: len(granted)]] = granted
+        allowed = allowed[stream] - sum_before(left)
+        touched = in_reach & ((allowed > 0) | (allowed == left))
+        rows, finished = np.minimum(allowed, left)[touched], (allowed >= left)[touched]
+
+        taken = self._gather(runs.compress(touched, axis=1), rows, finished)
+        self.outcome.processed += len(taken.events)
+        self._advance(touched, rows, finished)
+        return taken
+
+    def _turn_order(self, firsts: np.ndarray, pending: np.ndarray, in_reach: np.ndarray) -> np.ndarray:
+        """The streams that may go next. Every other turn belongs to short ones that a request waits for, if any."""
+        if self._awaited and self._favour_waiters:
+            awaited = np.add.reduceat(self._runs[AWAITED] * in_reach, firsts) > 0
+            urgent = np.flatnonzero(awaited & (pending <= self.pace.window))
+            if 0 < len(urgent) < len(firsts):
+                self._favour_waiters = False
+                return urgent[np.argsort(self._runs[ENTRY, firsts[urgent]], kind="stable")]
+        self._favour_waiters = True
+        ready = np.flatnonzero(in_reach[firsts])
+        passed = np.searchsorted(self._runs[SLOT, firsts[ready]], self._next_slot)
+        return np.concatenate([ready[passed:], ready[:passed]])
+
+    def _gather(self, runs: np.ndarray, rows: np.ndarray, finished: np.ndarray) -> Slice:
+        by_entry, numbers, edges = _by_entry(runs)
+        if missing := [number for number in numbers if number not in self._bodies]:
+            for number, body in zip(missing, self._load_bodies(missing), strict=True):
+                self._bodies[number] = unpack_rows(self._spec, self._entries[number].head.parts, body)
+        bodies = [self._bodies[number] for number in numbers]
+        counts = rows[by_entry]
+        sources, places = spans(runs[ROW, by_entry], counts), np.append(0, counts.cumsum())
+        bounds = places[edges].tolist()
+        picks = [sources[first:stop] for first, stop in pairwise(bounds)]
+        blocks = [body.values.take(pick, axis=0) for body, pick in zip(bodies, picks, strict=True)]
+        labels = share_labels(self._spec, blocks, [body.labels for body in bodies])
+        clocks = [body.times.take(pick) for body, pick in zip(bodies, picks, strict=True) if body.times is not None]
+        values, times = np.concatenate(blocks), np.concatenate(clocks) if clocks else None
+        if len(bodies) > 1:
+            firsts = np.empty_like(rows)
+            firsts[by_entry] = places[:-1]
+            by_stream = spans(firsts, rows)
+            values, times = values.take(by_stream, axis=0), None if times is None else times.take(by_stream)
+
+        heads = np.flatnonzero(np.append(True, runs[SLOT, 1:] != runs[SLOT, :-1]))
+        counts, ends = np.add.reduceat(rows, heads), np.add.reduceat(runs[END] * finished, heads) > 0
+        real = (counts > 0) | ends
+        return Slice(runs[SLOT, heads[real]], Events(counts[real], ends[real], values, times, labels), numbers)
+
+    def _advance(self, touched: np.ndarray, rows: np.ndarray, finished: np.ndarray) -> None:
+        places = np.flatnonzero(touched)
+        self._runs[ROW, places] += rows
+        self._runs[LEFT, places] -= rows
+        runs = self._runs.take(places, axis=1)
+        by_entry, numbers, edges = _by_entry(runs)
+        parts, left = runs[PART, by_entry], np.where(finished, FINISHED, runs[LEFT])[by_entry]
+        for number, (first, stop) in zip(numbers, pairwise(edges), strict=True):
+            entry = self._entries[number]
+            entry.progress[parts[first:stop]] = left[first:stop]
+            if entry.progress.max() == FINISHED:
+                self.outcome.finished.append(self._forget(entry))
+            else:
+                self.outcome.advanced.add(entry)
+                if entry.head.awaited and entry.head.shared and left[first:stop].min() == FINISHED:
+                    self.has_answers = True
+        if finished.any():
+            kept = np.ones(len(touched), bool)
+            kept[places[finished]] = False
+            self._runs = self._runs.compress(kept, axis=1)
+
+    def _forget(self, entry: Entry) -> Entry:
+        self._entries.pop(entry.number, None)
+        self._bodies.pop(entry.number, None)
+        if request := entry.head.awaited:
+            self._awaited[request] -= 1
+            if not self._awaited[request]:
+                del self._awaited[request]
+                self.has_answers = True
+        return entry
+
+    def _admit(self) -> None:
+        """Turn entries into runs, up to the next order."""
+        entries = []
+        while self._behind and self._behind[0].head.kind == "events":
+            entries.append(self._behind.popleft())
+        if not entries:
+            return
+        self._entries.update((entry.number, entry) for entry in entries)
+        sizes = np.array([len(entry.progress) for entry in entries])
+        self._behind_runs -= int(sizes.sum())
+        parts = np.frombuffer(b"".join(entry.head.packed_parts for entry in entries), entries[0].head.parts.dtype)
+        left, first_parts = np.concatenate([entry.progress for entry in entries]), np.repeat(starts(sizes), sizes)
+        first_rows = starts(parts["rows"].astype(np.int64))
+        new = np.empty((7, len(parts)), np.int64)
+        new[SLOT], new[END], new[LEFT] = parts["slot"], parts["end"], left
+        new[ENTRY] = np.repeat([entry.number for entry in entries], sizes)
+        new[AWAITED] = np.repeat([entry.head.awaited for entry in entries], sizes)
+        new[PART] = np.arange(len(parts)) - first_parts
+        new[ROW] = first_rows - first_rows[first_parts] + parts["rows"] - left
+        runs = np.concatenate([self._runs, new.compress(left != FINISHED, axis=1)], axis=1)
+        self._runs = runs.take(np.argsort(runs[SLOT], kind="stable"), axis=1)
+
+
+def _by_entry(runs: np.ndarray) -> tuple[np.ndarray, list[int], list[int]]:
+    """The order that groups runs by entry, those entries, and the groups' edges in that order."""
+    order = np.argsort(runs[ENTRY], kind="stable")
+    numbers = runs[ENTRY, order]
+    firsts = np.flatnonzero(np.diff(numbers, prepend=-1))
+    return order, numbers[firsts].tolist(), [*firsts.tolist(), len(order)]

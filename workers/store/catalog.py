@@ -1,0 +1,163 @@
+"""Reading models, their streams and their results; and deleting models."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, cast
+
+import msgspec
+import numpy as np
+import redis
+
+from bptt_engine.data.errors import NotFoundError
+from bptt_engine.data.report import REPORT_FILE, Report
+from bptt_engine.data.spec import ModelSpec
+from workers.store.connection import run_script
+from workers.store.files import ANOMALIES, BIRTHS, Files, ledger_file
+from workers.store.keys import EXPIRING, Keys
+from workers.store.leases import live_trainers, sweep_trash
+from workers.store.log import SetAside
+
+SEARCH_PAGE = 10_000
+SWEEP_ROUNDS = 50
+
+
+@lru_cache(maxsize=4096)
+def parse_spec(text: bytes) -> ModelSpec:
+    return ModelSpec.model_validate_json(text)
+
+
+def unknown_model(name: str) -> NotFoundError:
+    return NotFoundError(f"There is no model {name!r}. Post events to create it; GET /v1/models lists the models.")
+
+
+def unknown_stream(model: str, name: str) -> NotFoundError:
+    return NotFoundError(f"Model {model!r} has no stream {name!r}. Post events to create it.")
+
+
+@dataclass(frozen=True)
+class ModelState:
+    name: str
+    spec: ModelSpec
+    report: Report
+    trainer: str | None
+    """The live trainer that holds the model. An idle model may have none."""
+    streams: int
+    set_aside: list[SetAside]
+    """At most 100 of the entries that were set aside."""
+    commit_seconds: float
+    events_accepted: int
+    events_processed: int
+    events_dropped: int
+    """Accepted for streams that were deleted before their turn."""
+    events_set_aside: int
+    backlog_bytes: int
+    commits: int
+
+    @property
+    def backlog(self) -> int:
+        return self.events_accepted - self.events_processed - self.events_dropped - self.events_set_aside
+
+
+@dataclass(frozen=True)
+class Survey:
+    models: list[ModelState]
+    trainers: int
+    memory_used_bytes: int
+    memory_limit_bytes: int
+
+
+@dataclass(frozen=True)
+class Model:
+    """One incarnation of a model, open for reading."""
+
+    name: str
+    spec: ModelSpec
+    files: Files
+
+    @property
+    def keys(self) -> Keys:
+        return Keys(self.files.incarnation)
+
+    def streams(self, first: int, count: int, search: str = "") -> tuple[dict[str, int], int]:
+        """A page of names with their slots, in the order of the slots, and how many match in all."""
+        if not search:
+            return self._page(first, count), cast(int, self.files.client.zcard(self.keys.streams))
+        wanted, found, start = search.casefold(), list[tuple[str, int]](), 0
+        while page := self._page(start, SEARCH_PAGE):
+            found += [(name, slot) for name, slot in page.items() if wanted in name.casefold()]
+            start += SEARCH_PAGE
+        return dict(found[first : first + count]), len(found)
+
+    def names(self, slots: set[int]) -> dict[int, str]:
+        """The names of those slots that are in use."""
+        with self.files.client.pipeline(transaction=False) as pipeline:
+            for slot in slots:
+                pipeline.zrangebyscore(self.keys.streams, slot, slot)
+            return {slot: found[0].decode() for slot, found in zip(slots, pipeline.execute(), strict=True) if found}
+
+    def next_offsets(self, slots: np.ndarray) -> list[int]:
+        return ledger_file(self.spec).read(self.files, slots)["next_offset"].tolist()
+
+    def stream_ids(self, slots: np.ndarray) -> list[str]:
+        """Ids that a later stream of the same name does not share."""
+        births = BIRTHS.read(self.files, slots).tolist()
+        return [f"{self.files.incarnation}-{slot}-{birth}" for slot, birth in zip(slots.tolist(), births, strict=True)]
+
+    def anomalies(self) -> list[dict[str, Any]]:
+        """Newest first, each with its `slot`."""
+        return msgspec.json.decode(self.files.whole(ANOMALIES) or b"[]")
+
+    def _page(self, first: int, count: int) -> dict[str, int]:
+        listed = self.files.client.zrange(self.keys.streams, first, first + count - 1, withscores=True)
+        return {name.decode(): int(slot) for name, slot in cast(list[tuple[bytes, float]], listed)}
+
+
+class Catalog:
+    def __init__(self, client: redis.Redis) -> None:
+        self.client = client
+
+    def survey(self) -> Survey:
+        """Every model, the live trainers and Redis's memory, in one round trip."""
+        models, *figures = run_script(self.client, "survey", REPORT_FILE)
+        return Survey(sorted(map(_model_state, models), key=lambda model: model.name), *figures)
+
+    def state(self, name: str) -> ModelState:
+        if (reply := run_script(self.client, "survey", REPORT_FILE, name)) is None:
+            raise unknown_model(name)
+        return _model_state(reply)
+
+    def open(self, name: str, stream: str = "") -> Model:
+        """With a stream, the result's `files.slot` is that stream's."""
+        if (reply := run_script(self.client, "locate", name, stream)) is None:
+            raise unknown_model(name)
+        incarnation, spec, slot = reply
+        if stream and slot is None:
+            raise unknown_stream(name, stream)
+        return Model(name, parse_spec(spec), Files(self.client, incarnation.decode(), stream, int(slot or 0)))
+
+    def delete(self, name: str) -> None:
+        if run_script(self.client, "delete", name) is None:
+            raise unknown_model(name)
+        # Trainers finish what is left of a huge model, or what a crash here leaves.
+        sweep_trash(self.client, SWEEP_ROUNDS)
+
+    def live_trainers(self) -> int:
+        return live_trainers(self.client)
+
+    def models_that_expire_streams(self) -> list[str]:
+        return [name.decode() for name in cast(set[bytes], self.client.smembers(EXPIRING))]
+
+
+def _model_state(reply: list[Any]) -> ModelState:
+    name, report, trainer, streams, set_aside, spec, commit_seconds, *counters = reply
+    reports = [msgspec.json.decode(text, type=SetAside) for text in set_aside[1::2]]
+    return ModelState(
+        name.decode(),
+        parse_spec(spec),
+        Report.decode(report),
+        trainer and trainer.decode(),
+        streams,
+        sorted(reports, key=lambda report: report.entry),
+        float(commit_seconds or 0),
+        *(int(counter or 0) for counter in counters),
+    )

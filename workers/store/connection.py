@@ -1,0 +1,90 @@
+"""Redis clients, the Lua scripts, and the batches of commands that scripts run."""
+
+from collections.abc import Sequence
+from functools import cache
+from hashlib import sha1
+from importlib.resources import files
+from typing import Any
+
+import redis
+import redis.asyncio
+import redis.asyncio.retry
+from redis.backoff import NoBackoff
+from redis.exceptions import NoScriptError, ResponseError
+from redis.retry import Retry
+
+from bptt_engine.data.storage import FORMAT_VERSION, Changes
+from workers.store.errors import LeaseLostError, StoreFormatError
+from workers.store.keys import Keys
+
+Argument = str | bytes | memoryview | int | float
+
+# Lua's `unpack` fails at 8,000 items. The number is even, so that pairs stay together.
+MOST_ARGUMENTS = 4000
+OPTIONS: dict[str, Any] = {"socket_timeout": 20, "socket_connect_timeout": 3, "max_connections": 1024, "protocol": 2}
+
+
+def connect(url: str) -> redis.Redis:
+    """A client that never retries: a write whose reply was lost may well have been stored."""
+    try:
+        return redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), **OPTIONS)
+    except ValueError:
+        # The parser's own message can quote part of the password.
+        raise ValueError(
+            "BPTT_REDIS_URL is not a redis://, rediss:// or unix:// URL. Percent-encode any signs in its password."
+        ) from None
+
+
+def connect_async(url: str) -> redis.asyncio.Redis:
+    return redis.asyncio.Redis.from_url(url, retry=redis.asyncio.retry.Retry(NoBackoff(), 0), **OPTIONS)
+
+
+@cache
+def _script(name: str) -> tuple[str, str]:
+    folder = files(__package__) / "lua"
+    flags, body = (folder / f"{name}.lua").read_text().split("\n", 1)
+    source = f"{flags}\nlocal FORMAT = {FORMAT_VERSION}\n{(folder / 'prelude.lua').read_text()}\n{body}"
+    return sha1(source.encode(), usedforsecurity=False).hexdigest(), source
+
+
+def run_script(client: redis.Redis, name: str, *arguments: Argument) -> Any:
+    digest, source = _script(name)
+    try:
+        try:
+            return client.execute_command("EVALSHA", digest, 0, *arguments)
+        except NoScriptError:
+            return client.execute_command("EVAL", source, 0, *arguments)
+    except ResponseError as error:
+        code, _, detail = str(error).partition(" ")
+        if code == "LEASE":
+            raise LeaseLostError(detail) from None
+        if code == "FORMAT":
+            raise StoreFormatError(
+                f"Redis holds data of store format {detail}, and this version of bptt reads format {FORMAT_VERSION}. "
+                "Upgrade bptt."
+            ) from None
+        raise
+
+
+class Commands:
+    """Writes for a script to run once its checks have passed, as a flat list: each one's length, then its words."""
+
+    def __init__(self) -> None:
+        self.words: list[Argument] = []
+
+    def add(self, *words: Argument) -> None:
+        self.words += (len(words), *words)
+
+    def add_each(self, start: Sequence[Argument], items: Sequence[Argument]) -> None:
+        """Add a command that takes any number of items; nothing if there are none."""
+        for first in range(0, len(items), MOST_ARGUMENTS):
+            self.add(*start, *items[first : first + MOST_ARGUMENTS])
+
+    def change_files(self, keys: Keys, changes: Changes) -> None:
+        prefix = keys.file_prefix
+        written = dict.fromkeys(name for name, _, data in changes.writes if len(data))
+        self.add_each(["DEL"], [prefix + name for name in changes.deletes])
+        self.add_each(["SREM", keys.files], [name for name in changes.deletes if name not in written])
+        self.add_each(["SADD", keys.files], list(written))
+        for name, offset, data in changes.writes:
+            self.words += (4, b"SETRANGE", prefix + name, int(offset), data)

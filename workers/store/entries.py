@@ -1,0 +1,103 @@
+"""The entries of a model's log. A small head gives an entry's kind and streams; a body holds the rest."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Literal
+
+import msgspec
+import numpy as np
+
+from bptt_engine.data.events import Events
+from bptt_engine.data.spec import ModelSpec
+
+ENTRY_BYTES = 256 * 1024
+ENTRY_STREAMS = 4096
+LEAST_DEPTH = 256
+ENTRY_OVERHEAD_BYTES = 200
+FINISHED = -1
+"""In an entry's progress, which otherwise holds the rows that each stream has left."""
+
+PART = np.dtype([("slot", "<i4"), ("rows", "<i4"), ("end", "?")])
+PROGRESS = np.dtype("<i4")
+
+Kind = Literal["events", "patch", "restore", "drop"]
+
+
+class Head(msgspec.Struct, frozen=True, omit_defaults=True):
+    kind: Kind
+    size: int
+    """Bytes that the entry counts for in the backlog."""
+    packed_parts: bytes = b""
+    awaited: int = 0
+    """If a request waits for this entry, the number of that request's first entry."""
+    shared: bool = False
+    """Each stream comes from another request, and may be awaited by itself."""
+
+    @property
+    def parts(self) -> np.ndarray:
+        """One `PART` for each stream."""
+        return np.frombuffer(self.packed_parts, PART)
+
+
+class Rows(msgspec.Struct, frozen=True):
+    """The body of an entry of events."""
+
+    values: memoryview
+    times: memoryview | None
+    labels: dict[str, list[str]]
+
+
+def pack_parts(slots: np.ndarray, counts: np.ndarray | int = 0, ends: np.ndarray | bool = False) -> bytes:
+    parts = np.empty(len(slots), PART)
+    parts["slot"], parts["rows"], parts["end"] = slots, counts, ends
+    return parts.tobytes()
+
+
+def pack_rows(events: Events) -> bytes:
+    values = np.ascontiguousarray(events.values, "<f8").reshape(-1).data
+    times = None if events.times is None else np.ascontiguousarray(events.times, "<i8").data
+    return msgspec.msgpack.encode(Rows(values, times, events.labels))
+
+
+def unpack_rows(spec: ModelSpec, parts: np.ndarray, body: bytes) -> Events:
+    rows = msgspec.msgpack.decode(body, type=Rows)
+    values = np.frombuffer(rows.values, "<f8").reshape(-1, len(spec.columns))
+    times = None if rows.times is None else np.frombuffer(rows.times, "<i8")
+    return Events(parts["rows"].astype(np.int64), parts["end"], values, times, rows.labels)
+
+
+def split(spec: ModelSpec, events: Events) -> Iterator[tuple[np.ndarray, Events]]:
+    """Cut events into entries, each with the indices of its streams.
+
+    The cuts run across streams, so that a trainer that serves all streams in turn needs few bodies at a time.
+    """
+    most_rows = max(1, ENTRY_BYTES // (8 * (len(spec.columns) + (events.times is not None))))
+    streams, depth = np.arange(len(events.counts)), 0
+    if len(events) <= most_rows and len(streams) <= ENTRY_STREAMS:
+        yield streams, events
+        return
+    while len(streams):
+        layer = max(min(LEAST_DEPTH, most_rows), most_rows // len(streams))
+        counts = np.minimum(events.counts[streams] - depth, layer)
+        groups = np.cumsum(np.maximum(counts, most_rows / ENTRY_STREAMS)) // (most_rows + 1)
+        for group in np.split(np.arange(len(streams)), np.flatnonzero(np.diff(groups)) + 1):
+            piece = events.select(streams[group], np.full(len(group), depth), counts[group])
+            yield streams[group], replace(piece, labels=share_labels(spec, [piece.values], [piece.labels]))
+        depth += layer
+        streams = streams[events.counts[streams] > depth]
+
+
+def share_labels(
+    spec: ModelSpec, blocks: Sequence[np.ndarray], labels: Sequence[dict[str, list[str]]]
+) -> dict[str, list[str]]:
+    """Renumber the categories in blocks of values, in place, to index one list a column of just the labels in use."""
+    shared = {}
+    for name in spec.categorical or []:
+        column, numbers = spec.columns.index(name), dict[str, int]()
+        for values, texts in zip(blocks, labels, strict=True):
+            known = ~np.isnan(values[:, column])
+            used, places = np.unique(values[known, column].astype(np.int64), return_inverse=True)
+            renumbered = [numbers.setdefault(texts[name][code], len(numbers)) for code in used.tolist()]
+            values[known, column] = np.array(renumbered)[places]
+        shared[name] = list(numbers)
+    return shared

@@ -1,0 +1,23 @@
+"""What the store can refuse, besides the engine's own errors."""
+
+from redis import RedisError
+
+from bptt_engine.data.errors import BpttError
+
+__all__ = ["BacklogFullError", "LeaseLostError", "RedisError", "StoreFormatError", "StoreFullError"]
+
+
+class BacklogFullError(BpttError):
+    """A model's queue has no room until its trainer catches up."""
+
+
+class StoreFullError(BpttError):
+    """Redis is too near its memory limit to take more."""
+
+
+class StoreFormatError(RedisError):
+    """The data was written by a later version."""
+
+
+class LeaseLostError(Exception):
+    """The model was deleted, or has another trainer by now."""

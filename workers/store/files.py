@@ -1,0 +1,48 @@
+"""A model's files, as the engine's `Storage`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import redis
+
+from bptt_engine.data.admission import ledger_dtype
+from bptt_engine.data.errors import NotFoundError
+from bptt_engine.data.spec import ModelSpec
+from bptt_engine.data.storage import Range, RecordFile
+from workers.store.connection import Argument, run_script
+
+LAST_SEEN = RecordFile("store/last_seen", np.dtype("<f8"))
+"""When each stream last got an event, in models whose streams expire; zero for a free slot."""
+BIRTHS = RecordFile("store/births", np.dtype("<i8"))
+"""The entry with which each stream began. It tells a stream from an earlier one of the same name and slot."""
+ANOMALIES = "store/anomalies"
+"""A JSON list of the model's recent anomalies, newest first."""
+
+
+def ledger_file(spec: ModelSpec) -> RecordFile:
+    """What admission knows of each stream of a settled model."""
+    return RecordFile("store/ledgers", ledger_dtype(spec))
+
+
+@dataclass(frozen=True)
+class Files:
+    client: redis.Redis
+    incarnation: str
+    stream: str = ""
+    """If given, reads fail once this stream no longer has `slot`, rather than show its successor's data."""
+    slot: int = 0
+
+    def read(self, ranges: Sequence[Range]) -> list[bytes]:
+        words: list[Argument] = []
+        for name, offset, length in ranges:
+            # GETRANGE includes its end, and cannot spell an empty range at offset 0.
+            first, last = (1, 0) if length == 0 else (offset, -1 if length is None else offset + length - 1)
+            words += (name, int(first), int(last))
+        parts = run_script(self.client, "read", self.incarnation, self.stream, self.slot, *words)
+        if parts is None:
+            raise NotFoundError(f"Stream {self.stream!r} has just been deleted.")
+        return parts
+
+    def whole(self, name: str) -> bytes:
+        return self.read([(name, 0, None)])[0]

@@ -1,0 +1,128 @@
+"""A trainer's side of a model's log: reading entries, and committing what came of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+import msgspec
+import numpy as np
+import redis
+
+from bptt_engine.data.spec import ModelSpec
+from bptt_engine.data.storage import Changes
+from workers.store.connection import Commands, run_script
+from workers.store.entries import PROGRESS, Head
+from workers.store.errors import LeaseLostError
+from workers.store.keys import Keys
+from workers.store.leases import Lease
+
+FETCH_ENTRIES = 128
+
+
+@dataclass(eq=False)
+class Entry:
+    number: int
+    head: Head
+    progress: np.ndarray
+    """For each stream, the rows that it has left, or `FINISHED`."""
+
+
+class SetAside(msgspec.Struct, frozen=True):
+    entry: int
+    kind: str
+    events: int
+    error: str
+
+
+class Suspicion(msgspec.Struct, omit_defaults=True):
+    """What is known of a model's crashes. It is stored, since a crash may leave nothing else."""
+
+    attempt: list[int] = []
+    """Entries that were being processed and have not been committed."""
+    error: str = ""
+    """The exception that ended the attempt; empty if the process died."""
+    strikes: dict[int, int] = {}
+    """For each suspect entry, how often it has failed by itself."""
+
+
+@dataclass
+class Outcome:
+    """What has become of the log since the last commit."""
+
+    advanced: set[Entry] = field(default_factory=set)
+    finished: list[Entry] = field(default_factory=list)
+    set_aside: list[tuple[Entry, SetAside]] = field(default_factory=list)
+    processed: int = 0
+    dropped: int = 0
+    """Events whose stream was deleted before their turn."""
+    freed_slots: list[int] = field(default_factory=list)
+    spec: ModelSpec | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.advanced or self.finished or self.set_aside)
+
+
+class Log:
+    """Every call raises `LeaseLostError` once the lease is another's."""
+
+    def __init__(self, client: redis.Redis, lease: Lease) -> None:
+        self.client, self.lease, self.keys = client, lease, Keys(lease.incarnation)
+        self._next_entry = 0
+
+    def fetch(self) -> list[Entry]:
+        """Up to `FETCH_ENTRIES` entries that were not returned before."""
+        lease, entries = self.lease, []
+        for number, packed, stored in run_script(
+            self.client, "fetch", lease.incarnation, lease.token, self._next_entry, FETCH_ENTRIES
+        ):
+            head = msgspec.msgpack.decode(packed, type=Head)
+            progress = head.parts["rows"] if stored is None else np.frombuffer(stored, PROGRESS)
+            entries.append(Entry(int(number), head, progress.copy()))
+            self._next_entry = int(number) + 1
+        return entries
+
+    def bodies(self, numbers: Sequence[int]) -> list[bytes]:
+        bodies = cast(list[bytes], self.client.hmget(self.keys.bodies, list(map(str, numbers))))
+        if None in bodies:
+            raise LeaseLostError(self.lease.incarnation)
+        return bodies
+
+    def record(self, suspicion: Suspicion) -> None:
+        commands = Commands()
+        commands.add("HSET", self.keys.meta, "suspicion", msgspec.json.encode(suspicion))
+        self._commit(commands)
+
+    def commit(self, outcome: Outcome, changes: Changes, suspicion: Suspicion, last_commit_seconds: float) -> None:
+        keys, commands = self.keys, Commands()
+        commands.change_files(keys, changes)
+
+        finished = [entry.number for entry in outcome.finished]
+        gone = outcome.finished + [entry for entry, _ in outcome.set_aside]
+        commands.add_each(["XDEL", keys.log], [entry.number for entry in gone])
+        commands.add_each(["HDEL", keys.bodies], finished)
+        commands.add_each(["HDEL", keys.progress], finished)
+        for entry in outcome.advanced.difference(outcome.finished):
+            commands.add("HSET", keys.progress, entry.number, entry.progress.tobytes())
+        for entry, report in outcome.set_aside:
+            commands.add("HSET", keys.set_aside, entry.number, msgspec.json.encode(report))
+            commands.add("HSET", keys.kept_heads, entry.number, msgspec.msgpack.encode(entry.head))
+        commands.add_each(["RPUSH", keys.free_slots], outcome.freed_slots)
+
+        counts = {
+            "processed": outcome.processed,
+            "dropped": outcome.dropped,
+            "events_set_aside": sum(report.events for _, report in outcome.set_aside),
+            "backlog_bytes": -sum(entry.head.size for entry in gone),
+            "commits": 1,
+        }
+        for counter, count in counts.items():
+            if count:
+                commands.add("HINCRBY", keys.meta, counter, count)
+        commands.add("HINCRBYFLOAT", keys.meta, "commit_seconds", last_commit_seconds)
+        commands.add("HSET", keys.meta, "suspicion", msgspec.json.encode(suspicion))
+        if outcome.spec:
+            commands.add("HSET", keys.meta, "trained_spec", outcome.spec.model_dump_json())
+        self._commit(commands)
+
+    def _commit(self, commands: Commands) -> None:
+        run_script(self.client, "commit", self.lease.incarnation, self.lease.token, *commands.words)

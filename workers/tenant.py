@@ -1,0 +1,208 @@
+"""One model in the care of a trainer: take a slice of its backlog, learn, commit.
+
+All that a tenant holds is a cache of Redis. After any failure it is thrown away, and a new one starts from the last
+commit. That one is careful at first: it notes each slice's entries before it tries them and commits after, so that
+the next crash has a name. Entries that crash together are then tried alone, and three crashes alone set one aside.
+"""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import msgspec
+import redis
+
+from bptt_engine.data.errors import DataError
+from bptt_engine.data.spec import ModelSpec
+from bptt_engine.data.storage import Changes, Storage
+from workers.backlog import Backlog
+from workers.store.catalog import parse_spec
+from workers.store.files import ANOMALIES, Files
+from workers.store.leases import Lease
+from workers.store.log import FETCH_ENTRIES, Entry, Log, Outcome, SetAside, Suspicion
+
+if TYPE_CHECKING:
+    from bptt_engine.learner import Learner
+
+LearnerFactory = Callable[[ModelSpec, Storage], "Learner"]
+
+COMMIT_SECONDS = 1.0
+LEAST_COMMIT_GAP_SECONDS = 0.05
+"""Between commits that nobody waits for, lest a trickle of events be all commits."""
+CAREFUL_SECONDS = 2 * COMMIT_SECONDS
+STRIKES = 3
+KEPT_ANOMALIES = 1000
+IDLE_LEARNER_BYTES = 2**19
+
+logger = logging.getLogger(__name__)
+
+
+class Tenant:
+    def __init__(self, client: redis.Redis, lease: Lease, make_learner: LearnerFactory) -> None:
+        self.lease, self.spec = lease, parse_spec(lease.spec)
+        self._log, self._files, self._make_learner = Log(client, lease), Files(client, lease.incarnation), make_learner
+        self.backlog = Backlog(self.spec, self._log.bodies)
+        self.has_news = True
+        """Whether the log may hold entries that have not been fetched."""
+        self.cached_bytes = 0
+        self.last_awaited = float("-inf")
+        """When a request last came to wait while other events were queued."""
+        self._learner: Learner | None = None
+        self._attempt: list[int] = []
+        self._committed_at, self._uncommitted_since, self._commit_seconds = float("-inf"), 0.0, 0.0
+
+        self._suspicion = found = msgspec.json.decode(lease.suspicion or b"{}", type=Suspicion)
+        troubled = lease.after_death or found != Suspicion()
+        self._careful_seconds = CAREFUL_SECONDS if troubled else 0.0
+        for number in found.attempt:
+            found.strikes[number] = found.strikes.get(number, 0) + (len(found.attempt) == 1)
+        found.attempt = []
+
+    @property
+    def has_work(self) -> bool:
+        return self.has_news or bool(self.backlog)
+
+    @property
+    def commit_due_at(self) -> float | None:
+        """When to commit if there is no more work by then."""
+        return self._committed_at + LEAST_COMMIT_GAP_SECONDS if self.backlog.outcome else None
+
+    def work(self, seconds: float, kills_a_stand_in: Callable[[Lease, int], bool]) -> None:
+        """Do about this much of the backlog, and commit if it is time."""
+        self._fetch()
+        if not self.backlog:
+            self._careful_seconds = 0.0
+            return
+        started = time.monotonic()
+        if not self.backlog.outcome:
+            self._uncommitted_since = started
+        learner, suspect = self._open_learner(), self._next_suspect()
+        if suspect is not None and self._suspicion.strikes[suspect] >= STRIKES:
+            self._judge(suspect, kills_a_stand_in)
+            return
+        careful = self._careful_seconds > 0 or suspect is not None
+        if not self._step(seconds, suspect, careful) and suspect is not None:
+            del self._suspicion.strikes[suspect]
+        now = time.monotonic()
+        self._careful_seconds -= now - started
+        overdue = now - self._uncommitted_since >= COMMIT_SECONDS
+        if careful or overdue or self.backlog.has_answers or learner.needs_export:
+            self.commit()
+        self._measure()
+
+    def commit(self) -> None:
+        outcome, started = self.backlog.outcome, time.monotonic()
+        if not outcome:
+            return
+        export = self._open_learner().export()
+        self._note_anomalies(export.anomalies, outcome.freed_slots, export.changes)
+        self._suspicion.error = self._suspicion.error if self._suspicion.strikes else ""
+        self._log.commit(outcome, export.changes, self._suspicion, self._commit_seconds)
+        self.backlog.outcome, self.backlog.has_answers = Outcome(), False
+        self._committed_at = time.monotonic()
+        self._commit_seconds = self._committed_at - started
+        self._measure()
+
+    def blame(self, error: Exception) -> None:
+        """Leave word of an exception for the next tenant."""
+        text = f"{type(error).__name__}: {error}"[:500]
+        self._log.record(Suspicion(self._attempt, text, self._suspicion.strikes))
+
+    @property
+    def can_blame_entries(self) -> bool:
+        """False if the model's stored state did not even load, which is no entry's fault."""
+        return self._learner is not None
+
+    def rehearse(self, number: int, on_start: Callable[[], None]) -> None:
+        """Process all that is left of one entry, and store nothing."""
+        self._fetch()
+        learner = self._open_learner()
+        on_start()
+        while number in self.backlog and self._step(COMMIT_SECONDS, number, careful=False):
+            pass
+        learner.export()
+
+    def _open_learner(self) -> "Learner":
+        if self._learner is None:
+            self._learner = self._make_learner(self.spec, self._files)
+        return self._learner
+
+    def _fetch(self) -> None:
+        while self.has_news and self.backlog.wants_more:
+            entries = self._log.fetch()
+            if self.backlog and any(entry.head.awaited for entry in entries):
+                self.last_awaited = time.monotonic()
+            self.backlog.add(entries)
+            self.has_news = len(entries) == FETCH_ENTRIES
+
+    def _step(self, seconds: float, only_entry: int | None, careful: bool) -> bool:
+        """Apply the next order or slice; False if there is none."""
+        order = self.backlog.due_order()
+        if order and only_entry in (None, order.number):
+            self._begin([order.number], careful)
+            self._obey(order)
+        elif taken := self.backlog.take(seconds, only_entry):
+            self._begin(taken.entries, careful)
+            started = time.monotonic()
+            if len(taken.slots):
+                self._open_learner().process(taken.slots, taken.events)
+            self.backlog.pace.record(taken.events.counts, time.monotonic() - started, seconds)
+        else:
+            return False
+        return True
+
+    def _begin(self, entries: list[int], careful: bool) -> None:
+        self._attempt = entries
+        if careful:
+            self._log.record(Suspicion(entries, "", self._suspicion.strikes))
+
+    def _obey(self, order: Entry) -> None:
+        learner = self._open_learner()
+        if order.head.kind == "drop":
+            learner.drop(order.head.parts["slot"].astype(int))
+        elif order.head.kind == "patch":
+            self.spec = self.backlog.outcome.spec = parse_spec(*self._log.bodies([order.number]))
+            learner.revise(self.spec)
+        else:
+            try:
+                learner.restore(*self._log.bodies([order.number]))
+            except DataError as error:
+                self._set_aside(order.number, str(error))
+                return
+        self.backlog.finish_order()
+
+    def _next_suspect(self) -> int | None:
+        strikes = self._suspicion.strikes
+        for number in [number for number in strikes if number not in self.backlog]:
+            del strikes[number]
+        return min(strikes, default=None)
+
+    def _judge(self, number: int, kills_a_stand_in: Callable[[Lease, int], bool]) -> None:
+        # A death leaves no cause behind: it may have been someone's `kill -9`, three times over.
+        if self._suspicion.error or kills_a_stand_in(self.lease, number):
+            self._set_aside(number, self._suspicion.error or "The trainer's process died.")
+        del self._suspicion.strikes[number]
+        self.commit()
+
+    def _set_aside(self, number: int, error: str) -> None:
+        entry = self.backlog.remove(number)
+        report = SetAside(number, entry.head.kind, int(entry.progress.clip(0).sum()), error)
+        self.backlog.outcome.set_aside.append((entry, report))
+        logger.error("Model %r: entry %d (%d events) is set aside. %s", self.lease.name, number, report.events, error)
+
+    @cached_property
+    def _anomalies(self) -> list[dict]:
+        return msgspec.json.decode(self._files.whole(ANOMALIES) or b"[]")
+
+    def _note_anomalies(self, new: list[dict], freed_slots: list[int], changes: Changes) -> None:
+        if new or (freed_slots and self._anomalies):
+            freed = set(freed_slots)
+            kept = [anomaly for anomaly in new[::-1] + self._anomalies if anomaly["slot"] not in freed]
+            self._anomalies = kept[:KEPT_ANOMALIES]
+            changes.replace(ANOMALIES, msgspec.json.encode(self._anomalies))
+
+    def _measure(self) -> None:
+        learner_bytes = IDLE_LEARNER_BYTES + self._learner.cached_bytes if self._learner else 0
+        self.cached_bytes = learner_bytes + self.backlog.cached_bytes

@@ -1,0 +1,271 @@
+"""A trainer: it claims models that have a backlog, gives them turns, and keeps them while they fit in its memory."""
+
+import contextlib
+import logging
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING
+
+from bptt_engine.data.spec import ModelSpec
+from bptt_engine.data.storage import Storage
+from workers.balance import plan_handover
+from workers.rehearsal import kills_a_stand_in
+from workers.store import connect
+from workers.store.errors import LeaseLostError, RedisError
+from workers.store.leases import Load, Membership, sweep_trash
+from workers.tenant import LearnerFactory, Tenant
+
+if TYPE_CHECKING:
+    from bptt_engine.learner import Learner
+
+SHORT_SLICE_SECONDS = 0.01
+LONG_SLICE_SECONDS = 0.1
+CROWDED_SECONDS = 30.0
+"""Slices stay short for this long after anyone has had to wait behind one."""
+IDLE_SECONDS = 600.0
+STALL_SECONDS = 1800.0
+"""A trainer that is stuck in one call for this long lets its leases lapse."""
+RETRY_SECONDS = 0.25
+BROKEN_MODEL_SECONDS = 5.0
+TICKS_BEFORE_HANDOVER = 3
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Seat:
+    """A tenant, and what the trainer knows of its needs."""
+
+    tenant: Tenant
+    served_seconds: float
+    last_served: float = field(default_factory=time.monotonic)
+    busy: float = 0.0
+    """The recent share of time with a backlog."""
+    busy_seconds: float = 0.0
+    busy_since: float = 0.0
+
+
+def _learner(cache_bytes: int, device: str, spec: ModelSpec, storage: Storage) -> "Learner":
+    from bptt_engine.learner import Learner
+
+    return Learner(spec, storage=storage, cache_bytes=cache_bytes, device=device)
+
+
+class Trainer:
+    def __init__(
+        self,
+        redis_url: str,
+        *,
+        cache_bytes: int,
+        device: str = "auto",
+        lease_seconds: float = 10.0,
+        make_learner: LearnerFactory | None = None,
+    ) -> None:
+        """`make_learner` stands in for the engine. It is also called in a new process, so it must be importable."""
+        self._redis_url, self._cache_bytes, self._needs_warm_up = redis_url, int(cache_bytes), make_learner is None
+        # One model may not take it all: its backlog and the other models need room too.
+        self._make_learner = make_learner or partial(_learner, 3 * self._cache_bytes // 4, device)
+        self._client = connect(redis_url)
+        self._membership = Membership(self._client, lease_seconds)
+        self.name = self._membership.trainer
+        self._tick_seconds = min(1.0, lease_seconds / 4)
+        self._seats: dict[str, Seat] = {}
+        """By incarnation, the least recently served first."""
+        self._active: dict[str, Seat] = {}
+        self._uncommitted: dict[str, Seat] = {}
+        self._wanted: dict[str, None] = {}
+        self._broken_until: dict[str, float] = {}
+        self._load, self._uneven_ticks = Load(0.0, 0), 0
+        self._last_tick, self._crowded_at = time.monotonic(), float("-inf")
+        self._fair_seconds = 0.0
+        self._retired = False
+
+    def run(self, stop: threading.Event) -> None:
+        """Train until `stop` is set, then commit and let go of every model."""
+        if self._needs_warm_up:
+            from bptt_engine.learner import warm_up
+
+            warm_up()
+        self._verdict = partial(kills_a_stand_in, self._redis_url, self._make_learner, stop)
+        done = threading.Event()
+        heart = threading.Thread(target=self._beat_through_long_calls, args=(done,), name="heartbeat", daemon=True)
+        heart.start()
+        try:
+            self._serve_through_outages(stop)
+            with contextlib.suppress(RedisError):
+                self._release(list(self._seats))
+        finally:
+            done.set()
+            heart.join()
+            with contextlib.suppress(RedisError):
+                self._membership.leave()
+            self._client.close()
+
+    def _serve_through_outages(self, stop: threading.Event) -> None:
+        complaint = ""
+        while not stop.is_set() and not self._retired:
+            try:
+                self._membership.listen()
+                for incarnation in self._seats:
+                    self._stir(incarnation)
+                self._tick()
+                complaint = ""
+                while not stop.is_set() and not self._retired:
+                    self._turn()
+            except RedisError as error:
+                if complaint != (complaint := str(error)) and self._seats:
+                    logger.warning("Waiting for Redis: %s", complaint)
+                stop.wait(RETRY_SECONDS)
+
+    def _turn(self) -> None:
+        if time.monotonic() - self._last_tick >= self._tick_seconds:
+            self._tick()
+        self._hear(self._spare_seconds())
+        if self._wanted:
+            # One at a time, so that a trainer with less to do gets more of them.
+            self._claim(next(iter(self._wanted)))
+        if self._active:
+            self._serve(min(self._active, key=lambda incarnation: self._active[incarnation].served_seconds))
+        for incarnation, seat in list(self._uncommitted.items()):
+            if (seat.tenant.commit_due_at or 0) <= time.monotonic():
+                del self._uncommitted[incarnation]
+                self._guard(incarnation, seat.tenant.commit)
+
+    def _spare_seconds(self) -> float:
+        if self._active or self._wanted:
+            return 0
+        commits = [seat.tenant.commit_due_at or 0 for seat in self._uncommitted.values()]
+        return min(RETRY_SECONDS, max(0, min([self._last_tick + self._tick_seconds, *commits]) - time.monotonic()))
+
+    def _hear(self, timeout_seconds: float) -> None:
+        for incarnation, trainer in self._membership.news(timeout_seconds).items():
+            if incarnation in self._seats:
+                self._stir(incarnation)
+            elif trainer in ("", self.name):
+                self._wanted[incarnation] = None
+
+    def _stir(self, incarnation: str) -> None:
+        seat = self._seats[incarnation]
+        seat.tenant.has_news = True
+        if incarnation not in self._active:
+            # Idle time earns no credit, beyond going next.
+            seat.served_seconds = max(seat.served_seconds, self._fair_seconds - SHORT_SLICE_SECONDS)
+            seat.busy_since = time.monotonic()
+            self._active[incarnation] = seat
+            self._uncommitted.pop(incarnation, None)
+
+    def _claim(self, incarnation: str) -> None:
+        del self._wanted[incarnation]
+        if incarnation not in self._broken_until and (lease := self._membership.claim(incarnation)):
+            self._seats[incarnation] = Seat(Tenant(self._client, lease, self._make_learner), self._fair_seconds)
+            self._stir(incarnation)
+
+    def _serve(self, incarnation: str) -> None:
+        seat, started = self._active[incarnation], time.monotonic()
+        tenant, self._fair_seconds = seat.tenant, seat.served_seconds
+        if len(self._active) > 1 or self._wanted:
+            self._crowded_at = started
+        crowded = started - max(self._crowded_at, tenant.last_awaited) < CROWDED_SECONDS
+        held_bytes = tenant.cached_bytes
+        seconds = SHORT_SLICE_SECONDS if crowded else LONG_SLICE_SECONDS
+        if not self._guard(incarnation, partial(tenant.work, seconds, self._verdict)):
+            return
+        seat.last_served = time.monotonic()
+        seat.served_seconds += seat.last_served - started
+        self._seats[incarnation] = self._seats.pop(incarnation)
+        if not tenant.has_work:
+            seat.busy_seconds += seat.last_served - seat.busy_since
+            self._uncommitted[incarnation] = self._active.pop(incarnation)
+        if tenant.cached_bytes > held_bytes:
+            self._fit_in_memory()
+
+    def _guard(self, incarnation: str, action: Callable[[], None]) -> bool:
+        """Run a tenant's action. If it fails, nothing that the tenant holds can be trusted, and the tenant goes."""
+        tenant = self._seats[incarnation].tenant
+        try:
+            action()
+        except LeaseLostError:
+            self._evict(incarnation)
+        except RedisError:
+            # A commit may or may not have landed. Claiming again fences it, and reading again shows which.
+            self._evict(incarnation)
+            self._wanted[incarnation] = None
+            raise
+        except Exception as error:
+            self._evict(incarnation)
+            with contextlib.suppress(LeaseLostError):
+                tenant.blame(error)
+                logger.exception("Model %r failed, and starts again from its last commit.", tenant.lease.name)
+                if tenant.can_blame_entries:
+                    self._wanted[incarnation] = None
+                else:
+                    self._broken_until[incarnation] = time.monotonic() + BROKEN_MODEL_SECONDS
+        else:
+            return True
+        return False
+
+    def _evict(self, incarnation: str) -> Seat:
+        self._active.pop(incarnation, None)
+        self._uncommitted.pop(incarnation, None)
+        return self._seats.pop(incarnation)
+
+    def _release(self, incarnations: list[str], heir: str = "") -> None:
+        committed = [each for each in incarnations if self._guard(each, self._seats[each].tenant.commit)]
+        self._membership.release([self._evict(each).tenant.lease for each in committed], heir)
+
+    def _fit_in_memory(self) -> None:
+        """Let go of idle models first, the least recently served first, and never of the one just served."""
+        excess = sum(seat.tenant.cached_bytes for seat in self._seats.values()) - self._cache_bytes
+        if excess > 0:
+            leaving = []
+            for incarnation in sorted(list(self._seats)[:-1], key=self._active.__contains__):
+                if excess > 0:
+                    leaving.append(incarnation)
+                    excess -= self._seats[incarnation].tenant.cached_bytes
+            self._release(leaving)
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        self._weigh_models(now)
+        self._last_tick = now
+        pulse = self._membership.beat(self._load)
+        if pulse is None:
+            logger.warning("A newer run of the service has taken over; this trainer stops.")
+            self._retired = True
+            return
+        self._broken_until = {each: until for each, until in self._broken_until.items() if until > now}
+        for incarnation in pulse.work:
+            if incarnation in self._seats:
+                self._stir(incarnation)
+            else:
+                self._wanted[incarnation] = None
+        if pulse.has_trash:
+            sweep_trash(self._client, 20)
+        self._release([each for each, seat in self._seats.items() if now - seat.last_served > IDLE_SECONDS])
+        self._share_out({trainer: load for trainer, load in pulse.loads.items() if trainer != self.name})
+
+    def _weigh_models(self, now: float) -> None:
+        for seat in self._active.values():
+            seat.busy_seconds += now - seat.busy_since
+            seat.busy_since = now
+        for seat in self._seats.values():
+            seat.busy = (seat.busy + min(1.0, seat.busy_seconds / max(now - self._last_tick, 1e-3))) / 2
+            seat.busy_seconds = 0.0
+        self._load = Load(round(sum(seat.busy for seat in self._seats.values()), 3), len(self._seats))
+
+    def _share_out(self, peers: dict[str, Load]) -> None:
+        heir, models = plan_handover({each: seat.busy for each, seat in self._seats.items()}, peers)
+        # Waiting lets a passing burst pass, and lets the last handover show in the heir's load.
+        self._uneven_ticks = self._uneven_ticks + 1 if models else 0
+        if self._uneven_ticks >= TICKS_BEFORE_HANDOVER:
+            self._uneven_ticks = 0
+            self._release(models, heir)
+
+    def _beat_through_long_calls(self, done: threading.Event) -> None:
+        while not done.wait(self._tick_seconds):
+            if 1.5 * self._tick_seconds < time.monotonic() - self._last_tick < STALL_SECONDS:
+                with contextlib.suppress(RedisError):
+                    self._membership.beat(self._load)
