@@ -5,7 +5,7 @@ from typing import Any
 
 from fastapi import FastAPI
 
-from service import problems
+from service import dashboard, problems
 from service.answers import Problem
 from service.gateway import Gateway
 from service.guards import Guard
@@ -45,7 +45,7 @@ def create_app(settings: Settings) -> FastAPI:
     )
     app.state.gateway = gateway
     # Routes are tried in order, and events come most often.
-    for routes in (events, streams, models, snapshots, health, metrics, remote_write):
+    for routes in (events, streams, models, snapshots, health, metrics, remote_write, dashboard):
         app.include_router(routes.router)
     problems.answer_errors_as_problems(app)
     app.add_middleware(Guard, settings=settings)

@@ -10,7 +10,7 @@ from bptt_engine.data.results import Results
 from service import answers
 from service.bodies import Json
 from service.gateway import GatewayDependency
-from service.names import MAX_STREAM_NAME, ModelName, StreamName
+from service.names import ModelName, StreamName
 from service.routes.paging import Cursor, Limit, page
 from workers.store.catalog import Model
 
@@ -36,7 +36,7 @@ def list_streams(
     gateway: GatewayDependency,
     cursor: Cursor = 0,
     limit: Limit = 100,
-    search: Annotated[str, Query(max_length=MAX_STREAM_NAME, description="Part of a name, in any case.")] = "",
+    search: Annotated[str, Query(max_length=1024, description="Part of a name, in any case.")] = "",
 ) -> Response:
     opened = gateway.catalog.open(model)
     streams, total = opened.streams(cursor, limit, search)

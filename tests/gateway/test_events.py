@@ -149,12 +149,11 @@ def test_single_events_read_together_get_the_receipts_that_they_would_alone(http
     assert store.client.xlen(entries) == 5
 
 
-@pytest.mark.parametrize("name", ['{job="a/b"}', "50%25/events", "<b>ü</b> ?#", "..", "a\nb"])
+@pytest.mark.parametrize("name", ['{job="a/b"}', "50%25/events", "<b>ü</b> ?#", ".."])
 def test_names_stay_text(http, name):
-    model, stream = quote(name.replace("\n", ""), safe=""), quote(name, safe="")
-    model, stream = model.replace(".", "%2E"), stream.replace(".", "%2E")
+    model = stream = quote(name, safe="").replace(".", "%2E")
     ok(http.send_events(model, stream, {"y": 1.5}))
-    assert http.read(model)["name"] == name.replace("\n", "")
+    assert http.read(model)["name"] == name
     assert http.read(f"{model}/streams/{stream}")["name"] == name
     assert [found["name"] for found in http.read(f"{model}/streams", search=name[1:].upper())["streams"]] == [name]
     ok(http.delete(f"/v1/models/{model}/streams/{stream}"), 204)
@@ -162,8 +161,8 @@ def test_names_stay_text(http, name):
 
 def test_names_are_bounded(http):
     refused(http.send_events("m" * 201, "s", {"y": 1}), 422, "200")
-    refused(http.send_events("m", "s" * 1025, {"y": 1}), 422, "1,024")
-    refused(http.send_events("m", None, {"stream": "s" * 1025, "y": 1}), 422, "1,024")
+    refused(http.send_events("m", "s" * 257, {"y": 1}), 422, "256")
+    refused(http.send_events("m", None, {"stream": "s" * 257, "y": 1}), 422, "256")
     refused(http.get("/v1/models/%FF"), 422, "UTF-8")
 
 

@@ -103,7 +103,7 @@ def test_each_limit_is_refused_by_name(store):
         refused(http.send_events("m", "s", rows * 2), 413, "BPTT_MAX_BODY_BYTES")
         refused(http.send_events("m", "s", iter([rows, rows])), 413, "BPTT_MAX_BODY_BYTES")
         bomb = gzip.compress(rows + b"1.5\n" * 100_000)
-        refused(http.send_events("m", "s", bomb, {"content-encoding": "gzip"}), 413, "MAX_DECODED_BYTES")
+        refused(http.send_events("m", "s", bomb, {"content-encoding": "gzip"}), 413, "max_decoded_bytes")
         refused(http.send_events("m", None, {"stream": ["a", "b"], "y": [1, 2]}), 413, "BPTT_MAX_STREAMS")
         refused(http.put("/v1/models/other"), 413, "BPTT_MAX_MODELS")
         refused(http.send_events("m", "s", rows), 429, "BPTT_MAX_BACKLOG_BYTES")

@@ -52,7 +52,8 @@ def test_a_slow_draft_is_not_starved_by_quick_ones(store):
         if len(attempts) < 3:
             attempts[-1].result()
         else:
-            pytest.raises(TimeoutError, attempts[-1].result, 0.1)
+            with pytest.raises(TimeoutError):
+                attempts[-1].result(0.1)
         draft.patch({"learning": False})
 
     with ThreadPoolExecutor(1) as threads:

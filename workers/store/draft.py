@@ -64,7 +64,7 @@ class Draft:
 
     def __init__(self, client: redis.Redis, limits: Limits, name: str, stored: Sequence[Any]) -> None:
         self.client, self.limits, self.name = client, limits, name
-        incarnation, self.stream_count, version, roster, spec, first_spec, next_slot, next_entry = stored or (
+        incarnation, streams, version, roster, spec, first_spec, next_slot, next_entry = stored or (
             (secrets.token_hex(8).encode(), 0, b"", b"", None, None, 0, 1)
         )
         self.keys = Keys(incarnation.decode())
@@ -75,7 +75,7 @@ class Draft:
         """Changes when a stream is deleted, which is when known slots can turn wrong."""
         self.spec = parse_spec(spec) if spec else None
         self.first_spec = parse_spec(first_spec) if first_spec else None
-        self.next_slot, self.next_entry = int(next_slot), int(next_entry)
+        self.stream_count, self.next_slot, self.next_entry = int(streams), int(next_slot), int(next_entry)
         self.slots: dict[str, int] = {}
         self.stored_receipts: dict[str, bytes | None] = {}
         self.pending = Pending()
