@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from bptt_engine.data.errors import ConflictError, DataError
-from bptt_engine.data.events import Events, starts
+from bptt_engine.data.events import Events
 from bptt_engine.data.grid import CLOCK, Placement, describe_interval, place
+from bptt_engine.data.resends import SENT, count_resent
 from bptt_engine.data.spec import ModelSpec
 
-REMEMBERED_CHUNKS = 4
 FEW_REPEATS = 8
 """Rows that may share steps however short the stream is."""
 CROWDED_SHARE = 0.25
@@ -23,8 +23,7 @@ LEDGER = np.dtype(
         *_COUNTS,
         ("recent_rows", "<f4"),
         ("recent_shared", "<f4"),
-        ("newest_chunk_start", "<i8"),
-        ("chunk_digests", "<u8", (REMEMBERED_CHUNKS,)),
+        ("sent", SENT),
         ("clock", CLOCK),
     ]
 )
@@ -53,8 +52,8 @@ def admit(
     offered, ledgers, late = len(events), _copy(ledgers), 0
     if offset is not None:
         events = _from_offset(ledgers, names, events, offset)
-    elif events.times is not None and (spec.aggregate or not spec.on_grid):
-        events = _without_resent_chunks(spec, ledgers, events, events.times)
+    elif events.times is not None and offered > 1 and (spec.aggregate or not spec.on_grid):
+        events = _without_resent_rows(spec, ledgers, events, events.times)
     if spec.on_grid:
         clocks = ledgers["clock"]
         if offset is None and events.times is not None and events.ends.any():
@@ -95,36 +94,12 @@ def _from_offset(ledgers: np.ndarray, names: list[str], events: Events, offset: 
     )
 
 
-def _without_resent_chunks(spec: ModelSpec, ledgers: np.ndarray, events: Events, times: np.ndarray) -> Events:
-    """Where rows may share a time, no step marks a resent chunk as late.
-
-    A recent chunk is known by its digest, and off the grid an older one by ending before the newest began. Rows of a
-    single instant always pass: two like events in one second are as likely as a retry.
-    """
-    if len(events) < 2:
-        return events
-    first, stop = starts(events.counts), np.cumsum(events.counts)
-    opening, closing = times.take(first, mode="clip"), times.take(stop - 1, mode="clip")
-    mixed = times.astype(np.uint64)
-    for column in events.values.T:
-        mixed = _scramble(mixed) ^ np.ascontiguousarray(column).view(np.uint64)
-    totals = np.concatenate([np.zeros(1, np.uint64), np.cumsum(_scramble(mixed))])
-    digests, remembered = (totals[stop] - totals[first]) | np.uint64(1), ledgers["chunk_digests"]
-    lasting = (events.counts > 1) & (opening < closing)
-    behind = (remembered[:, 0] > 0) & (closing < ledgers["newest_chunk_start"])
-    resent = lasting & ((remembered == digests[:, None]).any(axis=1) | (behind & (not spec.on_grid)))
-    newest = lasting & ~resent & ~behind
-    remembered[newest] = np.column_stack([digests, remembered[:, :-1]])[newest]
-    ledgers["newest_chunk_start"][newest] = opening[newest]
+def _without_resent_rows(spec: ModelSpec, ledgers: np.ndarray, events: Events, times: np.ndarray) -> Events:
+    resent = count_resent(spec, ledgers["sent"], events, times)
     if not resent.any():
         return events
-    return events.select(np.arange(len(first)), np.zeros_like(first), np.where(resent, 0, events.counts))
-
-
-def _scramble(numbers: np.ndarray) -> np.ndarray:
-    for multiplier in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9):
-        numbers = (numbers ^ (numbers >> np.uint64(31))) * np.uint64(multiplier)
-    return numbers ^ (numbers >> np.uint64(29))
+    rest = events.select(np.arange(len(resent)), resent, events.counts - resent)
+    return replace(rest, ends=rest.ends & ((rest.counts > 0) | (resent == 0)))
 
 
 def _without_stale_ends(clocks: np.ndarray, events: Events, times: np.ndarray) -> Events:

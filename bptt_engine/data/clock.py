@@ -40,6 +40,10 @@ Zone = np.ndarray
 """(2, changes) int64 microseconds: when each offset from UTC begins, and that offset."""
 
 
+per_row = njit(cache=True, _nrt=False)
+"""For functions that allocate nothing: counting references to their arrays would be most of their cost."""
+
+
 @lru_cache(maxsize=128)
 def zone_table(timezone: str) -> Zone:
     zone, epoch, week = ZoneInfo(timezone), datetime(1970, 1, 1, tzinfo=UTC), WEEK // SECOND
@@ -60,7 +64,7 @@ def zone_table(timezone: str) -> Zone:
     return np.array(changes, dtype=np.int64).T.copy()
 
 
-@njit(cache=True)
+@per_row
 def offset_at(zone: Zone, time: int) -> int:
     low, high = 0, zone.shape[1]
     while high - low > 1:
@@ -95,7 +99,7 @@ def business_day_of(day: int) -> int:
     return 5 * week + min(weekday, 4)
 
 
-@njit(cache=True)
+@per_row
 def _wall_time(clock: Clock, index: int) -> int:
     day, time_of_day = divmod(clock.origin, DAY)
     if clock.unit == DAYS:
@@ -119,7 +123,7 @@ def time_at(clock: Clock, zone: Zone, index: int) -> int:
     return after if before + offset_at(zone, before) != wall and after + offset_at(zone, after) == wall else before
 
 
-@njit(cache=True)
+@per_row
 def index_at(clock: Clock, zone: Zone, time: int, floor: bool) -> int:
     """The index nearest to a time or, with `floor`, the last one not after it."""
     if clock.unit == MICROSECONDS:

@@ -121,7 +121,7 @@ def _read(table: Table, spec: ModelSpec, stream: str | None, end_sequence: bool,
     if survey is not None:
         spec = _with(spec, _settle_steps(spec, times, codes))
         if survey.spec.targets is None and stream is not None and not spec.aggregate and not labels:
-            mistakes.check_series_by_name(table, list(table.columns))
+            mistakes.check_series_by_name(table, [name for name in table.columns if name not in sources.values()])
 
     counts, order = _grouping(codes, len(names), table.height, times and times.microseconds)
     moments = None if times is None else times.microseconds if order is None else times.microseconds[order]
@@ -142,10 +142,9 @@ def _find_sources(table: Table, spec: ModelSpec) -> dict[str, str]:
     columns = spec.columns
     wanted = [*columns, *spec.time_columns, spec.stream_column]
     sources = {name: name for name in wanted if name in table.columns}
-    for name in wanted:
-        if name not in sources and len(sources) < len(table.columns):
-            if (source := find_column(table, name, {*wanted, *sources.values()})) is not None:
-                sources[name] = source
+    for name in wanted if len(sources) < len(table.columns) else ():
+        if name not in sources and (source := find_column(table, name, {*wanted, *sources.values()})) is not None:
+            sources[name] = source
     if absent := [name for name in columns if name not in sources and not _is_tally(spec, name)]:
         mistakes.check_absent_columns(
             table, spec, absent, [name for name in table.columns if name not in sources.values()]
@@ -158,13 +157,13 @@ def _streams(
 ) -> tuple[np.ndarray | None, list[str]]:
     source = sources.get(spec.stream_column)
     if stream is not None:
-        if source is not None and table.height > 1 and spec.stream_column not in spec.columns:
-            if as_text(table, source).drop_nulls().n_unique() > 1:
-                raise mistakes.several_series(table, source)
+        names_streams = table.height > 1 and spec.stream_column not in spec.columns
+        if source is not None and names_streams and as_text(table, source).drop_nulls().n_unique() > 1:
+            raise mistakes.several_series(table, source)
         return None, [stream]
     if source is None:
         raise DataError(
-            f"No column {shown(spec.stream_column)} tells the streams apart; the body has {listed(list(table.columns))}. "
+            f"No column {shown(spec.stream_column)} tells the streams apart among {listed(list(table.columns))}. "
             "Add it, create the model with another stream_column, or send the rows to one named stream."
         )
     return read_streams(table, source)
@@ -230,7 +229,9 @@ def _settle_steps(spec: ModelSpec, times: Times | None, codes: np.ndarray | None
 def _separators(table: Table, spec: ModelSpec, sources: dict[str, str], survey: Survey | None) -> list[str]:
     """The columns that might name a series: the unused ones, and whole numbers that were just taken for targets."""
     guessed = [sources[name] for name in spec.targets or []] if survey and survey.spec.targets is None else []
-    whole = [name for name in guessed[:-1] if survey and not np.any(survey.numerals(name).values % 1 > 0)]
+    whole = [
+        name for name in guessed if survey and len(guessed) > 1 and not np.any(survey.numerals(name).values % 1 > 0)
+    ]
     return [name for name in table.columns if name not in sources.values() or name in whole]
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numba import njit
 
 from bptt_engine.data.cadence import infer_interval, settle
-from bptt_engine.data.clock import HELD_ROWS, Clock, Zone, index_at
+from bptt_engine.data.clock import HELD_ROWS, Clock, Zone, index_at, per_row
 from bptt_engine.data.intervals import MICROSECONDS, MONTHS, UNKNOWN
 
 # Rows of the tally, which has a column for each stream.
@@ -22,7 +22,7 @@ class Rules(NamedTuple):
     ends_take_a_step: bool
 
 
-@njit(cache=True)
+@per_row
 def _plausible_jump(clock: Clock) -> int:
     """The most steps that a lone row may move the clock. A gap must have come twice to be usual."""
     # Just short of a mistyped year or month, where the interval is that long.
@@ -44,7 +44,7 @@ def _restart_at(clock: Clock, index: int) -> None:
     clock.newest_index, clock.trusted_index, clock.newest_time = index - 1, _NEVER, _NEVER
 
 
-@njit(cache=True)
+@per_row
 def _emit(clock: Clock, index: int, time: int, source: int, rules: Rules, out: np.ndarray, tally: np.ndarray) -> None:
     step, gap = index + clock.shift, index - clock.newest_index
     if step < clock.first_step:
@@ -67,7 +67,7 @@ def _emit(clock: Clock, index: int, time: int, source: int, rules: Rules, out: n
     tally[PLACED] += 1
 
 
-@njit(cache=True)
+@per_row
 def _offer(
     clock: Clock, zone: Zone, time: int, source: int, held: np.ndarray, rules: Rules, out: np.ndarray, tally: np.ndarray
 ) -> None:
@@ -90,7 +90,7 @@ def _offer(
         _emit(clock, index, time, source, rules, out, tally)
 
 
-@njit(cache=True)
+@per_row
 def _hold(clock: Clock, time: int, source: int, held: np.ndarray, tally: np.ndarray) -> None:
     """Keep a row until the interval is known."""
     if clock.next_step and time <= clock.newest_time:

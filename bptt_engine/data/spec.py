@@ -27,6 +27,10 @@ TIME_FORMATS = (
 LIVE_FIELDS = (
     "learning",
     "anomaly_threshold",
+    "time_format",
+    "decimal_mark",
+    "units",
+    "missing_values",
     "training.learning_rate",
     "training.momentum",
     "training.clip_norm",

@@ -1,9 +1,10 @@
 """Decode a whole request body."""
 
+from bptt_engine.data.errors import DataError
 from bptt_engine.data.reading.table import Table, too_large
 from service.formats.arrow import read_arrow, read_parquet
 from service.formats.delimited import read_delimited
-from service.formats.documents import read_json, read_ndjson
+from service.formats.documents import looks_like_json, read_json, read_ndjson
 from service.formats.transport import inflated, is_gzipped, media_format, to_text
 
 
@@ -25,6 +26,8 @@ def decode_as(name: str, body: bytes, charset: str | None, max_bytes: int) -> Ta
     elif name == "ndjson":
         table = read_ndjson(to_text(body, charset), max_bytes)
     elif name == "csv":
+        if looks_like_json(body):
+            raise DataError("The body is JSON, but its Content-Type says CSV. Send Content-Type: application/json.")
         table = read_delimited(to_text(body, charset), max_bytes)
     else:
         table = (read_arrow if name == "arrow" else read_parquet)(body, max_bytes)

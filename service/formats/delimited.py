@@ -2,7 +2,10 @@
 
 import csv
 import re
+from array import array
+from collections.abc import Iterator
 from functools import reduce
+from itertools import islice
 from operator import and_
 
 import numpy as np
@@ -16,6 +19,7 @@ from service.formats.layout import LINE, VALUE, Layout, find_layout
 
 _TOTAL = re.compile(r"(grand |sub)?totals?|sum|summe|gesamt|average|mean", re.IGNORECASE)
 _FOOTER_ROWS = 12
+_BATCH_CELLS = 1 << 17
 
 
 def read_delimited(text: str, max_bytes: int) -> Table:
@@ -42,7 +46,7 @@ def read_rows(text: str, layout: Layout, first_line: int, max_bytes: int) -> Tab
         if unnamed and not (filled := column.str.strip_chars().fill_null("") != "").any():
             continue
         if unnamed and position >= len(layout.header):
-            raise _too_many_cells(int(table.lines[filled.arg_true()[0]]), column.filter(filled)[0], layout)
+            raise _too_many_cells(first_line + lines[filled.arg_true()[0]], column.filter(filled)[0], layout)
         table.columns[name] = column
     return table
 
@@ -80,25 +84,33 @@ def _regular_rows(text: str, layout: Layout) -> tuple[list[pl.Series], np.ndarra
 
 
 def _irregular_rows(text: str, layout: Layout, first_line: int) -> tuple[list[pl.Series], np.ndarray]:
-    width, rows, lines, start = len(layout.names), [], [], 0
-    source = (line[0].strip(" \r\n") if layout.separator == " " else line[0] for line in LINE.finditer(text + "\n\n"))
+    schema = dict.fromkeys(map(str, range(len(layout.names))), pl.String)
+    rows, parts, lines = _padded_rows(text, layout, first_line), [pl.DataFrame(schema=schema)], array("q")
+    while batch := list(islice(rows, _BATCH_CELLS // len(schema))):
+        lines.extend(line for line, _ in batch)
+        parts.append(pl.DataFrame([cells for _, cells in batch], schema, orient="row"))
+    return pl.concat(parts, rechunk=True).get_columns(), np.array(lines, np.int64)
+
+
+def _padded_rows(text: str, layout: Layout, first_line: int) -> Iterator[tuple[int, list[str | None]]]:
+    width, start, line = len(layout.names), 0, 0
+    source = (match[0] for match in LINE.finditer(text + "\n\n"))
+    if layout.separator == " ":
+        source = (line.strip(" \r\n") for line in source)
     reader = csv.reader(source, delimiter=layout.separator, skipinitialspace=True)
     cells: list[str] = []
     try:
         for cells in reader:
+            line, start = start, reader.line_num
             if len(cells) > width and (extra := "".join(cells[width:]).strip()) and not cells[0].startswith("#"):
-                raise _too_many_cells(first_line + start, extra, layout)
+                raise _too_many_cells(first_line + line, extra, layout)
             if cells:
-                rows.append(cells[:width] + [None] * (width - len(cells)))
-                lines.append(start)
-            start = reader.line_num
+                yield line, [*cells[:width], *[None] * (width - len(cells))]
     except csv.Error as error:
         raise DataError(f"Line {first_line + start} is not valid CSV ({error}). Check its quotes.") from None
     # Only an open quote can swallow the empty line that was added at the end.
     if cells:
-        raise DataError(f"Line {first_line + lines[-1]} opens a quote that is never closed. Close or remove it.")
-    columns = zip(*rows, strict=True) if rows else [()] * width
-    return [pl.Series(list(column), dtype=pl.String) for column in columns], np.array(lines, np.int64)
+        raise DataError(f"Line {first_line + line} opens a quote that is never closed. Close or remove it.")
 
 
 def _too_many_cells(line: int, extra: str, layout: Layout) -> DataError:
@@ -112,7 +124,7 @@ def _rows_without_data(columns: list[pl.Series], layout: Layout) -> np.ndarray:
     """Blank rows, comments, rules, repeats of the header, and totals or notes at the foot."""
     if len(columns) == 1:
         blank = columns[0].is_null() | (columns[0] == "".join(layout.header)) if layout.valued else columns[0].is_null()
-        comment = columns[0].str.contains(r"^\s+$|^# ") if layout.valued else False
+        comment = columns[0].str.contains(r"^\s+$|^# |^```") if layout.valued else False
         return (blank | comment).arg_true().to_numpy()
     leading = layout.valued[0] if layout.valued else 0
     doubtful = ~columns[leading].str.contains(VALUE).fill_null(False)
@@ -126,9 +138,9 @@ def _rows_without_data(columns: list[pl.Series], layout: Layout) -> np.ndarray:
     empty = reduce(and_, (cell.str.contains(r"^(?:[-=_+]{3,})?$") for cell in cells))
     if not layout.valued:
         return rows[empty.to_numpy()]
-    repeated = reduce(and_, (cell == name for cell, name in zip(cells, layout.header or [None], strict=False)))
-    comment = cells[0].str.contains(r"^#(?:[^A-Z0-9]|[A-Z][a-z]|$)")
-    dropped = (empty | repeated.fill_null(False) | comment).to_numpy().copy()
+    repeated = reduce(and_, (cell == name for cell, name in zip(cells, layout.header or layout.names, strict=False)))
+    comment = cells[0].str.contains(r"^#(?:[^A-Z0-9]|[A-Z][a-z]|$)|^```")
+    dropped = (empty | repeated | comment).to_numpy().copy()
     for position in range(len(rows) - 1, max(-1, len(rows) - 1 - _FOOTER_ROWS), -1):
         first, *rest = (cell[position] for cell in cells)
         is_note = leading == 0 and len(first.split()) > 1 and not any(rest)

@@ -1,16 +1,23 @@
 """JSON and NDJSON. The parser takes NaN, as Python and pandas write it, and bounds nesting."""
 
 import contextlib
+import re
 from typing import Any
 
 from pydantic_core import from_json
 
 from bptt_engine.data.errors import DataError
-from bptt_engine.data.reading.table import Table, as_frame, too_large
+from bptt_engine.data.reading.table import Table, as_frame, shown, too_large
 from service.formats.transport import to_text
 
 # Parsed values are Python objects, several times the size of their text.
 _VALUE_BYTES, _CONTAINER_BYTES = 8, 64
+_JSON_START = re.compile(rb'\s*+(?:(?://|#|```).*+\s*+)*+(?:\{\s*["}]|\[\s*(?:[\[{\]]|[-\d.]+\s*,))')
+
+
+def looks_like_json(body: bytes) -> bool:
+    """Valid or not, and in any encoding: read as CSV, its lines would pass for categories."""
+    return bool(_JSON_START.match(body[:4096].translate(None, b"\0\xef\xbb\xbf\xfe\xff")))
 
 
 def read_json(body: bytes, charset: str | None, max_bytes: int) -> Table:
@@ -30,7 +37,7 @@ def read_json(body: bytes, charset: str | None, max_bytes: int) -> Table:
 
 def read_ndjson(text: str, max_bytes: int, first_line: int = 1) -> Table:
     body = text.encode(errors="replace")
-    joined = b"[" + b",".join(filter(bytes.strip, body.splitlines())) + b"]"
+    joined = b"[" + b",".join(filter(None, map(bytes.strip, body.splitlines()))) + b"]"
     _check_growth(joined, max_bytes)
     try:
         rows = from_json(joined, cache_strings="keys")
@@ -60,17 +67,16 @@ def _check_growth(body: bytes, max_bytes: int) -> None:
 
 def _unwrapped(document: Any) -> Any:
     """The rows of an envelope such as {"events": [...]}."""
-    if type(document) is not dict:
-        return document
-    lists = [cells for cells in document.values() if type(cells) is list]
-    if len(lists) == 1 and lists[0] and type(lists[0][0]) is dict and len(document) == 1:
-        return lists[0]
-    if any(cells and type(cells[0]) in (dict, list) for cells in lists):
-        key = next(
-            key for key, cells in document.items() if type(cells) is list and cells and type(cells[0]) in (dict, list)
-        )
-        raise DataError(
-            f"The body nests its rows under {key[:60]!r}, beside other fields. Send the rows alone, as in "
-            '[{"value": 1.5}], or columns such as {"value": [1.5, 2.5]}.'
-        )
+    for key, cells in document.items() if type(document) is dict else ():
+        if type(cells) is list and cells and type(cells[0]) in (dict, list):
+            if len(document) == 1:
+                return cells
+            # Beside other columns it is one more, which is ignored; beside single values it would hide the data.
+            if sum(type(other) is list and len(other) == len(cells) for other in document.values()) == 1:
+                raise DataError(
+                    f"The body nests its rows under {shown(key)}, beside other fields. Send the rows alone, as in "
+                    '[{"value": 1.5}], or columns such as {"value": [1.5, 2.5]}.'
+                )
+            if key == "data" and "columns" in document:
+                raise DataError("The body is in pandas' 'split' layout. Write it with orient='records'.")
     return document

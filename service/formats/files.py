@@ -2,7 +2,6 @@
 
 import csv
 import io
-import re
 import sys
 import zipfile
 from pathlib import Path
@@ -14,13 +13,13 @@ from bptt_engine.data.errors import DataError, TooLargeError
 from bptt_engine.data.reading.table import Table, spelled
 from service.formats.bodies import decode_as
 from service.formats.delimited import read_delimited
+from service.formats.documents import looks_like_json
 from service.formats.transport import GZIP_MAGIC, inflated
 
 MAX_EXPANSION = 500
 """How many times its own size a compressed file may hold, beyond the first `_ALWAYS_ALLOWED_BYTES`."""
 _ALWAYS_ALLOWED_BYTES = 1 << 30
 _ZIP_MAGIC, _OLD_WORKBOOK_MAGIC = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
-_JSON_START = re.compile(rb'\s*(\{\s*["}]|\[\s*[\[{\]\d])')
 
 
 def read_file(path: Path | BinaryIO) -> Table:
@@ -47,7 +46,7 @@ def _format_of(body: bytes) -> str:
         return "parquet"
     if body.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
         return "arrow"
-    return "json" if _JSON_START.match(body[:4096].translate(None, b"\0\xef\xbb\xbf\xfe\xff")) else "csv"
+    return "json" if looks_like_json(body) else "csv"
 
 
 def _read_workbook(body: bytes, max_bytes: int) -> Table:

@@ -16,7 +16,7 @@ VALUE = r"^\s*[-+(\u2212]?\s?(?:[A-Z]{0,2}[$€£¥₹]\s?)?-?[.,]?\d|^\s*(?:\w{
 _SEPARATORS = ("\t", ";", "|", ",")
 _VALUE = re.compile(VALUE)
 _WORD = re.compile(r"[^\W\d_]{2}")
-_COMMENT = re.compile(r"""\s*"?(?:#(?![A-Z/0]{3,}[!?]?(?:\W|$))|//)""")
+_COMMENT = re.compile(r"""\s*"?(?:#(?![A-Z/0]{3,}[!?]?(?:\W|$))|//|```)""")
 _TIME_WORD = re.compile(r"time|dat[eu]|zeit", re.IGNORECASE)
 _UNIT = re.compile(r"[(\[].*[)\]]|units?|utc|[%°$€].{0,2}|[kmg]?(?:wh?|v|a|g|m|pa|hz)|m/s|-|", re.IGNORECASE)
 _SAMPLE_ROWS, _SAMPLE_LINES, _MOST_PREAMBLE_LINES = 24, 120, 5000
@@ -82,7 +82,7 @@ def _leading_lines(text: str) -> tuple[list[str], dict[int, str]]:
         line = match[0]
         if len(line) > 256 * MAX_TABLE_COLUMNS:
             raise DataError(f"Line {len(lines) + 1} has {len(line):,} characters, too many for a row. Check the file.")
-        if _COMMENT.match(line) and (not kept or line.startswith("# ")):
+        if _COMMENT.match(line) and (not kept or line.startswith(("# ", "```"))):
             comments[len(lines)], line = line, ""
         lines.append(line)
         if (kept := kept + bool(line.strip())) == _SAMPLE_LINES:
@@ -139,67 +139,79 @@ def _holds_values(rows: list[_Row], column: int) -> bool:
     return sum(bool(_VALUE.match(cell)) for cell in cells) >= max(1, sum(map(_is_word, cells)))
 
 
+def _count_values(row: _Row, valued: list[int]) -> int:
+    return sum(bool(_VALUE.match(_cell(row, column))) for column in valued)
+
+
+def _count_words(row: _Row, valued: list[int]) -> int:
+    return sum(_is_word(_cell(row, column)) for column in valued)
+
+
 def _find_header(rows: list[_Row], width: int, valued: list[int]) -> tuple[_Row | None, int]:
     """The header, if there is one, and the line on which the rows under it begin."""
-
-    def count_values(row: _Row) -> int:
-        return sum(bool(_VALUE.match(_cell(row, column))) for column in valued)
-
-    def count_words(row: _Row) -> int:
-        return sum(_is_word(_cell(row, column)) for column in valued)
-
+    first = rows[0]
     if not valued:
-        full = [row for row in rows if row.filled >= max(1, width - 1) and len(row.cells) >= width] or rows
-        header = next((row for row in full[:3] if row.filled == width), full[0]) if width == 2 else full[0]
-        return (None, 0) if len(rows) == 1 and _VALUE.match(header.cells[0]) else (header, header.last_line + 1)
-    if rows[0].cells[1:] == [str(number) for number in range(width - 1)] and not rows[0].cells[0]:
-        return rows[0], rows[0].last_line + 1
+        if len(rows) == 1 and _VALUE.match(first.cells[0]):
+            return None, first.first_line
+        header = next((row for row in rows if len(row.cells) >= width and row.filled >= min(width, 2)), first)
+        return header, header.last_line + 1
+    # pandas numbers the columns that have no names.
+    if first.cells == ["", *map(str, range(width - 1))] and width > 1:
+        return first, first.last_line + 1
 
-    start = next(
-        (
-            index
-            for index, row in enumerate(rows)
-            if count_values(row) and not count_words(row) and 2 * len(row.cells) > width
-        ),
-        len(rows),
-    )
+    above = _rows_above_data(rows, width, valued)
+    candidates = [row for row in above if _count_words(row, valued)]
+    if not candidates:
+        return None, first.first_line
+    header = _lone_header(candidates) if width == 1 else max(candidates, key=lambda row: _fitness(row, width, valued))
+    next_line = header.last_line + 1
+    for row in above[above.index(header) + 1 :]:
+        if not _describes_columns(row, valued):
+            break
+        next_line = row.last_line + 1
+    return header, next_line
+
+
+def _rows_above_data(rows: list[_Row], width: int, valued: list[int]) -> list[_Row]:
+    def is_data(row: _Row) -> bool:
+        return bool(_count_values(row, valued)) and not _count_words(row, valued) and 2 * len(row.cells) > width
+
+    start = next((index for index, row in enumerate(rows) if is_data(row)), len(rows))
     # A small table of its own, such as a station's position, may stand above the real one.
     for index in range(start + 1, min(start + 12, len(rows) - 1)):
-        row, above = rows[index], rows[index - 1]
-        set_apart = row.first_line > above.last_line + 1 or len(above.cells) != width
-        if (
-            set_apart
-            and width > 1
-            and count_words(row) == len(valued)
-            and row.cells != rows[0].cells
-            and row.filled > 1
-        ):
-            rows, start = rows[index:], 1
-            break
-    candidates = [row for row in rows[:start] if count_words(row)]
-    if not candidates:
-        return None, rows[0].first_line
+        row, previous = rows[index], rows[index - 1]
+        set_apart = len(previous.cells) != width or (row.first_line > previous.last_line + 1 and len(valued) > 1)
+        is_new = all(row.cells != earlier.cells for earlier in rows[:start])
+        if set_apart and is_new and row.filled > 1 and _count_words(row, valued) == len(valued):
+            return [row]
+    return rows[:start]
 
-    def fitness(row: _Row) -> tuple[int, bool, bool, int]:
-        named = sum(cell != "" and not _UNIT.fullmatch(cell) for cell in row.cells) + row.filled
-        if width == 1:
-            below = rows[rows.index(row) + 1 :][:1]
-            return 0, bool(below) and below[0].first_line == row.last_line + 1, False, -row.first_line
-        timed = any(_TIME_WORD.search(cell) for cell in row.cells)
-        return (
-            count_words(row) + (row.filled >= width - 1) * width + timed * 2 * (row.filled > 1),
-            timed,
-            named == 2 * row.filled,
-            row.first_line,
-        )
 
-    header = max(candidates, key=fitness)
-    # Units or a rule may follow the header, but a row with any value in it is data, however faulty.
-    for row in rows[rows.index(header) + 1 : start]:
-        if width == 1 or count_values(row) or not (count_words(row) or set("".join(row.cells)) <= set("-=_+")):
-            return header, row.first_line
-        header = _Row(header.cells, header.first_line, row.last_line)
-    return header, header.last_line + 1
+def _fitness(row: _Row, width: int, valued: list[int]) -> tuple[int, bool, int]:
+    """How much a row looks like the header, beside titles, metadata and units."""
+    names_time = row.filled > 1 and any(map(_TIME_WORD.search, row.cells))
+    words = _count_words(row, valued) + 2 * names_time + width * (row.filled >= max(2, width - 1))
+    has_units = any(_UNIT.fullmatch(cell) for cell in row.cells if cell)
+    # With one column of values, a later row of words may be data with a faulty cell.
+    return words, not has_units, row.first_line if len(valued) > 1 else -row.first_line
+
+
+def _lone_header(candidates: list[_Row]) -> _Row:
+    """In one column a title looks like a header, and a header like a faulty cell; only spacing tells them apart."""
+    *titles, last = candidates
+    set_apart = bool(titles) and last.first_line > titles[-1].last_line + 1
+    wordy = len(titles) > 1 and all(" " in title.cells[0] for title in titles)
+    return last if set_apart or wordy else candidates[0]
+
+
+def _describes_columns(row: _Row, valued: list[int]) -> bool:
+    """Units or a rule may follow the header, but a row with any value in it is data, however faulty."""
+    if _count_values(row, valued):
+        return False
+    if re.fullmatch(r"[-=_+]{3,}", "".join(row.cells)):
+        return True
+    units = all(_UNIT.fullmatch(_cell(row, column)) for column in valued)
+    return bool(_count_words(row, valued)) and (len(valued) > 1 or units)
 
 
 def _commented_header(comments: dict[int, str], first_line: int, separator: str, width: int) -> list[str]:

@@ -1,6 +1,7 @@
 """Columns of categories and of stream names, as codes into a list of texts."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from itertools import count
 
@@ -30,10 +31,10 @@ def read_categories(table: Table, name: str, missing_values: Sequence[str | floa
 
 
 def _category(text: str) -> str:
-    """Writers disagree on 7.0 and TRUE, where they agree on the value."""
+    """Writers disagree on 7.0, TRUE and how to store an accent, where they agree on the value."""
     if whole := _WHOLE_NUMBER.fullmatch(text):
         return whole[1]
-    return text.lower() if text in ("True", "TRUE", "False", "FALSE") else text
+    return text.lower() if text in ("True", "TRUE", "False", "FALSE") else unicodedata.normalize("NFC", text)
 
 
 def read_streams(table: Table, name: str) -> tuple[np.ndarray | None, list[str]]:

@@ -44,7 +44,7 @@ def check_series_by_name(table: Table, unused: list[str]) -> None:
         if _SERIES_NAME.fullmatch(folded(name)) and not is_nested(table.columns[name]):
             count = as_text(table, name).drop_nulls().n_unique()
             if 2 <= count <= len(table) / 2:
-                raise several_series(table, name)
+                raise several_series(table, name, " If they are one series, create the model with targets.")
 
 
 def check_series_by_time(table: Table, candidates: list[str], times: np.ndarray, streams: np.ndarray | None) -> None:
@@ -61,12 +61,13 @@ def check_series_by_time(table: Table, candidates: list[str], times: np.ndarray,
         if pairs >= 1.3 * moments and pairs >= max(2, 0.25 * moments) * labels and labels < fewest:
             best, fewest = name, labels
     if best is not None:
-        raise several_series(table, best)
+        raise several_series(table, best, " To combine them, create the model with aggregate.")
 
 
-def several_series(table: Table, name: str) -> DataError:
+def several_series(table: Table, name: str, otherwise: str = "") -> DataError:
     labels = as_text(table, name).drop_nulls().unique(maintain_order=True)
     return DataError(
         f"Column {shown(name)} tells {len(labels)} series apart ({listed(labels.head(3).to_list())}), but they were "
         f"sent as one stream. Post them to the model's own /events, with stream_column {shown(name)} in its spec."
+        + otherwise
     )

@@ -26,7 +26,8 @@ _EITHER_WAY = r"^[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
 # With each decimal mark: the other mark, which then groups thousands (or, as in India, lakhs).
 _GROUPING = {".": ",", ",": "."}
 _WELL_FORMED = {
-    mark: rf"^(?:[0-9]*|[1-9][0-9]{{0,2}}(?:[{group} '][0-9]{{3}})+|[1-9][0-9]?(?:[{group}][0-9]{{2}})+[{group}][0-9]{{3}})"
+    mark: rf"^(?:[0-9]*|[1-9][0-9]{{0,2}}(?:[{group} '][0-9]{{3}})+"
+    rf"|[1-9][0-9]?(?:[{group}][0-9]{{2}})+[{group}][0-9]{{3}})"
     rf"(?:[{mark}][0-9]*)?(?:[eE][-+]?[0-9]+)?$"
     for mark, group in _GROUPING.items()
 }
@@ -97,7 +98,7 @@ def _scan_text(text: pl.Series, table: Table, spec: ModelSpec, thorough: bool) -
         text = text.set(text.str.to_lowercase().is_in(MISSING_WORDS).fill_null(False), None)
         numbers = text.cast(pl.Float64, strict=False)
     if numbers.null_count() > text.null_count():
-        return _scan_adorned(text, numbers)
+        return _scan_adorned(text, numbers, spec)
     found = Numerals(numbers.to_numpy())
     if thorough or _assumed_mark(table, spec.decimal_mark) != ".":
         either_way = text.str.contains(_EITHER_WAY)
@@ -109,29 +110,11 @@ def _scan_text(text: pl.Series, table: Table, spec: ModelSpec, thorough: bool) -
     return found
 
 
-def _scan_adorned(text: pl.Series, numbers: pl.Series) -> Numerals:
+def _scan_adorned(text: pl.Series, numbers: pl.Series, spec: ModelSpec) -> Numerals:
     lower = text.str.to_lowercase()
     if lower.drop_nulls().is_in(["true", "false", "yes", "no", "on", "off"]).all():
         return Numerals(lower.is_in(["true", "yes", "on"]).cast(pl.Float64).to_numpy(), booleans=True)
-    tidy = text.str.normalize("NFKC").str.replace_many(
-        ["\N{MINUS SIGN}", "\N{EN DASH}", "\N{RIGHT SINGLE QUOTATION MARK}"], ["-", "-", "'"]
-    )
-    column = pl.col
-    minus_signs = (column("open") + column("sign") + column("inner_sign") + column("trailing_sign")).str.count_matches(
-        "[-(]"
-    )
-    cells = (
-        tidy.str.extract_groups(_ADORNED)
-        .struct.unnest()
-        .select(
-            digits=pl.when(
-                (minus_signs <= 1) & (column("open").str.len_bytes() == column("close").str.len_bytes())
-            ).then("digits"),
-            sign=1.0 - 2.0 * minus_signs,
-            unit=column("prefix") + column("suffix").fill_null("").str.strip_chars(),
-        )
-    )
-    digits, units = cells["digits"], cells["unit"]
+    digits, signs, units = _dissected(text)
     fits = {mark: digits.str.contains(pattern).fill_null(False).to_numpy() for mark, pattern in _WELL_FORMED.items()}
     proofs = {mark: int((fits[mark] & ~fits[other]).sum()) for mark, other in _GROUPING.items()}
     found = Numerals(_NOWHERE, mark=max(proofs, key=proofs.__getitem__) if any(proofs.values()) else None)
@@ -143,12 +126,29 @@ def _scan_adorned(text: pl.Series, numbers: pl.Series) -> Numerals:
     magnitudes = digits.str.replace_many([" ", "'", ","], ["", "", "."]).cast(pl.Float64, strict=False)
     readable = fits[found.mark or "."]
     if len(bearing := np.flatnonzero(readable & (units != "").fill_null(False).to_numpy())):
-        found.unit_row, found.unit = int(bearing[0]), units[int(bearing[0])]
+        # A letter after one number in many is a slip of the hand, not a unit.
+        unit = units[int(bearing[0])]
+        if 2 * len(bearing) > np.count_nonzero(readable) or unit in spec.units.values():
+            found.unit_row, found.unit = int(bearing[0]), unit
         readable = readable & units.is_in(["", found.unit]).fill_null(False).to_numpy()
     infinite = numbers.is_infinite().fill_null(False).to_numpy()
-    found.values = np.where(infinite, np.inf, np.where(readable, (magnitudes * cells["sign"]).to_numpy(), np.nan))
+    found.values = np.where(infinite, np.inf, np.where(readable, (magnitudes * signs).to_numpy(), np.nan))
     found.unreadable = np.flatnonzero(np.isnan(found.values) & text.is_not_null().to_numpy())
     return found
+
+
+def _dissected(text: pl.Series) -> tuple[pl.Series, pl.Series, pl.Series]:
+    """Each cell's digits with their marks, its sign and its unit; null digits where it is no number."""
+    if text.str.contains(r"^-?[0-9][0-9.,]*$").all():
+        return text.str.strip_prefix("-"), 1.0 - 2.0 * text.str.starts_with("-"), text.str.slice(0, 0)
+    tidy = text.str.normalize("NFKC").str.replace_many(
+        ["\N{MINUS SIGN}", "\N{EN DASH}", "\N{RIGHT SINGLE QUOTATION MARK}"], ["-", "-", "'"]
+    )
+    parts = tidy.str.extract_groups(_ADORNED).struct.unnest()
+    negations = (parts["open"] + parts["sign"] + parts["inner_sign"] + parts["trailing_sign"]).str.count_matches("[-(]")
+    sound = (negations <= 1) & (parts["open"].str.len_bytes() == parts["close"].str.len_bytes())
+    units = parts["prefix"] + parts["suffix"].fill_null("").str.strip_chars()
+    return parts["digits"].set(~sound.fill_null(False), None), 1.0 - 2.0 * negations, units
 
 
 def _assumed_mark(table: Table, settled: str | None) -> str | None:
@@ -170,14 +170,14 @@ def resolve(
             name,
             found.unreadable[0],
             f"which is not a number{f' in {shown(found.unit)}' if found.unit else ' like the others'}. Correct it, "
-            "or create the model with it in missing_values, or with the column in categorical.",
+            "or add it to the model's missing_values, or create the model with the column in categorical.",
         )
     if found.unit and found.unit != unit:
         raise table.refusal(
             name,
             found.unit_row,
             f"but the model reads this column {f'in {shown(unit)}' if unit else 'with no unit'}. "
-            "Send bare numbers, or create the model with that unit in units.",
+            "Send bare numbers, or name that unit in the model's units.",
         )
     values = found.values
     if len(found.undecided):
@@ -186,7 +186,7 @@ def resolve(
             raise table.refusal(
                 name,
                 found.undecided[0],
-                "whose mark could be decimal or could group thousands. Create the model with decimal_mark '.' or ','.",
+                "whose mark could be decimal or could group thousands. Set the model's decimal_mark to '.' or ','.",
             )
         grouped = found.undecided[found.undecided_marks != mark]
         values = values.copy()

@@ -2,13 +2,14 @@
 
 import re
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from bptt_engine.data.errors import DataError
-from bptt_engine.data.reading.numerals import Numerals, guessed_mark, proven_mark, scan
+from bptt_engine.data.reading.numerals import Numerals, guessed_mark, plain_numbers, proven_mark, scan
 from bptt_engine.data.reading.spellings import look_like_dates, tidied
 from bptt_engine.data.reading.table import Table, as_text, find_column, folded, is_nested, listed, shown
 from bptt_engine.data.reading.times import numeric_time_format
@@ -21,13 +22,14 @@ _TIME_NAME = re.compile(
     r"(t|ts|ds|dt|time|date|date ?time|time ?stamp|epoch|unix|datum|zeit|zeitstempel|uhrzeit|fecha|hora|heure|période)"
     r"( ?(utc|local|s|ms|us|ns|millis|\(.*\)|\[.*\]))?|.* (at|timestamp|date)"
 )
+# The names of each part of a time, and its largest value: HR is also a heart rate.
 _PARTS = (
-    ("year", "yr", "yyyy", "jahr", "año", "année"),
-    ("month", "mo", "mnth", "mon", "mm", "monat", "mes", "mois", "quarter", "qtr"),
-    ("day", "dy", "dd", "day of month", "tag", "día", "jour"),
-    ("hour", "hr", "hh", "hour of day", "stunde", "hora", "heure"),
-    ("minute", "mn", "mi"),
-    ("second", "ss"),
+    (("year", "yr", "yyyy", "jahr", "año", "année"), 2100),
+    (("month", "mo", "mnth", "mon", "monat", "mes", "mois", "quarter", "qtr"), 12),
+    (("day", "dy", "dd", "day of month", "tag", "día", "jour"), 31),
+    (("hour", "hr", "hh", "hour of day", "stunde", "hora", "heure"), 24),
+    (("minute", "mn"), 59),
+    (("second",), 60),
 )
 _CALENDAR_NAME = re.compile(
     r"(is ?)?(week ?day|week ?end|work(ing)? ?day|holiday)|(day ?of ?|week ?of ?)(week|year)|dow|doy|week|season"
@@ -46,6 +48,7 @@ class Survey:
     table: Table
     spec: ModelSpec
     scanned: dict[str, Numerals] = field(default_factory=dict)
+    kinds: dict[str, str] = field(default_factory=dict)
 
     def numerals(self, name: str) -> Numerals:
         if name not in self.scanned:
@@ -59,11 +62,18 @@ class Survey:
         return text.filter(text != "")
 
     def kind(self, name: str) -> str:
-        """`numbers`, `true or false`, `text`, `dates`, `nested` or `empty`. A few bad cells do not make numbers text."""
+        """`numbers`, `true or false`, `text`, `dates`, `nested` or `empty`. Some bad cells leave numbers numbers."""
+        if name not in self.kinds:
+            self.kinds[name] = self._find_kind(name)
+        return self.kinds[name]
+
+    def _find_kind(self, name: str) -> str:
         column = self.table.columns[name]
         if is_nested(column):
             return "nested"
         if isinstance(column, pl.Series) and column.dtype in (pl.Datetime, pl.Date):
+            return "dates"
+        if plain_numbers(column) is None and self._share_of_dates(name) == 1:
             return "dates"
         found = self.numerals(name)
         if found.booleans:
@@ -71,11 +81,16 @@ class Survey:
         readable = np.count_nonzero(~np.isnan(found.values))
         if readable >= len(found.unreadable):
             return "text" if self._is_code(name, found) else "numbers" if readable else "empty"
-        return "dates" if 2 * look_like_dates(sample := self.sample(name)).sum() >= len(sample) else "text"
+        return "dates" if self._share_of_dates(name) >= 0.5 else "text"
+
+    def _share_of_dates(self, name: str) -> float:
+        sample = self.sample(name)
+        unlike_numbers = sample.cast(pl.Float64, strict=False).is_null()
+        return int((look_like_dates(sample) & unlike_numbers).sum()) / max(len(sample), 1)
 
     def _is_code(self, name: str, found: Numerals) -> bool:
         """Whether the digits spell a name, as 007 and 5G do."""
-        if found.mark or len(found.undecided) or isinstance(self.table.columns[name], np.ndarray):
+        if found.mark or len(found.undecided) or plain_numbers(self.table.columns[name]) is not None:
             return False
         pattern = r"^\s*(?:0[0-9]+|[0-9]\p{L})\s*$" if found.unit else r"^\s*0[0-9]+\s*$"
         return bool(as_text(self.table, name).str.contains(pattern).any())
@@ -85,34 +100,42 @@ class Survey:
         plain, values = folded(re.sub(r"(?<=[a-z])(?=I[Dd]$)", " ", name)), self.numerals(name).values
         known = values[~np.isnan(values)]
         whole = bool((known == np.rint(known)).all())
-        if _CALENDAR_NAME.fullmatch(plain) or (whole and any(plain in names for names in _PARTS)):
+        if _CALENDAR_NAME.fullmatch(plain) or (whole and any(self.is_part(name, part) for part in _PARTS)):
             return "calendar"
         if _ID_NAME.fullmatch(plain):
             return "an id"
-        first = name == next(iter(self.table.columns))
-        counts_up = len(values) >= 20 and values[0] in (0, 1) and bool((np.diff(values) == 1).all())
-        if whole and (_ROW_NUMBER_NAME.fullmatch(plain) or (first and counts_up)):
-            return "row numbers"
-        # A capital T is a temperature.
         gaps = np.diff(known)
-        if name.strip() != "T" and _TIME_NAME.fullmatch(plain) and ((gaps >= 0).mean() >= 0.9 if len(gaps) else True):
-            return "elapsed time"
-        return None
+        steady = not len(gaps) or max((gaps >= 0).mean(), (gaps <= 0).mean()) >= 0.9
+        counts_up = len(values) >= 20 and values[0] in (0, 1) and bool((gaps == 1).all())
+        if whole and ((steady and _ROW_NUMBER_NAME.fullmatch(plain)) or (counts_up and self.is_first(name))):
+            return "row numbers"
+        return "elapsed time" if steady and _named_like_time(name) else None
+
+    def is_first(self, name: str) -> bool:
+        return name == next(iter(self.table.columns))
+
+    def is_part(self, name: str, part: tuple[tuple[str, ...], int]) -> bool:
+        """Whether a column is that part of a time, by its name and its values."""
+        names, largest = part
+        if folded(name) not in names or self.kind(name) in ("nested", "dates", "empty"):
+            return False
+        values = self.numerals(name).values
+        return not np.any((values > largest) | (values % 1 > 0))
 
 
 def find_time_columns(survey: Survey, free: list[str]) -> list[str]:
     """The columns that give the rows' times, if any do."""
     dated = [name for name in free if _holds_dates(survey, name)]
-    parts = [next((name for name in free if folded(name) in names), None) for names in _PARTS]
+    parts = [next((name for name in free if survey.is_part(name, part)), None) for part in _PARTS]
     if dated:
         table = survey.table
         best = max(dated, key=lambda name: (_has_clock(survey, name), _named_like_time(name), _variety(table, name)))
         if _has_clock(survey, best):
             return [best]
         clocks = [name for name in free if name != best and _holds_times_of_day(survey, name)]
-        return [best, *(sorted(clocks, key=_named_like_time, reverse=True)[:1] or _leading(survey, parts[3:]))]
+        return [best, *(sorted(clocks, key=_named_like_time, reverse=True)[:1] or _leading(parts[3:]))]
     if parts[0] and (years := survey.sample(parts[0])).str.contains(r"^[12][0-9]{3}(\.0)?$").all() and len(years):
-        return _leading(survey, parts)
+        return _leading(parts)
     for name in filter(_named_like_time, free):
         if survey.kind(name) == "text" and not _holds_times_of_day(survey, name):
             return [name]
@@ -120,17 +143,12 @@ def find_time_columns(survey: Survey, free: list[str]) -> list[str]:
 
 
 def _named_like_time(name: str) -> bool:
+    """A capital T is a temperature."""
     return name.strip() != "T" and bool(_TIME_NAME.fullmatch(folded(name)))
 
 
-def _leading(survey: Survey, parts: list[str | None]) -> list[str]:
-    """The parts of a time up to the first that is absent. Two-letter names are shared with units, so check the values."""
-    names = []
-    for name in parts:
-        if name is None or not survey.sample(name).str.contains(r"^([0-9]{1,4}(\.0)?|q[1-4]|\p{L}+)$").all():
-            break
-        names.append(name)
-    return names
+def _leading(parts: list[str | None]) -> list[str]:
+    return [name for name in takewhile(bool, parts) if name]
 
 
 def _holds_dates(survey: Survey, name: str) -> bool:
@@ -139,6 +157,9 @@ def _holds_dates(survey: Survey, name: str) -> bool:
         values = survey.numerals(name).values
         finite = values[np.isfinite(values)]
         return bool(len(finite)) and numeric_time_format(finite, name) is not None
+    if kind == "dates" and not _named_like_time(name) and not survey.is_first(name):
+        # Versions such as 1.2.10 are spelled like dates.
+        return not survey.sample(name).str.contains(r"^[0-9]+\.[0-9]+\.[0-9]{2}$").all()
     return kind == "dates"
 
 

@@ -137,7 +137,7 @@ def _epochs(table: Table, name: str, time_format: str | None) -> _Reading | None
     if time_format == "excel":
         # A serial number is written with too few decimals for more than whole seconds.
         return np.rint(scaled / SECOND).astype(np.int64) * SECOND + _EXCEL_EPOCH, None, time_format
-    if time_format != "epoch_s" and 1e9 <= numbers[0] and scaled[0] < 100 * DAY:
+    if time_format != "epoch_s" and numbers[0] >= 1e9 and scaled[0] < 100 * DAY:
         raise table.refusal(name, 0, f"which is in a coarser unit than the model's time_format, {time_format}.")
     return np.rint(scaled).astype(np.int64), 0, time_format
 
@@ -201,7 +201,7 @@ def _in_likely_order(
         raise table.refusal(
             names[0],
             row,
-            "and the dates here do not show which number is the day. Create the model with time_format "
+            "and the dates here do not show which number is the day. Set the model's time_format to "
             f"{' or '.join(map(repr, readings))}, or write dates as 2024-12-31.",
         )
     return best, readings[best]
@@ -220,7 +220,7 @@ def _unreadable(table: Table, names: Sequence[str], faulty: np.ndarray, time_for
         names[0],
         row,
         f"which{partners} is not a date or time{f' in the format {shown(time_format)}' if time_format else ''}. "
-        "Give every row a time such as 2024-12-31T23:00:00Z, or create the model with time_format.",
+        "Give every row a time such as 2024-12-31T23:00:00Z, or set the model's time_format.",
     )
 
 

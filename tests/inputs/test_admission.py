@@ -1,0 +1,99 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from bptt_engine.data.admission import admit, ledger_dtype
+from bptt_engine.data.errors import ConflictError, DataError
+from bptt_engine.data.spec import ModelSpec
+from tests.inputs.reading import events_at, moments, timed
+
+UNTIMED = {"targets": ["y"], "categorical": [], "interval": "event"}
+
+
+class Gate:
+    def __init__(self, spec):
+        self.spec, self.ledgers = spec, np.zeros(1, ledger_dtype(spec))
+
+    def send(self, when, end=False, offset=None):
+        events, before = events_at(when, end, values=np.asarray(when) % 1000), self.ledgers.copy()
+        events = events if self.spec.time_column else replace(events, times=None)
+        self.last = admit(self.spec, self.ledgers, ["s"], events, offset=offset)
+        assert self.ledgers.tobytes() == before.tobytes()
+        self.ledgers = self.last.ledgers
+        return self.last.accepted, self.last.duplicates, self.last.late
+
+
+def test_an_offset_skips_what_was_sent_and_refuses_a_gap():
+    gate = Gate(ModelSpec(**UNTIMED))
+    assert gate.send(range(10), offset=0) == (10, 0, 0)
+    assert gate.send(range(5, 17), offset=5) == (7, 5, 0)
+    assert gate.last.events.values[:, 0].tolist() == list(range(10, 17))
+    with pytest.raises(ConflictError, match="expects offset 17"):
+        gate.send([1], offset=20)
+
+
+@pytest.mark.parametrize("offsets", [(0, 20, 0), (None, None, None)])
+def test_a_resent_chunk_does_not_end_the_next_sequence(offsets):
+    gate, when = Gate(timed()), moments("2024-01-01", 30)
+    gate.send(when[:20], end=True, offset=offsets[0])
+    assert gate.last.events.ends[0]
+    gate.send(when[20:], offset=offsets[1])
+    gate.send(when[:20], end=True, offset=offsets[2])
+    assert not gate.last.events.ends[0]
+
+
+def test_a_chunk_resent_with_the_same_times_is_late_however_often():
+    gate, when = Gate(timed()), moments("2024-01-01", 100)
+    assert [gate.send(when) for _ in range(3)] == [(100, 0, 0), (100, 0, 100), (100, 0, 100)]
+    assert [gate.send(when[-1:]) for _ in range(60)] == [(1, 0, 1)] * 60
+
+
+@pytest.mark.parametrize("fields", [{"interval": "event"}, {"interval": "1d", "aggregate": "sum"}])
+def test_a_resent_chunk_is_skipped_where_rows_may_share_a_step(fields):
+    gate, chunks = Gate(timed(**fields)), np.split(moments("2024-01-01", 200), 10)
+    assert [gate.send(chunk) for chunk in chunks] == [(20, 0, 0)] * 10
+    for chunk in chunks:
+        _, duplicates, late = gate.send(chunk)
+        assert duplicates + late == 20
+
+
+def test_an_overlapping_window_is_not_summed_twice():
+    gate, when = Gate(timed(interval="1h", aggregate="sum")), moments("2024-01-01", 200, "1m")
+    gate.send(when[:150])
+    assert gate.send(when[60:160]) == (10, 90, 0)
+    assert gate.last.events.times.tolist() == when[150:160].tolist()
+
+
+def test_like_events_in_one_second_all_count():
+    gate = Gate(timed(interval="1m", aggregate="count"))
+    assert [gate.send(moments("2024-01-01", 1)) for _ in range(3)] == [(1, 0, 0)] * 3
+
+
+def test_a_few_repeats_are_only_late():
+    when = moments("2024-01-01", 300, "5m")
+    assert Gate(timed()).send(np.sort([*when, *[when[100]] * 11])) == (311, 0, 11)
+
+
+def test_the_repeated_autumn_hour_of_a_fast_sensor_is_only_late():
+    gate, when = Gate(timed()), moments("2024-10-26", 2000, "1m")
+    gate.send(when[:1560])
+    assert sum(gate.send(when[row : row + 1])[2] for row in range(1500, 1600)) == 60
+
+
+@pytest.mark.parametrize("rows_a_request", [1, 100])
+def test_rows_that_keep_sharing_a_step_ask_for_aggregate(rows_a_request):
+    gate = Gate(timed(interval="1h"))
+    with pytest.raises(DataError, match=r"sharing a step of 1h.*aggregate"):
+        for chunk in moments("2024-01-01", 100, "10m").reshape(-1, rows_a_request):
+            gate.send(chunk)
+
+
+@pytest.mark.parametrize("fields", [UNTIMED, {**UNTIMED, "interval": "1h", "time_column": "time"}])
+def test_method_full_bounds_each_sequence(fields):
+    gate = Gate(ModelSpec(**fields, training={"method": "full", "max_sequence_steps": 10}))
+    when = moments("2024-01-01", 21)
+    gate.send(when[:10], end=True)
+    gate.send(when[10:20])
+    with pytest.raises(DataError, match=r"11 steps.*max_sequence_steps"):
+        gate.send(when[20:], end=True)
