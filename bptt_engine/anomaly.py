@@ -1,51 +1,195 @@
-"""How surprising each step was, and whether it begins an incident."""
+"""How surprising each step was, and whether it begins an incident.
+
+A numeric column is watched through a few *signals*. Each has a *bar*: above its usual size, and above the highest
+peak that it has reached twice. Peaks are taken over *blocks* of steps, and an incident is one block, so that no single
+incident becomes normal. A step's *excess* is the largest ratio of a signal to its bar.
+"""
 
 import numpy as np
 
 from bptt_engine.jit import inlined, kernel
 
-# A column's detector.
-SEEN, RUNG, PEAK, SMOOTH, SMOOTH_PEAK, LOW, HIGH, DETECTOR = 0, 1, 4, 5, 6, 7, 8, 9
-# A stream's alarm.
-LAST_SCORE, QUIET_STEPS, ALARM = range(3)
+ERROR, HIGH, LOW, SHIFT, UNREST, BIAS, STUCK, SIGNALS = range(8)
+USUAL_TIMES = (6.5, 5.0, 5.0, 5.0, 2.4, 4.0, 4.0)
+"""A bar is at least this many times its signal's usual size, which Gaussian noise all but never reaches."""
+LEAST_BIAS, LEAST_STUCK_STEPS = 0.5, 20
+MARGIN = 1.2
+"""How far a bar stands above the record."""
+MOST_GROWTH = 2.0
+"""A block lifts a record to at most this many bars, so that a huge incident must recur often to become normal."""
+SMOOTH_RATE, BIAS_RATE = 1 / 16, 1 / 64
+USUAL_BLOCKS, CENTRE_BLOCKS, MEMORY_STEPS = 16, 32, 20_000
+BLOCK_STEPS, QUIET_STEPS, REBOUND_STEPS = 24, 60, 8
+SETTLING, WARM_UP = 16, 128
+"""Values that only place the centre, and values before the first alarm."""
+SMALLEST, LARGEST = 1e-30, 1e30  # Sums and inverses must fit float32.
 
-TAILS = (0.5, 0.1, 0.01)
+TAILS = (0.4, 0.05, 0.01)
 """A number's error is ranked against running estimates of the sizes that these shares of its errors exceed."""
-WARM_UP = 200
+TAIL_NATS = tuple(-np.log(TAILS))
+
+LEAST_CATEGORY_NATS, CATEGORY_SPREADS = 8.0, 7.0
+CATEGORY_WARM_UP, CATEGORY_MEMORY, NOVEL_AFTER = 256, 5000, 500
+# What a model remembers of a categorical column, over all its streams.
+COUNT, MEAN, VARIANCE, SINCE_NOVEL, HABITS = range(5)
+
+DETECTOR = np.dtype(
+    [
+        *((name, "f8") for name in ("centre", "previous")),
+        *((name, "f4", (SIGNALS,)) for name in ("peak", "total", "highest", "record", "usual", "inverse_bar")),
+        ("edges", "f4", (len(TAILS),)),
+        *((name, "f4") for name in ("shift", "unrest", "bias", "repeats", "missed", "seen")),
+        *((name, "i2") for name in ("blocks", "length", "extension", "in_incident")),
+    ],
+    align=True,
+)
+"""A numeric column's state. Counts in float32 stop growing at 2**24, long after they cease to matter."""
+ALARM = np.dtype([("quiet_steps", "f4"), ("worst", "f4")])
+"""A stream's state: how long its incident stays open, and the worst sudden excess in it of late."""
 
 
 @inlined
-def _surprise(detector: np.ndarray, size: float) -> float:
+def _median(a: float, b: float, c: float) -> float:
+    return max(min(a, b), min(max(a, b), c))
+
+
+@inlined
+def _surprise(detector: np.void, size: float) -> float:
     """Minus the log of the share of errors at least this large. Then learn from this one."""
-    below, below_nats, nats = 0.0, 0.0, np.nan
-    pace = max(1 / np.sqrt(detector[SEEN] + 4), 0.02)
+    edges, pace = detector["edges"], max(8 / (detector["seen"] + 40), 0.02)
+    lower, lower_nats, rise, run = 0.0, 0.0, 0.0, 1.0
+    below, below_nats = 0.0, 0.0
     for rung in range(len(TAILS)):
-        rung_nats = -np.log(TAILS[rung])
-        edge = max(detector[RUNG + rung] or 0.6 * rung_nats, 1.05 * below)
-        if size <= edge and np.isnan(nats):
-            nats = below_nats + (rung_nats - below_nats) * (size - below) / (edge - below)
-        detector[RUNG + rung] = max(edge * (1 + pace * ((size > edge) - TAILS[rung]) * (1 + rung)), 1e-3)
-        below, below_nats = edge, rung_nats
-    return below_nats + 4 * np.log(size / below) if np.isnan(nats) else nats
+        edge = max(edges[rung] or 0.6 * TAIL_NATS[rung], 1.05 * below)
+        if size > below:
+            lower, lower_nats, rise, run = below, below_nats, TAIL_NATS[rung] - below_nats, edge - below
+        leap = 2.0 if size > 100 * edge else 1 + pace * (1 + rung) * ((size > edge) - TAILS[rung])
+        edges[rung] = max(edge * leap, 1e-3)
+        below, below_nats = edge, TAIL_NATS[rung]
+    if size <= below:
+        return lower_nats + rise * (size - lower) / run
+    return below_nats + max(rise / np.log(below / lower), 1.0) * np.log(size / below)  # A Pareto tail.
 
 
 @inlined
-def _excess(detector: np.ndarray, value: float, error: float) -> float:
-    """How far the error, raw or smoothed, or the value, lies beyond the column's earlier extremes."""
-    if detector[SEEN] == 0:
-        detector[LOW] = detector[HIGH] = value
-    detector[SMOOTH] += 0.1 * (error - detector[SMOOTH])
-    span = detector[HIGH] - detector[LOW] + 1e-100
-    ratio = max(
-        error / (detector[PEAK] + 1e-100),
-        detector[SMOOTH] / (detector[SMOOTH_PEAK] + 1e-100),
-        (1 + 2 * max(value - detector[HIGH], detector[LOW] - value) / span),
+def _past_change(values: np.ndarray, step: int, oldest: int) -> float:
+    mask = len(values) - 1
+    change = values[step & mask] - values[(step - 1) & mask] if step > oldest else 0.0
+    return 0.0 if np.isnan(change) else change
+
+
+@inlined
+def _usual_change(values: np.ndarray, step: int, season: int, oldest: int) -> float:
+    """The median change at this phase in the last three seasons."""
+    if not season:
+        return 0.0
+    last, second = _past_change(values, step - season, oldest), _past_change(values, step - 2 * season, oldest)
+    return _median(last, second, _past_change(values, step - 3 * season, oldest))
+
+
+@inlined
+def _watch(detector: np.void, value: float, error: float, deviation: float) -> tuple[float, float]:
+    """Take in a step. Return its excess, and that of its error alone."""
+    distance = _median(-LARGEST, value - detector["centre"], LARGEST)
+    error = min(error, LARGEST)
+    detector["shift"] += SMOOTH_RATE * (distance - detector["shift"])
+    detector["unrest"] += SMOOTH_RATE * (np.sqrt(error) - detector["unrest"])  # Many errors outweigh one large one.
+    detector["bias"] += BIAS_RATE * (_median(-3.0, deviation, 3.0) - detector["bias"])
+    detector["repeats"] = detector["repeats"] + 1 if value == detector["previous"] else 0
+    signals = (
+        np.float32(error),
+        np.float32(max(distance, 0.0)),
+        np.float32(max(-distance, 0.0)),
+        abs(detector["shift"]),
+        detector["unrest"] * detector["unrest"],
+        abs(detector["bias"]),
+        np.sqrt(detector["repeats"]),
     )
-    young = detector[SEEN] < WARM_UP
-    detector[PEAK] = max(detector[PEAK] * 0.9995, error if young else min(error, 1.3 * detector[PEAK] + 1e-3 * error))
-    detector[SMOOTH_PEAK] = max(detector[SMOOTH_PEAK] * 0.9995, detector[SMOOTH])
-    detector[LOW], detector[HIGH] = min(detector[LOW], value), max(detector[HIGH], value)
-    return 0.0 if young else ratio
+    peak, total, inverse_bar = detector["peak"], detector["total"], detector["inverse_bar"]
+    if error > max(peak[ERROR], 2 * detector["highest"][ERROR]) and detector["length"] < QUIET_STEPS:
+        # Even where no alarm can be raised yet, a spike and its rebound must share a block.
+        detector["extension"] = max(detector["extension"], detector["length"] + REBOUND_STEPS - BLOCK_STEPS)
+    excess = 0.0
+    for signal in range(SIGNALS):
+        peak[signal] = max(peak[signal], signals[signal])
+        total[signal] += signals[signal]
+        excess = max(excess, signals[signal] * inverse_bar[signal])
+    detector["length"] += 1
+    return excess, error * inverse_bar[ERROR]
+
+
+@inlined
+def _close_block(detector: np.void) -> None:
+    """Move the block's peaks into the records, and its means into the usual sizes and the centre."""
+    peak, total, inverse_bar = detector["peak"], detector["total"], detector["inverse_bar"]
+    highest, record, usual = detector["highest"], detector["record"], detector["usual"]
+    length, blocks = detector["length"], detector["blocks"]
+    for signal in range(SIGNALS):
+        # The errors of a model that had seen little say little about it now.
+        memory = min(4.0 * detector["seen"], MEMORY_STEPS) if signal in (ERROR, UNREST) else MEMORY_STEPS
+        fade = 1 - BLOCK_STEPS / (memory + BLOCK_STEPS)
+        twice = min(peak[signal], fade * highest[signal])
+        if record[signal] > 0 and inverse_bar[signal] > 0:
+            twice = min(twice, MOST_GROWTH / inverse_bar[signal])
+        record[signal] = max(fade * record[signal], twice)
+        highest[signal] = max(fade * highest[signal], peak[signal])
+    reach = max(record[HIGH], record[LOW])
+    move = _median(-reach, (total[HIGH] - total[LOW]) / length, reach) / min(blocks + 1, CENTRE_BLOCKS)
+    for signal in range(SIGNALS):
+        mean = min(total[signal] / length, reach if signal in (HIGH, LOW) else record[signal])
+        usual[signal] += (mean - usual[signal]) / _median(1, blocks, USUAL_BLOCKS)
+        peak[signal] = total[signal] = 0
+    detector["centre"] += move
+    # What lingers of an incident in the averages must not count as a second one.
+    detector["shift"] = _median(-reach, detector["shift"] - move, reach)
+    detector["unrest"] = min(detector["unrest"], np.sqrt(record[ERROR]))
+    detector["blocks"] = min(blocks + 1, CENTRE_BLOCKS)
+    detector["length"] = detector["extension"] = detector["in_incident"] = 0
+
+
+@inlined
+def _set_bars(detector: np.void, caution: float, crowd_nats: float) -> None:
+    """`crowd_nats` is the log of the number of columns: each must be that much rarer for the stream to alarm."""
+    record, usual = detector["record"], detector["usual"]
+    rounding = max(1e-13 * abs(detector["centre"]), SMALLEST)
+    for signal in range(SIGNALS):
+        bar, floor = MARGIN * record[signal], USUAL_TIMES[signal] * usual[signal]
+        if signal in (HIGH, LOW):  # The margin is a share of the whole range.
+            bar += (MARGIN - 1) * record[HIGH + LOW - signal]
+            floor = USUAL_TIMES[signal] * (usual[HIGH] + usual[LOW])
+        if crowd_nats:  # The further a record stands out, the heavier the tail that it came from.
+            bar *= 1 + 0.2 * crowd_nats * _median(0.0, 2 * bar / (floor + SMALLEST) - 1, 3.0)
+            floor *= 1 + 0.04 * crowd_nats
+        least = LEAST_BIAS if signal == BIAS else np.sqrt(LEAST_STUCK_STEPS) if signal == STUCK else rounding
+        detector["inverse_bar"][signal] = 1 / (caution * max(bar, floor, least))
+
+
+@inlined
+def _category_excess(habits: np.ndarray, nats: float, novel: bool, crowd_nats: float) -> float:
+    """Compare a surprise with what is usual in the whole model, whose streams may each be too short to tell."""
+    bar = max(habits[MEAN] + CATEGORY_SPREADS * np.sqrt(habits[VARIANCE]), LEAST_CATEGORY_NATS) + crowd_nats
+    excess = nats / bar
+    if novel:  # A network is slow to learn that new labels have stopped coming.
+        excess = max(excess, np.log1p(habits[SINCE_NOVEL]) / (np.log(NOVEL_AFTER) + crowd_nats))
+    habits[COUNT], habits[SINCE_NOVEL] = habits[COUNT] + 1, 0 if novel else habits[SINCE_NOVEL] + 1
+    rate, distance = max(4 / (habits[COUNT] + 3), 1 / CATEGORY_MEMORY), min(nats, bar) - habits[MEAN]
+    habits[MEAN] += rate * distance
+    habits[VARIANCE] = (1 - rate) * (habits[VARIANCE] + rate * distance**2)
+    return excess if habits[COUNT] > CATEGORY_WARM_UP else 0.0
+
+
+@inlined
+def _score(alarm: np.void, excess: float, sudden: float, threshold: float, trigger: float) -> float:
+    """An incident lasts until the stream has been calm for a while. Only a much worse step alarms within it."""
+    score = 1 - 1 / (1 + min(excess, 1e6) ** 4)
+    if alarm["quiet_steps"] > 0:
+        alarm["quiet_steps"] = QUIET_STEPS if excess >= 0.9 * trigger else alarm["quiet_steps"] - 1
+        if sudden <= 2 * max(alarm["worst"], trigger):
+            score *= threshold / 2
+        alarm["worst"] = max(0.99 * alarm["worst"], min(sudden, LARGEST))
+    elif excess >= trigger:
+        alarm["quiet_steps"], alarm["worst"] = QUIET_STEPS, min(max(excess, sudden), LARGEST)
+    return score
 
 
 @kernel
@@ -54,46 +198,84 @@ def score_steps(
     rows: np.ndarray,
     first: np.ndarray,
     counts: np.ndarray,
+    sequence_start: np.ndarray,
+    seasons: np.ndarray,
+    lookback: int,
     columns: np.ndarray,
     is_category: np.ndarray,
+    known: np.ndarray,
+    mature: bool,
+    threshold: float,
     expected: np.ndarray,
     deviation: np.ndarray,
     detectors: np.ndarray,
     alarms: np.ndarray,
+    habits: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """For each new step of each stream in turn: its values, surprise, anomaly score and the column most at fault."""
+    """For each new step of each stream in turn: its values, surprise, anomaly score and the column most at fault.
+
+    `detectors` has an entry for each numeric one of `columns`, and `habits` for each categorical one.
+    """
     total, mask = len(expected), ring.shape[2] - 1
     actual = np.empty((total, ring.shape[1]))
-    surprises, scores, culprits = np.full(total, np.nan), np.zeros(total), np.zeros(total, np.uint8)
+    surprises, scores, culprits = np.empty(total), np.empty(total), np.zeros(total, np.uint8)
+    trigger, crowd_nats = min(threshold / (1 - threshold), 1e6) ** 0.25, np.log(len(columns))
     at = 0
     for stream, row in enumerate(rows):
+        season, alarm = 0, alarms[row]
+        for slot in range(seasons.shape[1]):
+            if seasons[row, slot] and not 0 < season < seasons[row, slot]:
+                season = seasons[row, slot]
+        if first[stream] == sequence_start[row]:
+            alarm["quiet_steps"] = 0
         for step in range(first[stream], first[stream] + counts[stream]):
             for column in range(ring.shape[1]):
                 actual[at, column] = ring[row, column, step & mask]
-            worst = 0.0
+            surprise, worst, worst_sudden, categories = -1.0, 0.0, 0.0, 0
             for index, column in enumerate(columns):
-                value, size = actual[at, column], min(abs(deviation[at, index]), 1e30)
+                value, signed = actual[at, column], deviation[at, index]
+                nats = excess = sudden = 0.0
+                categories += is_category[index]
                 if np.isnan(value):
-                    continue
-                surprise = 0.0
-                if not np.isnan(deviation[at, index]):
-                    detector = detectors[row, index]
-                    if is_category[index]:
-                        surprise, excess = size, _excess(detector, 0.0, size) if size > 3 else 0.0
-                    else:
-                        surprise, excess = (
-                            _surprise(detector, size),
-                            _excess(detector, value, abs(value - expected[at, index])),
-                        )
-                    detector[SEEN] += 1
-                    if excess > worst:
-                        worst, culprits[at] = min(excess, 1e6), index
-                if not surprise <= surprises[at]:
-                    surprises[at] = surprise
-            score = worst**4 / (worst**4 + 1.5**4)
-            alarms[row, QUIET_STEPS] = max(alarms[row, QUIET_STEPS] - 1, 0)
-            if score >= 0.4:
-                score, alarms[row, QUIET_STEPS] = score * (0.3 if alarms[row, QUIET_STEPS] else 1), 50
-            scores[at] = score
+                    nats = -1.0
+                    if not is_category[index]:
+                        detectors[row, index - categories]["missed"] += 1
+                elif is_category[index]:
+                    if not np.isnan(signed):
+                        nats = _median(0.0, signed, 1e4)
+                        excess = _category_excess(habits[categories - 1], nats, value >= known[column], crowd_nats)
+                        excess = sudden = excess * mature
+                else:
+                    detector = detectors[row, index - categories]
+                    change = value - detector["previous"]
+                    if not np.isnan(signed):
+                        nats = _surprise(detector, min(abs(signed), LARGEST))
+                        detector["seen"] += 1
+                    if detector["seen"] <= SETTLING:
+                        detector["centre"] = _median(detector["centre"], detector["previous"], value)
+                    elif not np.isnan(signed):
+                        error, ordinary = abs(value - expected[at, index]), 2.5 * detector["usual"][ERROR]
+                        if error > ordinary:
+                            # A step that moves as it usually does is no anomaly: the forecast echoes an old one.
+                            oldest = max(sequence_start[row], step - lookback)
+                            unusual = abs(change - _usual_change(ring[row, column], step, season, oldest))
+                            error = _median(ordinary, unusual, error)
+                        if detector["missed"]:
+                            error /= np.sqrt(1 + detector["missed"])
+                        excess, sudden = _watch(detector, value, error, signed)
+                        if excess >= trigger and not detector["in_incident"]:
+                            detector["in_incident"] = 1
+                            detector["extension"] = detector["length"] + QUIET_STEPS - BLOCK_STEPS
+                        if detector["length"] >= BLOCK_STEPS + detector["extension"]:
+                            _close_block(detector)
+                            if detector["seen"] >= WARM_UP - BLOCK_STEPS:
+                                caution = (1 + 100 / detector["seen"]) * (2 if step < 2 * season else 1)
+                                _set_bars(detector, caution, crowd_nats)
+                    detector["previous"], detector["missed"] = value, 0
+                surprise, worst_sudden = max(surprise, nats), max(worst_sudden, sudden)
+                if excess > worst:
+                    worst, culprits[at] = excess, index
+            surprises[at] = surprise if surprise >= 0 else np.nan
+            scores[at] = _score(alarm, worst, worst_sudden, threshold, trigger)
             at += 1
     return actual, surprises, scores, culprits

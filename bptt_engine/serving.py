@@ -28,6 +28,7 @@ class Server:
         self.model, self.cache, self.report = model, cache, report
         layout = cache.layout
         self._is_category = np.isin(layout.predicted, layout.categorical)
+        self._habits = np.array(report.habits or np.zeros((self._is_category.sum(), anomaly.HABITS)))
         self._lanes = sum(tower.lanes for tower in model.towers)
         self._alarms: deque[tuple[int, np.void, int, np.ndarray]] = deque(maxlen=MOST_ANOMALIES)
 
@@ -76,9 +77,11 @@ class Server:
     def _score(self, rows: np.ndarray, first: np.ndarray, counts: np.ndarray, predictions: Predictions) -> None:
         cache, layout = self.cache, self.cache.layout
         actual, surprises, scores, culprits = anomaly.score_steps(
-            cache["ring"], rows, first, counts, layout.predicted, self._is_category, *predictions,
-            cache["detectors"], cache["alarm"],
+            cache["ring"], rows, first, counts, cache["sequence_start"], cache["seasons"], layout.lookback,
+            layout.predicted, self._is_category, self.model.stats.known, self.report.status == "ready",
+            self.model.spec.anomaly_threshold, *predictions, cache["detectors"], cache["alarm"], self._habits,
         )  # fmt: skip
+        self.report.habits = self._habits.tolist()
         records = np.empty(len(actual), layout.step)
         records["actual"], records["expected"], records["culprit"] = actual, predictions.expected, culprits[:, None]
         records["surprise"], records["score"] = surprises, scores * SCORE_STEPS + 1.5

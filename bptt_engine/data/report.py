@@ -75,6 +75,8 @@ class Report(msgspec.Struct):
     skill: float | None = None
     coverage: float | None = None
     error_by_horizon: list[float] = []
+    habits: list[list[float]] = []
+    """The usual surprise of each categorical column, kept for the anomaly detector."""
 
     @staticmethod
     def decode(data: bytes) -> "Report":

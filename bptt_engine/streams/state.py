@@ -13,8 +13,8 @@ from bptt_engine.training import rtrl
 def private_files(model: Model, layout: Layout) -> tuple[RecordFile, RecordFile, RecordFile]:
     """What changes with every step, with every window, and with a check on the stream's forecasts."""
     serving: list[Field] = [
-        ("detectors", "f8", (len(layout.predicted), anomaly.DETECTOR)),
-        ("alarm", "f8", (anomaly.ALARM,)),
+        ("detectors", anomaly.DETECTOR, (layout.lanes + len(layout.numeric_outcomes),)),
+        ("alarm", anomaly.ALARM, ()),
     ]
     training: list[Field] = [
         ("trained", "i8", ()),  # The first step whose loss is still to be learned.

@@ -16,7 +16,7 @@ from bptt_engine.network.linear import linear
 from bptt_engine.network.recurrent import Recurrent
 from bptt_engine.streams.cache import StreamCache
 
-Field = tuple[str, str, tuple[int, ...]]
+Field = tuple[str, str | np.dtype, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
