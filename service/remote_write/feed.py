@@ -1,0 +1,89 @@
+"""One metric's samples into its model's draft."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from bptt_engine.data.errors import ConflictError, DataError
+from bptt_engine.data.events import Events
+from bptt_engine.data.spec import ModelSpec
+from service.remote_write.rates import advance, unseen
+from service.remote_write.wire import Refusal, Samples
+from workers.store import samples as stored
+from workers.store.draft import NO_SLOT, Draft
+
+COUNTER_SUFFIXES = ("_total", "_count", "_sum", "_bucket")
+"""Samples carry no type, and the metadata that does may come a minute after them, or never."""
+RATE, VALUE = "rate", "value"
+
+
+def feed(draft: Draft, samples: Samples, default_spec: ModelSpec, max_series: int) -> list[Refusal]:
+    """Queue what is new. The series' last samples change in the same write, so a rate is never taken twice."""
+    spec = _settled_spec(draft, default_spec)
+    names, events = samples
+    slots = draft.find(names)
+    last = stored.read_last(draft, slots)
+    events = unseen(events, last)
+
+    # A series begins with a value: the stale marker of one that was never seen creates nothing.
+    has_value = np.zeros(len(names), bool)
+    has_value[np.repeat(np.arange(len(names)), events.counts)[~np.isnan(events.values[:, 0])]] = True
+    new = np.flatnonzero((slots == NO_SLOT) & has_value)
+    room = max(0, min(max_series, draft.limits.max_streams) - draft.stream_count)
+    refusals = []
+    if len(new) > room:
+        setting = "BPTT_REMOTE_WRITE_MAX_SERIES" if max_series <= draft.limits.max_streams else "BPTT_MAX_STREAMS"
+        reason = (
+            f"Model {draft.name!r} has all the series that {setting} allows. Raise it, delete streams, or send fewer "
+            "with write_relabel_configs."
+        )
+        refusals.append(Refusal(len(new) - room, reason))
+
+    wanted = (slots != NO_SLOT) & (events.counts > 0)
+    wanted[new[:room]] = True
+    if wanted.any():
+        is_new_model = not draft.stream_count
+        events = advance(events, last, is_counter=spec.columns == [RATE])
+        refusals += _append(draft, spec, names, events, last, np.flatnonzero(wanted))
+        if is_new_model and draft.spec:
+            stored.confirm(draft)
+    return refusals
+
+
+def _append(
+    draft: Draft, spec: ModelSpec, names: list[str], events: Events, last: np.ndarray, chosen: np.ndarray
+) -> list[Refusal]:
+    """Admission refuses all for the fault of one, so on a refusal each half has another try."""
+    if len(chosen) < len(names):
+        names, last = [names[index] for index in chosen.tolist()], last[chosen]
+        events = events.select(chosen, np.zeros_like(chosen), events.counts[chosen])
+    try:
+        slots, admission = draft.review(spec, names, events, None)
+    except DataError as error:
+        if len(names) == 1:
+            return [Refusal(1, f"In model {draft.name!r}: {error}")]
+        halves = np.array_split(np.arange(len(names)), 2)
+        return [refusal for half in halves for refusal in _append(draft, spec, names, events, last, half)]
+    draft.append(spec, names, slots, admission, awaited=False, shared=False)
+    if admission.accepted:
+        stored.write_last(draft, slots, last)
+    return []
+
+
+def _settled_spec(draft: Draft, default_spec: ModelSpec) -> ModelSpec:
+    spec = draft.spec or default_spec
+    if not spec.settled:
+        spec = _settle(spec.model_dump_json(), RATE if draft.name.endswith(COUNTER_SUFFIXES) else VALUE)
+    if not (spec.settled and spec.time_column and spec.columns in ([RATE], [VALUE])) or spec.categorical:
+        raise ConflictError(
+            f"Model {draft.name!r} cannot take samples: its one column must be the numeric target {VALUE!r} or "
+            f"{RATE!r}, with times, and with an interval if it aggregates. Delete it, or rename the metric."
+        )
+    return spec
+
+
+@lru_cache(maxsize=64)
+def _settle(spec_json: str, target: str) -> ModelSpec:
+    fields = ModelSpec.model_validate_json(spec_json).model_dump()
+    defaults = {"targets": [target], "categorical": [], "time_column": "time"}
+    return ModelSpec.parse(fields | {name: value for name, value in defaults.items() if fields[name] is None})

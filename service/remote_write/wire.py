@@ -1,0 +1,159 @@
+"""From a request's snappy and protobuf to each metric's samples."""
+
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+import cramjam
+import msgspec
+import numpy as np
+from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
+from google.protobuf.descriptor_pool import DescriptorPool
+from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessages
+
+from bptt_engine.data.errors import DataError, TooLargeError
+from bptt_engine.data.events import Events
+from bptt_engine.data.intervals import DAY, MILLISECOND
+from bptt_engine.data.reading.labels import MAX_LABEL_LENGTH
+from service.names import check_model_name
+
+MAX_REQUEST_BYTES = 32 * 2**20
+MAX_REQUEST_SAMPLES = 500_000
+DIGEST_LENGTH = 16
+
+# Series and labels are left as bytes: a series that does not parse then costs only itself, and a label that many
+# series share is read once.
+_SCHEMA = {
+    "WriteRequest": [(1, "timeseries", "repeated bytes")],
+    "TimeSeries": [
+        (1, "labels", "repeated bytes"),
+        (2, "samples", "repeated Sample"),
+        (4, "histograms", "repeated bytes"),
+    ],
+    "Label": [(1, "name", "optional string"), (2, "value", "optional string")],
+    "Sample": [(1, "value", "optional double"), (2, "timestamp", "optional int64")],
+}
+
+
+def _message_classes() -> dict[str, Any]:
+    file = FileDescriptorProto(name="remote_write.proto", syntax="proto3")
+    for name, members in _SCHEMA.items():
+        message = file.message_type.add(name=name)
+        for number, member, declaration in members:
+            label, kind = declaration.split()
+            typed = {"type_name": kind} if kind in _SCHEMA else {"type": f"TYPE_{kind.upper()}"}
+            message.field.append(
+                FieldDescriptorProto(name=member, number=number, label=f"LABEL_{label.upper()}", **typed)
+            )
+    return GetMessages([file], DescriptorPool())
+
+
+WriteRequest, TimeSeries, Label = map(_message_classes().__getitem__, ("WriteRequest", "TimeSeries", "Label"))
+
+
+class Samples(NamedTuple):
+    """One metric's series, by stream name. Whatever is not finite, a stale marker included, is NaN."""
+
+    names: list[str]
+    events: Events
+
+
+class Refusal(NamedTuple):
+    series: int
+    reason: str
+
+
+@dataclass
+class _Metric:
+    streams: dict[str, int] = field(default_factory=dict)
+    owners: list[int] = field(default_factory=list)
+    times: list[int] = field(default_factory=list)
+    values: list[float] = field(default_factory=list)
+
+    def grouped(self) -> Samples:
+        owners, times, values = np.array(self.owners), np.array(self.times) * MILLISECOND, np.array(self.values)
+        order, counts = np.lexsort([times, owners]), np.bincount(owners)
+        values[~np.isfinite(values)] = np.nan
+        return Samples(
+            list(self.streams), Events(counts, np.zeros(len(counts), bool), values[order, None], times[order])
+        )
+
+
+class _Labels(dict[bytes, tuple[str, str]]):
+    """Each label's name and its spelling in a stream's name, which is empty if its value is. The metric is as sent."""
+
+    def __missing__(self, packed: bytes) -> tuple[str, str]:
+        label = Label.FromString(packed)
+        name, value = label.name, label.value
+        if value and name != "__name__":
+            value = f"{name if name.isidentifier() else _quoted(name)}={_quoted(value)}"
+        self[packed] = name, value
+        return name, value
+
+
+def _quoted(text: str) -> str:
+    return msgspec.json.encode(text).decode().replace("\x7f", r"\u007f")
+
+
+def stream_name(labels: list[str]) -> str:
+    """As PromQL spells a label set. One that is too long keeps the start of each label, and a digest of the whole."""
+    name = f"{{{','.join(labels)}}}"
+    if len(name) <= MAX_LABEL_LENGTH:
+        return name
+    room = MAX_LABEL_LENGTH - DIGEST_LENGTH - len("{}#")
+    width = next(
+        (width for width in range(room, 8, -4) if sum(min(len(label), width) + 1 for label in labels) <= room), 8
+    )
+    shown = ",".join(label if len(label) <= width else f"{label[: width - 1]}…" for label in labels)
+    return f"{{{shown[:room]}}}#{blake2b(name.encode(), digest_size=DIGEST_LENGTH // 2).hexdigest()}"
+
+
+def decode(body: bytes, max_decoded_bytes: int) -> tuple[dict[str, Samples], list[Refusal]]:
+    metrics: defaultdict[str, _Metric] = defaultdict(_Metric)
+    refusals, known, latest_ms, total = [], _Labels(), (time.time_ns() // 1000 + DAY) // MILLISECOND, 0
+    for packed in _packed_series(body, min(max_decoded_bytes, MAX_REQUEST_BYTES)):
+        try:
+            series = TimeSeries.FromString(packed)
+            samples = series.samples
+            if (total := total + (len(samples) or 1)) > MAX_REQUEST_SAMPLES:
+                raise TooLargeError(
+                    f"A request has at most {MAX_REQUEST_SAMPLES:,} samples: lower max_samples_per_send."
+                )
+            labels = dict(map(known.__getitem__, series.labels))
+            if not (name := labels.pop("__name__", "")):
+                raise DataError("A series has no __name__ label, which would name its model.")
+            if not samples:
+                if series.histograms:
+                    raise DataError(f"{name[:80]!r} is a native histogram. Send its quantiles from a recording rule.")
+                continue
+            if name not in metrics:
+                check_model_name(name)
+            times = [sample.timestamp for sample in samples]
+            if min(times) <= 0 or max(times) > latest_ms:
+                raise DataError(
+                    f"A sample of {name!r} is from before 1970 or over a day ahead. Check the sender's clock."
+                )
+        except DecodeError:
+            refusals.append(Refusal(1, "A series is not valid protobuf, or its labels are not UTF-8."))
+        except DataError as error:
+            refusals.append(Refusal(1, str(error)))
+        else:
+            metric, stream = metrics[name], stream_name(sorted(filter(None, labels.values())))
+            metric.owners += [metric.streams.setdefault(stream, len(metric.streams))] * len(times)
+            metric.times += times
+            metric.values += [sample.value for sample in samples]
+    return {name: metric.grouped() for name, metric in metrics.items()}, refusals
+
+
+def _packed_series(body: bytes, most_bytes: int) -> Any:
+    try:
+        if cramjam.snappy.decompress_raw_len(body) > most_bytes:
+            raise TooLargeError(f"A request has at most {most_bytes:,} bytes once decoded: lower max_samples_per_send.")
+        return WriteRequest.FromString(bytes(cramjam.snappy.decompress_raw(body))).timeseries
+    except (cramjam.DecompressionError, DecodeError):
+        raise DataError(
+            "The body is not a remote write 1.0 request: a WriteRequest in snappy's block format."
+        ) from None
