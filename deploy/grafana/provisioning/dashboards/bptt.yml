@@ -1,0 +1,7 @@
+apiVersion: 1
+providers:
+  - name: bptt
+    folder: bptt
+    type: file
+    options:
+      path: /etc/grafana/dashboards

@@ -1,0 +1,78 @@
+# `max` makes one alert of what several scraped gateways all report.
+groups:
+  - name: bptt-training
+    rules:
+      - alert: BpttGradientsExploding
+        expr: max by (model) (bptt_gradient_diagnosis{diagnosis="exploding"}) == 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Gradients of {{ $labels.model }} are exploding. Lower its learning rate."
+
+      - alert: BpttGradientsVanishing
+        expr: max by (model) (bptt_gradient_diagnosis{diagnosis="vanishing"}) == 1
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: "Gradients of {{ $labels.model }} vanish, so it cannot learn from the past. Use a gated cell."
+
+      - alert: BpttTrainingStalled
+        expr: >-
+          max by (model) (bptt_backlog_events) > 0
+          unless max by (model) (increase(bptt_events_processed_total[5m])) > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Events of {{ $labels.model }} are waiting and none is processed. See the workers' logs."
+
+      - alert: BpttBacklogGrowing
+        expr: >-
+          max by (model) (min_over_time(bptt_backlog_events[5m]))
+          > max by (model) (max_over_time(bptt_backlog_events[5m] offset 10m)) > 1000
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Events of {{ $labels.model }} come faster than it learns. Add workers, or split its streams."
+
+      - alert: BpttWorseThanNaive
+        # On a random walk nothing beats naive, and skill hovers around 0.
+        expr: max by (model) (bptt_forecast_skill) < -0.05
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} forecasts worse than repeating the last season. Check its data and gradients."
+
+      - alert: BpttAnomalies
+        expr: max by (model) (increase(bptt_anomalies_total[10m])) > 0
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.model }} has found anomalies. The dashboard names their streams."
+
+      - alert: BpttEventsSetAside
+        expr: max by (model) (increase(bptt_events_set_aside_total[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Events of {{ $labels.model }} crashed their trainer. Its set_aside list has the error."
+
+  - name: bptt-service
+    rules:
+      - alert: BpttDown
+        expr: max(up{job="bptt"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No gateway can be scraped: the gateways or Redis are down."
+
+      - alert: BpttNoTrainers
+        expr: max(bptt_live_trainers) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "No trainer is alive. Events are accepted, and wait."
+
+      - alert: BpttRedisFilling
+        expr: max(bptt_redis_memory_used_bytes / bptt_redis_memory_limit_bytes) > 0.6
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Redis is over 60% full, and by default events are refused at 70%."

@@ -1,0 +1,87 @@
+# For `promtool test rules`. Each alert fires for the model "ill", and not for "well" or "brief".
+rule_files: [../../deploy/prometheus/alerts.yml]
+
+tests:
+  - name: exploding, seen through two gateways
+    interval: 1m
+    input_series:
+      - {series: 'bptt_gradient_diagnosis{model="ill", diagnosis="exploding", instance="a"}', values: 1x10}
+      - {series: 'bptt_gradient_diagnosis{model="ill", diagnosis="exploding", instance="b"}', values: 1x10}
+      - {series: 'bptt_gradient_diagnosis{model="brief", diagnosis="exploding"}', values: 0x7 1x2}
+      - {series: 'bptt_gradient_diagnosis{model="well", diagnosis="healthy"}', values: 1x10}
+    promql_expr_test:
+      - expr: &firing count by (alertname, model) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: '{alertname="BpttGradientsExploding", model="ill"}', value: 1}]
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: BpttGradientsExploding
+        exp_alerts:
+          - exp_labels: {model: ill, severity: critical}
+            exp_annotations: {summary: Gradients of ill are exploding. Lower its learning rate.}
+
+  - name: vanishing
+    interval: 1m
+    input_series:
+      - {series: 'bptt_gradient_diagnosis{model="ill", diagnosis="vanishing"}', values: 1x40}
+      - {series: 'bptt_gradient_diagnosis{model="well", diagnosis="vanishing"}', values: 0x40}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 20m, exp_samples: []}
+      - {expr: *firing, eval_time: 40m, exp_samples: [{labels: '{alertname="BpttGradientsVanishing", model="ill"}', value: 1}]}
+
+  - name: stalled, unlike an idle or a busy model
+    interval: 1m
+    input_series:
+      - {series: 'bptt_backlog_events{model="ill"}', values: 50x20}
+      - {series: 'bptt_events_processed_total{model="ill"}', values: 0+100x5 500x14}
+      - {series: 'bptt_backlog_events{model="idle"}', values: 0x20}
+      - {series: 'bptt_events_processed_total{model="idle"}', values: 7x20}
+      - {series: 'bptt_backlog_events{model="well"}', values: 50x20}
+      - {series: 'bptt_events_processed_total{model="well"}', values: 0+100x20}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 20m, exp_samples: [{labels: '{alertname="BpttTrainingStalled", model="ill"}', value: 1}]}
+
+  - name: a growing backlog, unlike a backfill that drains
+    interval: 1m
+    input_series:
+      - {series: 'bptt_backlog_events{model="ill"}', values: 0+1000x30}
+      - {series: 'bptt_events_processed_total{model="ill"}', values: 0+100x30}
+      - {series: 'bptt_backlog_events{model="well"}', values: 0x9 900000-10000x20}
+      - {series: 'bptt_events_processed_total{model="well"}', values: 0+10000x30}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 21m, exp_samples: [{labels: '{alertname="BpttBacklogGrowing", model="ill"}', value: 1}]}
+      - {expr: *firing, eval_time: 30m, exp_samples: [{labels: '{alertname="BpttBacklogGrowing", model="ill"}', value: 1}]}
+
+  - name: worse than naive
+    interval: 1m
+    input_series:
+      - {series: 'bptt_forecast_skill{model="ill"}', values: -0.3+0x70}
+      - {series: 'bptt_forecast_skill{model="brief"}', values: -0.3+0.01x70}
+      - {series: 'bptt_forecast_skill{model="well"}', values: -0.01+0x70}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 70m, exp_samples: [{labels: '{alertname="BpttWorseThanNaive", model="ill"}', value: 1}]}
+
+  - name: anomalies and events set aside, which clear by themselves
+    interval: 1m
+    input_series:
+      - {series: 'bptt_anomalies_total{model="ill"}', values: 0x4 1x90}
+      - {series: 'bptt_anomalies_total{model="well"}', values: 9x95}
+      - {series: 'bptt_events_set_aside_total{model="ill"}', values: 0x19 40x75}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 6m, exp_samples: [{labels: '{alertname="BpttAnomalies", model="ill"}', value: 1}]}
+      - {expr: *firing, eval_time: 25m, exp_samples: [{labels: '{alertname="BpttEventsSetAside", model="ill"}', value: 1}]}
+      - {expr: *firing, eval_time: 90m, exp_samples: []}
+
+  - name: the service
+    interval: 1m
+    input_series:
+      - {series: 'up{job="bptt", instance="a"}', values: 0x40}
+      - {series: 'up{job="bptt", instance="b"}', values: 1x29 0x10}
+      - {series: bptt_live_trainers, values: 2x4 0x4 2x30}
+      - {series: bptt_redis_memory_used_bytes, values: 10x9 65x9 10x20}
+      - {series: bptt_redis_memory_limit_bytes, values: 100x40}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 4m, exp_samples: []}
+      - {expr: *firing, eval_time: 9m, exp_samples: [{labels: '{alertname="BpttNoTrainers"}', value: 1}]}
+      - {expr: *firing, eval_time: 19m, exp_samples: [{labels: '{alertname="BpttRedisFilling"}', value: 1}]}
+      - {expr: *firing, eval_time: 40m, exp_samples: [{labels: '{alertname="BpttDown"}', value: 1}]}
