@@ -7,7 +7,7 @@ the next crash has a name. Entries that crash together are then tried alone, and
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,7 @@ from bptt_engine.data.spec import ModelSpec
 from bptt_engine.data.storage import Changes, Storage
 from workers.backlog import Backlog
 from workers.store.catalog import parse_spec
-from workers.store.files import ANOMALIES, Files
+from workers.store.files import ANOMALIES
 from workers.store.leases import Lease
 from workers.store.log import FETCH_ENTRIES, Entry, Log, Outcome, SetAside, Suspicion
 
@@ -29,6 +29,9 @@ if TYPE_CHECKING:
 LearnerFactory = Callable[[ModelSpec, Storage], "Learner"]
 
 COMMIT_SECONDS = 1.0
+QUICK_COMMIT_SECONDS = 0.25
+MOST_COMMIT_SHARE = 0.03
+"""A backlog is committed more often than every `COMMIT_SECONDS` while that takes no more of the time than this."""
 LEAST_COMMIT_GAP_SECONDS = 0.05
 """Between commits that nobody waits for, lest a trickle of events be all commits."""
 CAREFUL_SECONDS = 2 * COMMIT_SECONDS
@@ -42,8 +45,8 @@ logger = logging.getLogger(__name__)
 class Tenant:
     def __init__(self, client: redis.Redis, lease: Lease, make_learner: LearnerFactory) -> None:
         self.lease, self.spec = lease, parse_spec(lease.spec)
-        self._log, self._files, self._make_learner = Log(client, lease), Files(client, lease.incarnation), make_learner
-        self.backlog = Backlog(self.spec, self._log.bodies)
+        self._log, self._make_learner = Log(client, lease), make_learner
+        self.backlog = Backlog(self.spec, self._load_bodies)
         self.has_news = True
         """Whether the log may hold entries that have not been fetched."""
         self.cached_bytes = 0
@@ -65,12 +68,14 @@ class Tenant:
         return self.has_news or bool(self.backlog)
 
     @property
-    def commit_due_at(self) -> float | None:
+    def commit_due_at(self) -> float:
         """When to commit if there is no more work by then."""
-        return self._committed_at + LEAST_COMMIT_GAP_SECONDS if self.backlog.outcome else None
+        return self._committed_at + LEAST_COMMIT_GAP_SECONDS if self.backlog.outcome else 0.0
 
     def work(self, seconds: float, kills_a_stand_in: Callable[[Lease, int], bool]) -> None:
         """Do about this much of the backlog, and commit if it is time."""
+        self._attempt = []
+        self._log.settle(wait=False)
         self._fetch()
         if not self.backlog:
             self._careful_seconds = 0.0
@@ -87,19 +92,22 @@ class Tenant:
             del self._suspicion.strikes[suspect]
         now = time.monotonic()
         self._careful_seconds -= now - started
-        overdue = now - self._uncommitted_since >= COMMIT_SECONDS
-        if careful or overdue or self.backlog.has_answers or learner.needs_export:
+        interval = min(COMMIT_SECONDS, max(QUICK_COMMIT_SECONDS, self._commit_seconds / MOST_COMMIT_SHARE))
+        if careful or self.backlog.has_answers:
             self.commit()
+        elif learner.needs_export or now - self._uncommitted_since >= interval:
+            self.commit(in_background=True)
         self._measure()
 
-    def commit(self) -> None:
+    def commit(self, in_background: bool = False) -> None:
         outcome, started = self.backlog.outcome, time.monotonic()
         if not outcome:
+            self._log.settle()
             return
         export = self._open_learner().export()
         self._note_anomalies(export.anomalies, outcome.freed_slots, export.changes)
         self._suspicion.error = self._suspicion.error if self._suspicion.strikes else ""
-        self._log.commit(outcome, export.changes, self._suspicion, self._commit_seconds)
+        self._log.commit(outcome, export.changes, self._suspicion, self._commit_seconds, in_background=in_background)
         self.backlog.outcome, self.backlog.has_answers = Outcome(), False
         self._committed_at = time.monotonic()
         self._commit_seconds = self._committed_at - started
@@ -112,8 +120,8 @@ class Tenant:
 
     @property
     def can_blame_entries(self) -> bool:
-        """False if the model's stored state did not even load, which is no entry's fault."""
-        return self._learner is not None
+        """False if the failure came outside any entry's turn, as when the model's stored state does not load."""
+        return bool(self._attempt)
 
     def rehearse(self, number: int, on_start: Callable[[], None]) -> None:
         """Process all that is left of one entry, and store nothing."""
@@ -126,8 +134,12 @@ class Tenant:
 
     def _open_learner(self) -> "Learner":
         if self._learner is None:
-            self._learner = self._make_learner(self.spec, self._files)
+            self._learner = self._make_learner(self.spec, self._log)
         return self._learner
+
+    def _load_bodies(self, numbers: Sequence[int]) -> list[bytes]:
+        self._attempt = list(numbers)  # A body may be too damaged to unpack.
+        return self._log.bodies(numbers)
 
     def _fetch(self) -> None:
         while self.has_news and self.backlog.wants_more:
@@ -194,7 +206,7 @@ class Tenant:
 
     @cached_property
     def _anomalies(self) -> list[dict]:
-        return msgspec.json.decode(self._files.whole(ANOMALIES) or b"[]")
+        return msgspec.json.decode(self._log.read([(ANOMALIES, 0, None)])[0] or b"[]")
 
     def _note_anomalies(self, new: list[dict], freed_slots: list[int], changes: Changes) -> None:
         if new or (freed_slots and self._anomalies):

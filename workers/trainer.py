@@ -1,6 +1,7 @@
 """A trainer: it claims models that have a backlog, gives them turns, and keeps them while they fit in its memory."""
 
 import contextlib
+import gc
 import logging
 import threading
 import time
@@ -89,6 +90,7 @@ class Trainer:
             from bptt_engine.learner import warm_up
 
             warm_up()
+            gc.freeze()  # Or the tuples of each large commit set off a collection that walks all of torch.
         self._verdict = partial(kills_a_stand_in, self._redis_url, self._make_learner, stop)
         done = threading.Event()
         heart = threading.Thread(target=self._beat_through_long_calls, args=(done,), name="heartbeat", daemon=True)
@@ -130,14 +132,14 @@ class Trainer:
         if self._active:
             self._serve(min(self._active, key=lambda incarnation: self._active[incarnation].served_seconds))
         for incarnation, seat in list(self._uncommitted.items()):
-            if (seat.tenant.commit_due_at or 0) <= time.monotonic():
+            if seat.tenant.commit_due_at <= time.monotonic():
                 del self._uncommitted[incarnation]
                 self._guard(incarnation, seat.tenant.commit)
 
     def _spare_seconds(self) -> float:
         if self._active or self._wanted:
             return 0
-        commits = [seat.tenant.commit_due_at or 0 for seat in self._uncommitted.values()]
+        commits = [seat.tenant.commit_due_at for seat in self._uncommitted.values()]
         return min(RETRY_SECONDS, max(0, min([self._last_tick + self._tick_seconds, *commits]) - time.monotonic()))
 
     def _hear(self, timeout_seconds: float) -> None:

@@ -50,7 +50,7 @@ class Store:
         return recorded(self.client, model, stream)
 
     def model_keys(self):
-        return {key for key in self.client.keys() if not key.startswith(b"bptt:traffic")} - POOL_KEYS
+        return {key for key in self.client.scan_iter(count=10_000) if not key.startswith(b"bptt:traffic")} - POOL_KEYS
 
     def contents(self):
         read = {b"hash": self.client.hgetall, b"set": self.client.smembers}

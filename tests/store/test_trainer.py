@@ -40,8 +40,10 @@ def test_events_are_consumed_once_and_leave_only_their_results(store):
     assert not store.client.exists(keys.bodies, keys.progress) and not store.client.xlen(keys.log)
 
 
+@pytest.mark.parametrize("in_background", [True, False])
 @pytest.mark.parametrize("lands", [True, False])
-def test_a_commit_whose_reply_is_lost_counts_once(store, monkeypatch, lands):
+def test_a_commit_whose_reply_is_lost_counts_once(store, monkeypatch, lands, in_background):
+    monkeypatch.setattr(Recorder, "needs_export", in_background)
     real, calls = log.run_script, []
 
     def lossy(client, name, *arguments):
@@ -168,6 +170,15 @@ def test_an_entry_that_keeps_crashing_its_trainer_is_set_aside_and_the_rest_trai
     store.catalog.delete("m")
     store.catalog.delete("other")
     assert store.model_keys() == set()
+
+
+def test_an_entry_too_damaged_to_unpack_is_set_aside(store):
+    for value in (1.0, 2.0, 3.0):
+        store.send("m", {"s": [value]})
+    store.client.hset(store.catalog.open("m").keys.bodies, "2", b"garbage")
+    with training(store.url):
+        store.drain()
+    assert store.recorded("m", "s") == [1, 3] and [report.entry for report in store.catalog.state("m").set_aside] == [2]
 
 
 class Unlucky(Recorder):

@@ -1,14 +1,18 @@
 """The gateway's side of the store."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from bptt_engine.data.errors import ConflictError, NotFoundError, TooLargeError
+from bptt_engine.data.storage import Changes, MemoryStorage
 from tests.store.harness import Store, training
 from tests.support.processes import wait_until
 from workers.store import connect
-from workers.store.connection import run_script
+from workers.store.connection import LARGE_WRITE_BYTES, run_script
 from workers.store.errors import BacklogFullError, StoreFormatError, StoreFullError
 from workers.store.files import Files
 
@@ -25,6 +29,29 @@ def test_a_request_for_known_streams_is_one_round_trip_of_few_commands(store):
     store.send("m", streams)
     assert scripts_run(store) == 1
     assert store.client.info("stats")["total_commands_processed"] < 40
+
+
+sizes = st.sampled_from([0, 1, 7, LARGE_WRITE_BYTES - 1, LARGE_WRITE_BYTES, 100_000])
+file_names = st.sampled_from(["a", "b/1", "c"])
+writes = st.tuples(file_names, sizes, sizes.filter(bool).map(lambda size: random.Random(size).randbytes(size)))
+
+
+def test_files_change_and_read_as_they_do_in_memory(store):
+    memory = MemoryStorage()
+    store.send("m", {"s": [1.0]})
+    model = store.catalog.open("m")
+
+    @settings(max_examples=60)
+    @given(st.builds(Changes, st.lists(file_names), st.lists(writes, max_size=5)), sizes, sizes | st.none())
+    def check(changes, offset, length):
+        memory.apply(changes)
+        store.writer.change("m", lambda draft: draft.pending.commands.change_files(draft.keys, changes))
+        ranges = [(name, offset, length) for name in ("a", "b/1", "c")]
+        assert model.files.read(ranges) == memory.read(ranges)
+
+    check()
+    store.catalog.delete("m")
+    assert store.model_keys() == set()
 
 
 def test_gateways_that_race_lose_nothing_and_all_finish(store):

@@ -6,6 +6,7 @@ from hashlib import sha1
 from importlib.resources import files
 from typing import Any
 
+import msgspec
 import redis
 import redis.asyncio
 import redis.asyncio.retry
@@ -21,6 +22,7 @@ Argument = str | bytes | memoryview | int | float
 
 # Lua's `unpack` fails at 8,000 items. The number is even, so that pairs stay together.
 MOST_ARGUMENTS = 4000
+LARGE_WRITE_BYTES = 16 * 1024
 OPTIONS: dict[str, Any] = {"socket_timeout": 20, "socket_connect_timeout": 3, "max_connections": 1024, "protocol": 2}
 
 
@@ -81,10 +83,10 @@ class Commands:
             self.add(*start, *items[first : first + MOST_ARGUMENTS])
 
     def change_files(self, keys: Keys, changes: Changes) -> None:
-        prefix = keys.file_prefix
-        written = dict.fromkeys(name for name, _, data in changes.writes if len(data))
-        self.add_each(["DEL"], [prefix + name for name in changes.deletes])
-        self.add_each(["SREM", keys.files], [name for name in changes.deletes if name not in written])
-        self.add_each(["SADD", keys.files], list(written))
-        for name, offset, data in changes.writes:
-            self.words += (4, b"SETRANGE", prefix + name, int(offset), data)
+        """Small writes travel joined, since each argument has its price, and large ones apart, to go uncopied."""
+        names, offsets, blobs = zip(*changes.writes, strict=True) if changes.writes else ((), (), ())
+        sizes = list(map(len, blobs))
+        plan = (keys.incarnation, changes.deletes, names, list(map(int, offsets)), sizes, LARGE_WRITE_BYTES)
+        small = b"".join([blob for blob in blobs if len(blob) < LARGE_WRITE_BYTES])
+        large = [memoryview(blob) for blob in blobs if len(blob) >= LARGE_WRITE_BYTES]
+        self.add("FILES", msgspec.msgpack.encode(plan), small, *large)

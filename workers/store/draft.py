@@ -220,7 +220,7 @@ class Draft:
         number, size = self.next_entry, len(parts) + len(body) + entries.ENTRY_OVERHEAD_BYTES
         head = msgspec.msgpack.encode(Head(kind, size, parts, awaited, shared))
         self.pending.commands.add("XADD", self.keys.log, number, "head", head)
-        self.pending.commands.add("HSET", self.keys.bodies, number, body)
+        self.pending.commands.add("HSET", self.keys.bodies, number, memoryview(body))
         self.pending.entry_bytes += size
         self.next_entry += 1
         return number

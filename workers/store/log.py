@@ -1,6 +1,7 @@
 """A trainer's side of a model's log: reading entries, and committing what came of them."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import cast
 
@@ -9,14 +10,17 @@ import numpy as np
 import redis
 
 from bptt_engine.data.spec import ModelSpec
-from bptt_engine.data.storage import Changes
+from bptt_engine.data.storage import Changes, Range
 from workers.store.connection import Commands, run_script
 from workers.store.entries import PROGRESS, Head
 from workers.store.errors import LeaseLostError
+from workers.store.files import Files
 from workers.store.keys import Keys
 from workers.store.leases import Lease
 
 FETCH_ENTRIES = 128
+
+_senders = ThreadPoolExecutor(4, "commit")
 
 
 @dataclass(eq=False)
@@ -63,11 +67,22 @@ class Outcome:
 
 
 class Log:
-    """Every call raises `LeaseLostError` once the lease is another's."""
+    """Fetches and writes raise `LeaseLostError` once the lease is another's. It is also the learner's `Storage`."""
 
     def __init__(self, client: redis.Redis, lease: Lease) -> None:
         self.client, self.lease, self.keys = client, lease, Keys(lease.incarnation)
         self._next_entry = 0
+        self._in_flight: Future[None] | None = None
+
+    def settle(self, wait: bool = True) -> None:
+        """Raise what the commit in the background raised."""
+        if (in_flight := self._in_flight) and (wait or in_flight.done()):
+            self._in_flight = None
+            in_flight.result()
+
+    def read(self, ranges: Sequence[Range]) -> list[bytes]:
+        self.settle()
+        return Files(self.client, self.lease.incarnation).read(ranges)
 
     def fetch(self) -> list[Entry]:
         """Up to `FETCH_ENTRIES` entries that were not returned before."""
@@ -90,9 +105,19 @@ class Log:
     def record(self, suspicion: Suspicion) -> None:
         commands = Commands()
         commands.add("HSET", self.keys.meta, "suspicion", msgspec.json.encode(suspicion))
+        self.settle()
         self._commit(commands)
 
-    def commit(self, outcome: Outcome, changes: Changes, suspicion: Suspicion, last_commit_seconds: float) -> None:
+    def commit(
+        self,
+        outcome: Outcome,
+        changes: Changes,
+        suspicion: Suspicion,
+        last_commit_seconds: float,
+        *,
+        in_background: bool,
+    ) -> None:
+        """A commit in the background is certain only after `settle`."""
         keys, commands = self.keys, Commands()
         commands.change_files(keys, changes)
 
@@ -122,7 +147,11 @@ class Log:
         commands.add("HSET", keys.meta, "suspicion", msgspec.json.encode(suspicion))
         if outcome.spec:
             commands.add("HSET", keys.meta, "trained_spec", outcome.spec.model_dump_json())
-        self._commit(commands)
+        self.settle()
+        if in_background:
+            self._in_flight = _senders.submit(self._commit, commands)
+        else:
+            self._commit(commands)
 
     def _commit(self, commands: Commands) -> None:
         run_script(self.client, "commit", self.lease.incarnation, self.lease.token, *commands.words)

@@ -39,12 +39,33 @@ local function memory()
   return field('used_memory'), limit > 0 and limit or math.floor(field('total_system_memory') / 2)
 end
 
+-- Apply the `Changes` that `Commands.change_files` has put in ARGV at `at`.
+local function change_files(at)
+  local incarnation, deletes, names, offsets, sizes, large_bytes = unpack(cmsgpack.unpack(ARGV[at]))
+  local prefix, index = key(incarnation, 'file:'), key(incarnation, 'files')
+  for _, name in ipairs(deletes) do
+    if redis.call('DEL', prefix .. name) == 1 then redis.call('SREM', index, name) end
+  end
+  local small, small_at, large_at = ARGV[at + 1], 1, at + 2
+  for write, name in ipairs(names) do
+    local size, data = sizes[write], nil
+    if size >= large_bytes then
+      data, large_at = ARGV[large_at], large_at + 1
+    else
+      data, small_at = string.sub(small, small_at, small_at + size - 1), small_at + size
+    end
+    -- Only a write that reaches a file's end can have made the file.
+    local length = redis.call('SETRANGE', prefix .. name, string.format('%d', offsets[write]), data)
+    if size > 0 and length == offsets[write] + size then redis.call('SADD', index, name) end
+  end
+end
+
 -- Run the `Commands` that fill ARGV from `at` on.
 local function run_commands(at)
   local last = #ARGV
   while at <= last do
     local stop = at + ARGV[at]
-    redis.call(unpack(ARGV, at + 1, stop))
+    if ARGV[at + 1] == 'FILES' then change_files(at + 2) else redis.call(unpack(ARGV, at + 1, stop)) end
     at = stop + 1
   end
 end
