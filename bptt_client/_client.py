@@ -127,7 +127,8 @@ class Client:
 
     def scores(self, model: str, stream: str, *, from_step: int | None = None, limit: int = 1000) -> Scores:
         """Per-step results, oldest first: `limit` steps from `from_step`, or the newest."""
-        return Scores(self._get(f"{_path(model, stream)}/scores", from_step=from_step, limit=limit))
+        start = {"newest": True} if from_step is None else {"from_step": from_step}
+        return Scores(self._get(f"{_path(model, stream)}/scores", limit=limit, **start))
 
     def anomalies(self, model: str) -> Iterator[dict[str, Any]]:
         return self._pages(f"{_path(model)}/anomalies", "anomalies")

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 OLDEST_MAJOR_VERSION = 7  # The store's scripts need `allow-oom`.
 VALKEY_VERSION = "9.1.0"
+FULL_DISK_BYTES = 16 * 2**20  # Redis takes back the write that failed, which frees a little.
 OPTIONS = {
     "port": "0",
     "unixsocketperm": "600",
@@ -49,6 +50,8 @@ def redis_part(files: Path, lock: int, run_folder: Path, max_bytes: int) -> Part
             trim_zero_tail(journal)
 
     def last_words() -> str:
+        if shutil.disk_usage(files).free < FULL_DISK_BYTES:
+            return f"the disk of {files.parent} is full; all that was acknowledged is kept, so free some space"
         messages = [line.partition(" # ")[2] for line in log_file.read_text(errors="replace").splitlines()]
         return " ".join(message for message in messages[-2:] if not message.startswith(("WARNING", "Server init")))
 

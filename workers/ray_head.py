@@ -8,8 +8,8 @@ from workers import ray_node
 from workers.supervisor import Part, log_to_terminal, python_command
 
 
-def head_part(host: str, port: int, run_folder: Path) -> Part:
-    return Part("the Ray head", python_command(__name__, host, str(port)), run_folder)
+def head_part(address: str, port: int, run_folder: Path) -> Part:
+    return Part("the Ray head", python_command(__name__, address, str(port)), run_folder)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,6 @@ import shutil
 import socket
 import threading
 import time
-from ipaddress import ip_address
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +24,18 @@ log = logging.getLogger(__name__)
 OBJECT_STORE_BYTES = 80 * 2**20  # Ray's minimum: events travel through Redis, not through Ray.
 
 
-def prepare_driver(*, loopback: bool = False) -> None:
+def prepare_driver() -> None:
     os.environ.setdefault("RAY_AUTH_MODE", "token")
     os.environ.update(
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0" if loopback else "1",  # Despite its name, it acts on Linux too.
+        # On Linux too, this keeps Ray from guessing its own address by looking up the route to a public one.
+        # A node that is given its address still joins a cluster.
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
         RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO="0",  # Trainers choose their device; Ray must not hide GPUs from them.
         RAY_DISABLE_DOCKER_CPU_WARNING="1",
         RAY_ROTATION_MAX_BYTES=str(16 * 2**20),
+        RAY_raylet_liveness_self_check_interval_ms="2000",  # How soon a node that was given up notices, and rejoins.
         RAY_process_group_cleanup_enabled="0",  # Workers stay in the supervisor's process group, and end with it.
     )
 
@@ -43,25 +45,23 @@ def prepare_private() -> dict[str, Any]:
     for name in [name for name in os.environ if name.startswith("RAY_")]:
         del os.environ[name]  # They describe some other cluster.
     os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
-    prepare_driver(loopback=True)
+    prepare_driver()
     return {"node_ip_address": "127.0.0.1"}
 
 
-def prepare_head(host: str, port: int) -> dict[str, Any]:
-    address = socket.gethostbyname(host)
-    prepare_driver(loopback=ip_address(address).is_loopback)
+def prepare_head(address: str, port: int) -> dict[str, Any]:
+    prepare_driver()
     return {"node_ip_address": address, "gcs_server_port": port}
 
 
 def prepare_member(head_address: str) -> dict[str, Any]:
     """One more node for the cluster whose head is at `host:port`."""
     host, _, port = head_address.rpartition(":")
-    # Left to itself, Ray finds its own address by looking up the route to a public one.
     with socket.socket() as connection:
         connection.settimeout(5)
         connection.connect((host, int(port)))
         own, head = connection.getsockname()[0], connection.getpeername()[0]
-    prepare_driver(loopback=ip_address(own).is_loopback)
+    prepare_driver()
     return {"node_ip_address": own, "gcs_address": f"{head}:{port}"}
 
 

@@ -33,7 +33,8 @@ def run(host: str | None, port: int | None, data_dir: Path | None) -> None:
 
     with contextlib.ExitStack() as stack:
         # A folder of its own, and never an outside Redis that the environment may name for real use.
-        settings = serve.load_settings(host=host, port=port, data_dir=data_dir or stack.enter_context(run_folder()))
+        data_dir = data_dir or stack.enter_context(run_folder()) / "data"
+        settings = serve.load_settings(host=host, port=port, data_dir=data_dir)
         settings = settings.model_copy(update={"redis_url": None, "ray_address": None})
         serve.serve(settings, lambda url: threading.Thread(target=_feed_quietly, args=(url,), daemon=True).start())
 
@@ -114,18 +115,10 @@ class _Narrator:
             print(f"{'events':>9}{'updates':>9}{'loss':>9}{'gradient':>10}{'skill':>9}  next day at north")
         self._lines += 1
         path = self._client.forecast(MODEL, "north")["columns"]["load"]["median"]
-        figures = [
-            status["events_processed"],
-            status["updates"],
-            status["loss"],
-            self._client.gradients(MODEL)["norm"],
-            status["skill"],
-        ]
-        events, updates, loss, norm, skill = (
-            cell(figure if figure is None else round(figure, 3)) for figure in figures
-        )
+        figures = (status["loss"], self._client.gradients(MODEL)["norm"], status["skill"])
+        loss, norm, skill = ("-" if figure is None else f"{figure:.3f}" for figure in figures)
         outlook = f"{_sparkline(path[::2])} {min(path):.0f} to {max(path):.0f} MW"
-        print(f"{events:>9}{updates:>9}{loss:>9}{norm:>10}{skill:>9}  {outlook}")
+        print(f"{status['events_processed']:>9,}{status['updates']:>9,}{loss:>9}{norm:>10}{skill:>9}  {outlook}")
         recent = list(itertools.islice(self._client.anomalies(MODEL), 10))
         for anomaly in reversed([anomaly for anomaly in recent if anomaly not in self._told]):
             planted = " (planted)" if is_planted(anomaly["stream"], anomaly["step"]) else ""

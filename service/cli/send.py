@@ -119,8 +119,8 @@ def _check_agrees(wanted: dict[str, Any], existing: dict[str, Any], model: str) 
             _check_agrees(value, existing[name], model)
         elif value != existing[name]:
             raise CommandError(
-                f"Model {model!r} already exists, with {name} {json.dumps(existing[name])} and not {json.dumps(value)}. "
-                "Leave that out, or choose another --model."
+                f"Model {model!r} already exists, with {name} {json.dumps(existing[name])} and not "
+                f"{json.dumps(value)}. Leave that out, or choose another --model."
             )
 
 

@@ -3,8 +3,10 @@
 import contextlib
 import ctypes
 import os
+import re
 import subprocess
 import uuid
+from ipaddress import ip_address
 
 import pytest
 
@@ -79,3 +81,19 @@ def network(count):
             host.ip("link", "set", "eth0", "up")
             host.ip("link", "set", "lo", "up")
         yield hosts
+
+
+class Trace:
+    """Every address that a command and its descendants bind, connect or send to. Use it inside a namespace."""
+
+    def __init__(self, file):
+        calls = "trace=connect,bind,sendto,sendmsg,sendmmsg"
+        self._file = file
+        self.prefix = (require("strace"), "-f", "--seccomp-bpf", "-qq", "-s", "0", "-e", calls, "-o", str(file))
+
+    def addresses(self):
+        text = self._file.read_text()
+        found = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"(?:::ffff:)?([^"]+)"', text)
+        assert found, "nothing was traced"
+        assert "htons(53)" not in text, "a name was looked up"
+        return set(map(ip_address, found))

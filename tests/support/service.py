@@ -65,7 +65,7 @@ class Command:
     def __exit__(self, kind, *_):
         self.kill()
         if kind:
-            print(self.log[-4000:])
+            print(self.log[-3000:])
 
     @property
     def log(self):
