@@ -1,6 +1,8 @@
 """Sharing a batch among threads that sleep when idle."""
 
+import math
 import os
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +13,11 @@ import torch
 
 _SHARE_PRODUCTS = 32_000_000  # Multiplications that take much longer than waking a thread.
 _MOST_SHARES = 16
+
+REST_SECONDS = 0.25
+"""How long callers work alone after helpers gained nothing, as happens while other processes hold the cores."""
+
+_last_wasted = -math.inf
 
 
 def share_out(rows: int, products: int, multiple: int) -> list[tuple[int, int]]:
@@ -31,28 +38,31 @@ def _helpers(process_id: int) -> ThreadPoolExecutor:
 
 def run_all(work: Callable[..., None], shares: list[tuple[int, int]], *arguments: Any) -> None:
     """Call `work(*share, *arguments)` for each share. The caller works too, and does all if no helper gets a core."""
+    global _last_wasted
     threads = 1 if len(shares) == 1 else min(torch.get_num_threads(), len(shares))
-    if threads == 1:
+    if threads == 1 or (began := time.perf_counter()) < _last_wasted + REST_SECONDS:
         for share in shares:
             work(*share, *arguments)
         return
     waiting = deque(shares)
 
-    def drain() -> None:
+    def drain() -> float:
+        before = time.thread_time()
         while True:
             try:
                 share = waiting.popleft()
             except IndexError:
-                return
+                return time.thread_time() - before
             work(*share, *arguments)
 
     helpers = [_helpers(os.getpid()).submit(drain) for _ in range(threads - 1)]
     try:
-        drain()
+        cpu_seconds = drain()
     finally:
         waiting.clear()
         started = [helper for helper in helpers if not helper.cancel()]
         for helper in started:  # Even after an interrupt: they write to the caller's memory.
             helper.exception()
-    for helper in started:
-        helper.result()
+    cpu_seconds += sum(helper.result() for helper in started)
+    if (ended := time.perf_counter()) - began > 0.9 * cpu_seconds:
+        _last_wasted = ended

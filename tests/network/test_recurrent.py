@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from bptt_engine.network import recurrent
+from bptt_engine.network import recurrent, threads
 from bptt_engine.network.cells import CELLS
 from bptt_engine.network.recurrent import Recurrent
 
@@ -20,11 +20,11 @@ every_cell = pytest.mark.parametrize("cell", CELLS)
 
 @pytest.fixture(autouse=True)
 def seeded_on_one_thread():
-    threads = torch.get_num_threads()
+    before = torch.get_num_threads()
     torch.set_num_threads(1)
     torch.manual_seed(0)
     yield
-    torch.set_num_threads(threads)
+    torch.set_num_threads(before)
 
 
 def batch(core, steps, lanes, seed=0):
@@ -181,7 +181,8 @@ def test_tanh_is_accurate_and_bounded_everywhere():
 
 
 @every_cell
-def test_threads_change_no_bit(cell):
+def test_threads_change_no_bit(cell, monkeypatch):
+    monkeypatch.setattr(threads, "REST_SECONDS", 0)
     core = Recurrent(cell, 100, 128)
     arguments = batch(core, 40, 150)
     alone = results_and_gradients(core, *arguments)
