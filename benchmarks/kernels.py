@@ -42,8 +42,10 @@ SHAPES = [  # steps, lanes, features, hidden
 ]
 
 
-def seconds_each(actions: dict[str, Action], budget_seconds: float) -> dict[str, float]:
-    """Median CPU times. The actions take turns, so that a busy spell of the machine falls on all of them."""
+def seconds_each(
+    actions: dict[str, Action], budget_seconds: float, pick: Callable[[list[float]], float] = median
+) -> dict[str, float]:
+    """CPU times. The actions take turns, so that a busy spell of the machine falls on all of them."""
     taken: dict[str, list[float]] = {name: [] for name in actions}
     for _ in range(3):
         for name, action in actions.items():
@@ -52,19 +54,20 @@ def seconds_each(actions: dict[str, Action], budget_seconds: float) -> dict[str,
             while (start := time.process_time()) < deadline:
                 action()
                 taken[name].append(time.process_time() - start)
-    return {name: median(times) for name, times in taken.items()}
+    return {name: pick(times) for name, times in taken.items()}
 
 
 def product_rates(budget_seconds: float) -> dict[str, float]:
-    """Operations a second."""
-    left, right, bias = torch.randn(3072, 512), torch.randn(512, 256), torch.zeros(256)
+    """Operations a second, at best."""
+    left, right, bias = torch.randn(1536, 256), torch.randn(256, 256), torch.zeros(256)
     out = left @ right
     actions: dict[str, Action] = {
         "numpy": lambda: np.matmul(left.numpy(), right.numpy(), out=out.numpy()),
         "torch": lambda: torch.mm(left, right, out=out),
         "ours": lambda: linear(left, right, bias),
     }
-    return {name: 2 * len(left) * right.numel() / took for name, took in seconds_each(actions, budget_seconds).items()}
+    fastest = seconds_each(actions, 3 * budget_seconds, min)
+    return {name: 2 * len(left) * right.numel() / took for name, took in fastest.items()}
 
 
 def torch_window(layer: torch.nn.Module, inputs: torch.Tensor, upstream: torch.Tensor) -> Action:
