@@ -44,10 +44,10 @@ def create_app(settings: Settings) -> FastAPI:
         telemetry={"auto_configure": False},
     )
     app.state.gateway = gateway
-    # Routes are tried in order, and events come most often.
     for routes in (events, streams, models, snapshots, health, metrics, remote_write, dashboard):
         app.include_router(routes.router)
     problems.answer_errors_as_problems(app)
+    app.add_middleware(events.Shortcut)
     app.add_middleware(Guard, settings=settings)
     app.add_middleware(KeepEncodedSlashes)
     app.add_middleware(CountRequests, traffic=gateway.traffic)

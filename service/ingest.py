@@ -42,9 +42,10 @@ class Ingest:
         if submission.size < LARGE_BYTES:
             return await self._queue(model, submission)
         async with self._room_for_large:
-            # A refusal here may be due to an outdated spec, so only one in the queue counts.
+            spec = await self.change(model, lambda draft: draft.spec)
+            # The spec may change before the events' turn, so only a refusal in the queue counts.
             with contextlib.suppress(BpttError):
-                await asyncio.to_thread(submission.read_with, self._writer.last_spec(model))
+                await asyncio.to_thread(submission.read_with, spec)
             return await self._queue(model, submission)
 
     async def submit_table(self, model: str, table: Any, *, stream: str | None = None, size: int = 0) -> Accepted:

@@ -1,5 +1,6 @@
 """Every error as an RFC 9457 problem document."""
 
+import logging
 from collections.abc import Mapping
 from http import HTTPStatus
 from typing import Any
@@ -11,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from bptt_engine.data.errors import BpttError, ConflictError, NotFoundError, TooLargeError, UnknownFormatError
-from workers.store.errors import BacklogFullError, RedisError, StoreFormatError, StoreFullError
+from workers.store.errors import BacklogFullError, RedisError, ResponseError, StoreFormatError, StoreFullError
 
 MEDIA_TYPE = "application/problem+json"
 STATUSES = {
@@ -23,7 +24,10 @@ STATUSES = {
     StoreFullError: 503,
     BpttError: 422,
 }
+EXPECTED = (BpttError, RedisError, RequestValidationError, HTTPException, ClientDisconnect)
 RETRY_AFTER_SECONDS = {429: "1", 503: "2"}
+
+logger = logging.getLogger(__name__)
 
 
 def problem(status: int, detail: str, headers: Mapping[str, str] | None = None) -> Response:
@@ -42,7 +46,7 @@ def describe_faults(faults: Any) -> str:
     )
 
 
-async def _answer(request: Request, error: Exception) -> Response:
+async def answer_error(request: Request, error: Exception) -> Response:
     notes = "".join(f" {note}" for note in getattr(error, "__notes__", []))
     match error:
         case BpttError():
@@ -50,6 +54,8 @@ async def _answer(request: Request, error: Exception) -> Response:
         case StoreFormatError():
             return problem(503, str(error))
         case RedisError():
+            if isinstance(error, ResponseError):
+                logger.error("Redis refused a command: %s", error)
             return problem(
                 503,
                 f"The store is unavailable ({type(error).__name__}). Try again shortly. Events may have been stored "
@@ -67,5 +73,5 @@ async def _answer(request: Request, error: Exception) -> Response:
 
 
 def answer_errors_as_problems(app: FastAPI) -> None:
-    for kind in (BpttError, RedisError, RequestValidationError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, _answer)
+    for kind in (*EXPECTED, Exception):
+        app.add_exception_handler(kind, answer_error)

@@ -30,7 +30,7 @@ class Submission:
     stream: str | None = None
     """None if the events name their own streams."""
     size: int = 0
-    """Roughly, in bytes."""
+    """Roughly, in bytes once decoded."""
     offset: int | None = None
     wait: bool = False
     dry_run: bool = False

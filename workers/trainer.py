@@ -30,6 +30,8 @@ IDLE_SECONDS = 600.0
 STALL_SECONDS = 1800.0
 """A trainer that is stuck in one call for this long lets its leases lapse."""
 RETRY_SECONDS = 0.25
+REDIS_START_SECONDS = 5.0
+COMPLAINT_GAP_SECONDS = 60.0
 BROKEN_MODEL_SECONDS = 5.0
 TICKS_BEFORE_HANDOVER = 3
 
@@ -107,19 +109,21 @@ class Trainer:
             self._client.close()
 
     def _serve_through_outages(self, stop: threading.Event) -> None:
-        complaint = ""
+        complain_at = time.monotonic() + REDIS_START_SECONDS
         while not stop.is_set() and not self._retired:
             try:
                 self._membership.listen()
-                for incarnation in self._seats:
-                    self._stir(incarnation)
                 self._tick()
-                complaint = ""
                 while not stop.is_set() and not self._retired:
                     self._turn()
             except RedisError as error:
-                if complaint != (complaint := str(error)) and self._seats:
-                    logger.warning("Waiting for Redis: %s", complaint)
+                # A commit may or may not have landed, and Redis may come back from a backup. Claiming again fences
+                # what is still on its way, and reading again shows how things stand.
+                for incarnation in list(self._seats):
+                    self._evict(incarnation)
+                if time.monotonic() >= complain_at:
+                    logger.warning("Waiting for Redis: %s", error)
+                    complain_at = time.monotonic() + COMPLAINT_GAP_SECONDS
                 stop.wait(RETRY_SECONDS)
 
     def _turn(self) -> None:
@@ -192,9 +196,7 @@ class Trainer:
         except LeaseLostError:
             self._evict(incarnation)
         except RedisError:
-            # A commit may or may not have landed. Claiming again fences it, and reading again shows which.
             self._evict(incarnation)
-            self._wanted[incarnation] = None
             raise
         except Exception as error:
             self._evict(incarnation)

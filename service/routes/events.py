@@ -8,7 +8,9 @@ from urllib.parse import parse_qsl
 
 import msgspec
 from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from bptt_engine.data.columns import Reading, read_events
 from bptt_engine.data.errors import DataError, NotFoundError
@@ -16,16 +18,19 @@ from bptt_engine.data.spec import ModelSpec
 from service.answers import Receipt, takes
 from service.bodies import Json, read_body
 from service.formats import BatchDecoder, decode
+from service.formats.transport import GZIP_MAGIC
 from service.gateway import Gateway, gateway_of
 from service.ingest import LARGE_BYTES
 from service.names import model_from_path, stream_from_path
-from service.problems import describe_faults
+from service.problems import EXPECTED, answer_error, describe_faults
 from service.streaming import BATCH_BYTES, Upload
 from service.submissions import Accepted, Submission
 from workers.store.progress import Fate
 
 MAX_KEY_LENGTH = 256
 MAX_ROW_BYTES = 4096
+COMPRESSED_STARTS = (GZIP_MAGIC, b"PAR1")
+COMPRESSION_GUESS = 64
 
 router = APIRouter(tags=["events"])
 
@@ -89,6 +94,25 @@ async def post_events(request: Request) -> Response:
     return await _post(request, None)
 
 
+class Shortcut:
+    """Middleware that calls the routes above directly. Routing would otherwise be a third of a single event's cost."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app, self._routes = app, [route for route in router.routes if isinstance(route, APIRoute)]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        for route in self._routes if scope.get("method") == "POST" else ():
+            if match := route.path_regex.match(scope["path"]):
+                scope["route"], scope["path_params"] = route, match.groupdict()
+                request = Request(scope, receive)
+                try:
+                    response = await route.endpoint(request)
+                except EXPECTED as error:
+                    response = await answer_error(request, error)
+                return await response(scope, receive, send)
+        return await self._app(scope, receive, send)
+
+
 async def _post(request: Request, stream: str | None) -> Response:
     gateway, model = gateway_of(request), model_from_path(request.path_params["model"])
     options = _options(request.scope["query_string"])
@@ -130,7 +154,8 @@ async def _submission(gateway: Gateway, request: Request, stream: str | None, op
         table = decode(body, content_type, encoding=encoding, max_decoded_bytes=settings.max_decoded_bytes)
         return read_events(table, spec, stream=stream, end_sequence=options.end_sequence)
 
-    submission = Submission(read, stream, len(body), options.offset, options.wait, options.dry_run)
+    size = len(body) * (COMPRESSION_GUESS if encoding or body.startswith(COMPRESSED_STARTS) else 1)
+    submission = Submission(read, stream, size, options.offset, options.wait, options.dry_run)
     if key and not options.dry_run:
         digest = sha256(msgspec.msgpack.encode((stream, options.offset, options.end_sequence)))
         if len(body) < LARGE_BYTES:

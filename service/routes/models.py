@@ -1,9 +1,9 @@
 """Models: their specs, status, gradients and anomalies."""
 
 import asyncio
-from typing import Any
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Path, Request, Response
 
 from bptt_engine.data.errors import ConflictError
 from bptt_engine.data.spec import ModelSpec
@@ -12,10 +12,13 @@ from service.bodies import Json, read_document
 from service.gateway import Gateway, GatewayDependency
 from service.names import ModelName
 from service.routes.paging import Cursor, Limit, page
+from workers.store import set_aside
 from workers.store.catalog import ModelState
 from workers.store.draft import Draft
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
+
+EntryNumber = Annotated[int, Path(ge=1, lt=2**62, description="From the model's `set_aside` list.")]
 
 
 def describe(model: ModelState) -> dict[str, Any]:
@@ -106,3 +109,14 @@ def list_anomalies(model: ModelName, gateway: GatewayDependency, cursor: Cursor 
     names = opened.names({anomaly["slot"] for anomaly in shown})
     named = [{"stream": names[anomaly.pop("slot")], **anomaly} for anomaly in shown if anomaly["slot"] in names]
     return page("anomalies", named, cursor, limit, len(recent))
+
+
+@router.get("/{model}/set-aside/{entry}", response_model=dict[str, list[float | str | None]])
+def get_set_aside_events(model: ModelName, entry: EntryNumber, gateway: GatewayDependency) -> Response:
+    """The events that an entry had left when it was set aside, as columns."""
+    return Json(set_aside.columns(gateway.catalog.open(model), entry))
+
+
+@router.delete("/{model}/set-aside/{entry}", status_code=204)
+async def delete_set_aside_events(model: ModelName, entry: EntryNumber, gateway: GatewayDependency) -> None:
+    await gateway.ingest.change(model, lambda draft: set_aside.delete(draft, entry))

@@ -110,6 +110,17 @@ def test_events_that_were_set_aside_are_reported(http, recorder):
     model = http.read("m")
     assert model["set_aside"] == [{"entry": 1, "kind": "events", "events": 1, "error": "ArithmeticError: poison"}]
     assert (model["events_processed"], model["backlog"]) == (1, 0)
+    assert http.read("m/set-aside/1") == {"stream": ["s"], "y": [RAISES]}
+    ok(http.delete("/v1/models/m/set-aside/1"), 204)
+    assert http.read("m")["set_aside"] == [] and http.read("m")["backlog"] == 0
+    refused(http.get("/v1/models/m/set-aside/1"), 404, "set_aside")
+
+
+def test_events_set_aside_come_back_as_they_were_sent(http, recorder):
+    ok(http.put("/v1/models/m", json={"targets": ["y", "kind"], "categorical": ["kind"], "interval": "1h"}))
+    sent = {"stream": ["a", "a", "b"], "time": hours(3), "y": [RAISES, None, 1.5], "kind": ["x", "y", None]}
+    ok(http.send_events("m", None, sent, wait=True), 202)
+    assert http.read("m/set-aside/1") == sent
 
 
 def test_concurrent_single_events_share_writes_and_keep_their_own_answers(http, store, recorder):

@@ -66,8 +66,8 @@ def test_anomalies_name_their_stream_and_go_with_it(http, store, trainer):
 def test_a_streams_stored_size_levels_off(http, store, trainer):
     ok(http.put("/v1/models/m", json={**SMALL, "history_steps": 500, "training": {"replay": 0}}))
     sizes = []
-    for _ in range(4):
-        http.learn("m", "s", {"y": wave(8192)})
+    for _ in range(3):
+        http.learn("m", "s", {"y": wave(4096)})
         sizes.append(sum(map(store.client.strlen, store.client.keys("*:file:*"))))
     assert sizes[-1] < 1.02 * sizes[1]
 

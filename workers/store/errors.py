@@ -1,10 +1,10 @@
 """What the store can refuse, besides the engine's own errors."""
 
-from redis import RedisError
+from redis import RedisError, ResponseError
 
 from bptt_engine.data.errors import BpttError
 
-__all__ = ["BacklogFullError", "LeaseLostError", "RedisError", "StoreFormatError", "StoreFullError"]
+__all__ = ["BacklogFullError", "LeaseLostError", "RedisError", "ResponseError", "StoreFormatError", "StoreFullError"]
 
 
 class BacklogFullError(BpttError):

@@ -9,14 +9,12 @@ import threading
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from itertools import count
 from typing import Any, TypeVar, cast
 
 import msgspec
 import redis
 
 from bptt_engine.data.errors import BpttError, TooLargeError
-from bptt_engine.data.spec import ModelSpec
 from workers.store.connection import run_script
 from workers.store.draft import Draft, Limits, Pending
 from workers.store.errors import BacklogFullError, StoreFullError
@@ -38,33 +36,26 @@ class Writer:
         self._cached_bytes = 0
         self._lock = threading.Lock()
 
-    def last_spec(self, name: str) -> ModelSpec | None:
-        """The model's spec when this gateway last changed it. Only a guess at what it is now."""
-        draft = self._drafts.get(name)
-        return draft.spec if draft else None
-
     def change(self, name: str, edit: Callable[[Draft], T], idempotency_keys: Sequence[str] = ()) -> T:
         """Run `edit` and store what it did. It runs again if another gateway got in first."""
-        draft, turn_seconds = self._check_out(name) or self._open(name), LEAST_TURN_SECONDS
-        for attempt in count(1):
-            started = time.monotonic()
+        draft, attempts = self._check_out(name) or self._open(name), 0
+        while True:
+            attempts, started = attempts + 1, time.monotonic()
             try:
                 result = edit(draft)
             except BpttError:
-                if draft.pending.commands.words:
-                    raise
-                if self._store(draft):
+                # An edit that refuses half-way is dropped whole. One that changed nothing may have been misled.
+                if draft.pending.commands.words or self._store(draft):
                     raise
             else:
                 if self._store(draft):
                     return result
             # A slow draft could lose every race against quick ones, so after a few it has the others wait.
-            turn_seconds = max(turn_seconds, 3 * (time.monotonic() - started))
-            draft = self._reopen(draft, turn_seconds if attempt >= OPTIMISTIC_ATTEMPTS else 0)
+            turn_seconds = max(LEAST_TURN_SECONDS, 3 * (time.monotonic() - started))
+            draft = self._reopen(draft, turn_seconds if attempts >= OPTIMISTIC_ATTEMPTS else 0)
             if idempotency_keys:
                 receipts = cast(list[bytes | None], self.client.hmget(draft.keys.receipts, list(idempotency_keys)))
                 draft.stored_receipts = dict(zip(idempotency_keys, receipts, strict=True))
-        raise AssertionError("unreachable")
 
     def _open(self, name: str, turn_seconds: float = 0) -> Draft:
         while (stored := run_script(self.client, "open", name, self._id, round(1000 * turn_seconds))) is None:

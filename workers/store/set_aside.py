@@ -1,0 +1,54 @@
+"""Entries that crashed their trainer. They are kept until someone has had a look and deletes them."""
+
+from typing import Any, cast
+
+import msgspec
+import numpy as np
+
+from bptt_engine.data.errors import ConflictError, NotFoundError
+from bptt_engine.data.grid import format_times
+from workers.store.catalog import Model
+from workers.store.draft import Draft
+from workers.store.entries import PROGRESS, Head, unpack_rows
+from workers.store.files import BIRTHS
+
+
+def columns(model: Model, entry: int) -> dict[str, list[Any]]:
+    """The rows that were not processed. Those of a stream that has been deleted since are left out."""
+    spec, keys = model.spec, model.keys
+    packed, body, progress = (
+        cast(bytes, model.files.client.hget(key, str(entry))) for key in (keys.kept_heads, keys.bodies, keys.progress)
+    )
+    if not packed or body is None:
+        raise _unknown(model.name, entry)
+    head = msgspec.msgpack.decode(packed, type=Head)
+    try:
+        events = unpack_rows(spec, head.parts, body)
+    except (msgspec.DecodeError, ValueError):
+        raise ConflictError(f"Entry {entry} holds no events that can be read. It can only be deleted.") from None
+
+    slots = head.parts["slot"].astype(np.int64)
+    names = model.names(set(slots.tolist()))
+    left = np.frombuffer(progress, PROGRESS).clip(0) if progress else events.counts
+    left = left * (np.isin(slots, list(names)) & (BIRTHS.read(model.files, slots) <= entry))
+    events = events.select(np.arange(len(slots)), events.counts - left, left)
+    table: dict[str, list[Any]] = {spec.stream_column: [names[slot] for slot in np.repeat(slots, left).tolist()]}
+    if events.times is not None:
+        table[spec.time_columns[0]] = format_times(events.times)
+    for name, cells in zip(spec.columns, events.values.T.tolist(), strict=True):
+        labels = events.labels.get(name)
+        table[name] = [None if np.isnan(cell) else labels[int(cell)] if labels else cell for cell in cells]
+    return table
+
+
+def delete(draft: Draft, entry: int) -> None:
+    draft.existing_spec()
+    keys = draft.keys
+    if not draft.client.hexists(keys.set_aside, str(entry)):
+        raise _unknown(draft.name, entry)
+    for key in (keys.set_aside, keys.kept_heads, keys.bodies, keys.progress):
+        draft.pending.commands.add("HDEL", key, entry)
+
+
+def _unknown(model: str, entry: int) -> NotFoundError:
+    return NotFoundError(f"Entry {entry} is not in the set_aside list of model {model!r}.")
