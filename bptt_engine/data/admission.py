@@ -49,11 +49,11 @@ def admit(
     spec: ModelSpec, ledgers: np.ndarray, names: list[str], events: Events, *, offset: int | None = None
 ) -> Admission:
     """Admit events against their streams' ledgers, changing neither."""
-    offered, ledgers, late = len(events), _copy(ledgers), 0
+    offered, ledgers, late, left_out = len(events), _copy(ledgers), 0, 0
     if offset is not None:
         events = _from_offset(ledgers, names, events, offset)
-    elif events.times is not None and offered > 1 and (spec.aggregate or not spec.on_grid):
-        events = _without_resent_rows(spec, ledgers, events, events.times)
+    elif events.times is not None and (spec.aggregate or not spec.on_grid):
+        events, left_out = _without_resent_rows(spec, ledgers, events, events.times)
     if spec.on_grid:
         clocks = ledgers["clock"]
         if offset is None and events.times is not None and events.ends.any():
@@ -64,7 +64,7 @@ def admit(
     if spec.training.method == "full":
         _refuse_long_sequences(spec, ledgers, names, events)
     ledgers["next_offset"] += events.counts
-    return Admission(events, ledgers, len(events), offered - len(events), late)
+    return Admission(events, ledgers, len(events), offered - len(events) - left_out, late + left_out)
 
 
 def _copy(ledgers: np.ndarray) -> np.ndarray:
@@ -94,12 +94,12 @@ def _from_offset(ledgers: np.ndarray, names: list[str], events: Events, offset: 
     )
 
 
-def _without_resent_rows(spec: ModelSpec, ledgers: np.ndarray, events: Events, times: np.ndarray) -> Events:
-    resent = count_resent(spec, ledgers["sent"], events, times)
-    if not resent.any():
-        return events
+def _without_resent_rows(spec: ModelSpec, ledgers: np.ndarray, events: Events, times: np.ndarray) -> tuple[Events, int]:
+    resent, late = count_resent(spec, ledgers["sent"], events, times)
+    if not np.count_nonzero(resent):
+        return events, 0
     rest = events.select(np.arange(len(resent)), resent, events.counts - resent)
-    return replace(rest, ends=rest.ends & ((rest.counts > 0) | (resent == 0)))
+    return replace(rest, ends=rest.ends & ((rest.counts > 0) | (resent == 0))), late
 
 
 def _without_stale_ends(clocks: np.ndarray, events: Events, times: np.ndarray) -> Events:
@@ -133,7 +133,7 @@ def _refuse_crowding(
             f"Rows of stream {names[stream]!r} keep sharing a {f'step of {interval}' if interval else 'time'}: "
             f"{shared[stream]:.0f} of the last {rows[stream]:.0f} would replace another. Create the model with "
             "aggregate (mean, sum, min, max, last or count) to combine them, or with interval 'event' to make each "
-            "row a step."
+            "row a step. If clocks went back, give it a timezone."
         )
 
 

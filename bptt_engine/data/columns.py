@@ -229,9 +229,7 @@ def _settle_steps(spec: ModelSpec, times: Times | None, codes: np.ndarray | None
 def _separators(table: Table, spec: ModelSpec, sources: dict[str, str], survey: Survey | None) -> list[str]:
     """The columns that might name a series: the unused ones, and whole numbers that were just taken for targets."""
     guessed = [sources[name] for name in spec.targets or []] if survey and survey.spec.targets is None else []
-    whole = [
-        name for name in guessed if survey and len(guessed) > 1 and not np.any(survey.numerals(name).values % 1 > 0)
-    ]
+    whole = [name for name in guessed if survey and len(guessed) > 1 and survey.is_whole(name)]
     return [name for name in table.columns if name not in sources.values() or name in whole]
 
 

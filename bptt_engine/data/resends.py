@@ -13,13 +13,16 @@ SENT = np.dtype([("chunks", "<u8", (REMEMBERED_CHUNKS,)), ("tail", "<u8"), ("new
 """Digests of a stream's newest chunks and of its last rows, and when the newest chunk began."""
 
 
-def count_resent(spec: ModelSpec, sent: np.ndarray, events: Events, times: np.ndarray) -> np.ndarray:
-    """How many of each stream's first rows were sent before. Updates `sent` in place.
+def count_resent(spec: ModelSpec, sent: np.ndarray, events: Events, times: np.ndarray) -> tuple[np.ndarray, int]:
+    """How many of each stream's first rows to skip, and how many of all those are late. Updates `sent` in place.
 
-    Those are a recent chunk, the rows up to the stream's last ones in an overlapping window and, off the grid,
-    a chunk that ends before the newest began. Rows of a single instant always pass: two like events in one
-    second are as likely as a retry.
+    Skipped are a recent chunk that comes again, and the part of an overlapping window that is known. Off the grid, so
+    is a chunk that ends before the newest of its sequence began: resent or delayed, it is late. Rows of one instant
+    always pass, since two like events in one second are as likely as a retry.
     """
+    if len(events) < 2:
+        sent["newest_start"][events.ends] = np.iinfo(np.int64).min
+        return np.zeros_like(events.counts), 0
     counts, first = events.counts, starts(events.counts)
     stop = first + counts
     opening, closing = times.take(first, mode="clip"), times.take(stop - 1, mode="clip")
@@ -29,8 +32,9 @@ def count_resent(spec: ModelSpec, sent: np.ndarray, events: Events, times: np.nd
 
     lasting = (counts > 1) & (opening < closing)
     behind = (sent["chunks"][:, 0] > 0) & (closing < sent["newest_start"])
-    whole = lasting & ((sent["chunks"] == digests[:, None]).any(axis=1) | (behind & (not spec.on_grid)))
-    resent = np.where(whole, counts, 0)
+    known = lasting & (sent["chunks"] == digests[:, None]).any(axis=1)
+    late = lasting & behind & ~known & (not spec.on_grid)
+    resent = np.where(known | late, counts, 0)
     owners = np.repeat(np.arange(len(counts)), counts)[TAIL_ROWS - 1 :]
     tails = np.flatnonzero(totals[TAIL_ROWS:] - totals[:-TAIL_ROWS] == sent["tail"][owners])
     np.maximum.at(resent, owners[tails], tails + TAIL_ROWS - first[owners[tails]])
@@ -41,7 +45,8 @@ def count_resent(spec: ModelSpec, sent: np.ndarray, events: Events, times: np.nd
     tail_start = np.maximum(stop - TAIL_ROWS, 0)
     has_tail = newest & (counts >= TAIL_ROWS) & (times.take(tail_start, mode="clip") < closing)
     sent["tail"][has_tail] = (totals[stop] - totals[tail_start])[has_tail]
-    return resent
+    sent["newest_start"][events.ends & (resent < np.maximum(counts, 1))] = np.iinfo(np.int64).min
+    return resent, int(counts[late].sum())
 
 
 def _row_hashes(spec: ModelSpec, events: Events, times: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Arrow and Parquet. A few bytes of either can stand for gigabytes, so sizes are checked before they are made."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,7 +12,8 @@ from bptt_engine.data.errors import BpttError, DataError
 from bptt_engine.data.reading.table import Table, as_frame, check_size, shown, too_large
 
 _FILE_MAGIC = b"ARROW1\0\0"
-_PARQUET_BATCH_ROWS = 8192
+_PARQUET_BATCH_ROWS = 1024
+_BATCH_BYTES = 4096
 
 
 def read_arrow(body: bytes, max_bytes: int) -> Table:
@@ -20,9 +21,8 @@ def read_arrow(body: bytes, max_bytes: int) -> Table:
         stream = pa.py_buffer(body).slice(len(_FILE_MAGIC) if body.startswith(_FILE_MAGIC) else 0)
         if sum(map(_inflated_size, pa.ipc.MessageReader.open_stream(stream))) > max_bytes:
             raise too_large(max_bytes)
-        return _table(
-            pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all(), max_bytes
-        )
+        reader = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
+        return _table(reader, reader.schema, max_bytes)
 
 
 def read_parquet(body: bytes, max_bytes: int) -> Table:
@@ -31,18 +31,16 @@ def read_parquet(body: bytes, max_bytes: int) -> Table:
         groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
         check_size(sum(group.num_rows for group in groups), metadata.num_columns, max_bytes)
         chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
-        if sum(max(chunk.total_uncompressed_size, 8 * chunk.num_values) for chunk in chunks) > max_bytes:
+        width = max([8, *(metadata.schema.column(index).length for index in range(metadata.num_columns))])
+        if sum(max(chunk.total_uncompressed_size, width * chunk.num_values) for chunk in chunks) > max_bytes:
             raise too_large(max_bytes)
         # Text stays coded, or one long value repeated would fill the memory.
-        expanded = {chunk.path_in_schema for chunk in chunks if not chunk.has_dictionary_page}
-        coded = {chunk.path_in_schema for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"} - expanded
+        texts = [chunk for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"]
+        expanded = {chunk.path_in_schema for chunk in texts if any("DELTA" in name for name in chunk.encodings)}
+        coded = {chunk.path_in_schema for chunk in texts} - expanded
         file = pq.ParquetFile(pa.BufferReader(body), metadata=metadata, read_dictionary=sorted(coded))
-        batches, size = [], 0
-        for batch in file.iter_batches(_PARQUET_BATCH_ROWS if expanded else 2**20, use_threads=False):
-            batches.append(batch)
-            if (size := size + batch.nbytes) > max_bytes:
-                raise too_large(max_bytes)
-        return _table(pa.Table.from_batches(batches, file.schema_arrow), max_bytes)
+        batches = file.iter_batches(_PARQUET_BATCH_ROWS if expanded else 2**20, use_threads=False)
+        return _table(batches, file.schema_arrow, max_bytes)
 
 
 @contextmanager
@@ -55,7 +53,14 @@ def _damage_refused(expected: str) -> Iterator[None]:
         raise DataError(f"The body is not {expected}, or is damaged: {shown(str(error))}. Write it again.") from None
 
 
-def _table(arrow: pa.Table, max_bytes: int) -> Table:
+def _table(batches: Iterable[pa.RecordBatch], schema: pa.Schema, max_bytes: int) -> Table:
+    kept, size = [], 0
+    for batch in batches:
+        kept.append(batch)
+        # A dictionary counts once for each batch, as the work on it does; hence the allowance.
+        if (size := size + _BATCH_BYTES + batch.get_total_buffer_size()) > 4 * max_bytes:
+            raise too_large(max_bytes)
+    arrow = pa.Table.from_batches(kept, schema)
     check_size(arrow.num_rows, arrow.num_columns, max_bytes)
     arrow.validate(full=True)
     names = arrow.column_names

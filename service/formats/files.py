@@ -57,7 +57,7 @@ def _read_workbook(body: bytes, max_bytes: int) -> Table:
             and sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(body)).infolist()) > max_bytes
         ):
             raise TooLargeError(f"The workbook holds over {MAX_EXPANSION} times its size. Save the sheet as CSV.")
-        workbook = CalamineWorkbook.from_filelike(io.BytesIO(body))
+        workbook = CalamineWorkbook.from_filelike(io.BytesIO(body), load_merged_cells=False)
         sheets = [workbook.get_sheet_by_name(name) for name in workbook.sheet_names]
         tallest = max(sheet.height for sheet in sheets)
         sheet = next(sheet for sheet in sheets if 2 * sheet.height >= tallest)
@@ -66,8 +66,14 @@ def _read_workbook(body: bytes, max_bytes: int) -> Table:
         raise DataError(f"The file is not a readable workbook ({error}). Unzip it, or save it as CSV.") from None
     text = io.StringIO()
     csv.writer(text, delimiter="\t").writerows(
-        [spelled(cell) for cell in row] if any(cell != "" for cell in row) else [] for row in rows
+        list(map(_cell_text, row)) if any(cell != "" for cell in row) else [] for row in rows
     )
     table = read_delimited(text.getvalue(), sys.maxsize)
     table.notes = table.notes | {"format": "workbook", "sheet": sheet.name, "separator": None}
     return table
+
+
+def _cell_text(cell: object) -> str | None:
+    """A fourth decimal keeps a number such as 1.234 from being taken for thousands."""
+    text = spelled(cell)
+    return f"{text}0" if isinstance(cell, float) and text and text[-4:-3] == "." and "e" not in text else text

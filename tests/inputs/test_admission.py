@@ -65,6 +65,11 @@ def test_an_overlapping_window_is_not_summed_twice():
     assert gate.last.events.times.tolist() == when[150:160].tolist()
 
 
+def test_a_sequence_of_events_may_begin_before_the_one_that_ended():
+    gate, (earlier, later) = Gate(timed(interval="event")), np.split(moments("2024-01-01", 20), 2)
+    assert [gate.send(later, end=True), gate.send(earlier)] == [(10, 0, 0)] * 2
+
+
 def test_like_events_in_one_second_all_count():
     gate = Gate(timed(interval="1m", aggregate="count"))
     assert [gate.send(moments("2024-01-01", 1)) for _ in range(3)] == [(1, 0, 0)] * 3

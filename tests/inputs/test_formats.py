@@ -78,7 +78,7 @@ def test_a_workbook_is_read_past_its_cover_and_title():
         rows = [["Report"], [], ["time", "y"], [datetime(2024, 1, 1), 1.234], [datetime(2024, 1, 1, 1), 1 / 3]]
         for number, row in enumerate(rows):
             sheet.write_row(number, 1, row)
-    reading = read_events(read_file(io.BytesIO(file.getvalue())), ModelSpec(), stream="s")
+    reading = read_events(read_file(io.BytesIO(file.getvalue())), ModelSpec(decimal_mark=","), stream="s")
     assert (times(reading), cells(reading, "y")) == (TIMES, [1.234, 1 / 3])
 
 
@@ -99,6 +99,7 @@ OVERSIZED = {
     "json containers": lambda: (JSON, b"[" + b"{}," * 10**5 + b"{}]"),
     "json keys": lambda: (JSON, json.dumps([{f"k{row}": 1} for row in range(1000)]).encode()),
     "json singles": lambda: (JSON, json.dumps({"y": [1] * 1000} | {f"k{row}": 1 for row in range(1000)}).encode()),
+    "json single text": lambda: (JSON, json.dumps({"y": [1] * 2000, "stream": "x" * 2000}).encode()),
     "csv columns": lambda: (CSV, b",".join(b"c%d" % column for column in range(2000))),
 }
 

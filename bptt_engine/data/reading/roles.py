@@ -98,16 +98,17 @@ class Survey:
     def why_no_target(self, name: str) -> str | None:
         """Why a column of numbers measures nothing, if so."""
         plain, values = folded(re.sub(r"(?<=[a-z])(?=I[Dd]$)", " ", name)), self.numerals(name).values
-        known = values[~np.isnan(values)]
-        whole = bool((known == np.rint(known)).all())
-        if _CALENDAR_NAME.fullmatch(plain) or (whole and any(self.is_part(name, part) for part in _PARTS)):
+        known = values[np.isfinite(values)]
+        if _CALENDAR_NAME.fullmatch(plain) or any(self.is_part(name, part) for part in _PARTS):
             return "calendar"
         if _ID_NAME.fullmatch(plain):
             return "an id"
-        gaps = np.diff(known)
+        gaps = np.diff(known.clip(-1e300, 1e300))
         steady = not len(gaps) or max((gaps >= 0).mean(), (gaps <= 0).mean()) >= 0.9
         counts_up = len(values) >= 20 and values[0] in (0, 1) and bool((gaps == 1).all())
-        if whole and ((steady and _ROW_NUMBER_NAME.fullmatch(plain)) or (counts_up and self.is_first(name))):
+        if self.is_whole(name) and (
+            (steady and _ROW_NUMBER_NAME.fullmatch(plain)) or (counts_up and self.is_first(name))
+        ):
             return "row numbers"
         return "elapsed time" if steady and _named_like_time(name) else None
 
@@ -119,8 +120,11 @@ class Survey:
         names, largest = part
         if folded(name) not in names or self.kind(name) in ("nested", "dates", "empty"):
             return False
+        return self.is_whole(name) and not np.any(self.numerals(name).values > largest)
+
+    def is_whole(self, name: str) -> bool:
         values = self.numerals(name).values
-        return not np.any((values > largest) | (values % 1 > 0))
+        return not np.any(values > np.floor(values))
 
 
 def find_time_columns(survey: Survey, free: list[str]) -> list[str]:

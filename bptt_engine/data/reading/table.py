@@ -5,6 +5,7 @@ import sys
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import chain, repeat
 from typing import Any
 
@@ -58,6 +59,11 @@ def listed(names: Sequence[str], most: int = 8) -> str:
 
 def folded(name: str) -> str:
     """A column's name without the case, spacing and joiners that differ from one export to the next."""
+    return _folded(name[:512])
+
+
+@lru_cache(maxsize=4096)
+def _folded(name: str) -> str:
     return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
 
 
@@ -162,6 +168,8 @@ def _from_columns(data: Mapping[Any, Any], max_bytes: int) -> Table:
             )
     height = height if height >= 0 else int(bool(columns))
     check_size(height, len(columns), max_bytes)
+    if height > 1 and height * sum(len(columns[name]) for name in singles if type(columns[name]) is str) > max_bytes:
+        raise too_large(max_bytes)
     for name in singles:
         columns[name] = [columns[name]] * height
     return Table(columns, height, max_bytes)
@@ -196,8 +204,10 @@ def _from_arrow(name: str, cells: pa.Array | pa.ChunkedArray) -> Column:
     kind = cells.type
     if isinstance(cells, pa.ChunkedArray):
         cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
-    if pa.types.is_dictionary(kind):
-        return cells if _is_text(kind.value_type) else _from_arrow(name, cells.dictionary_decode())
+    if pa.types.is_dictionary(kind) and _is_text(kind.value_type):
+        return cells
+    if pa.types.is_dictionary(kind) and pa.types.is_primitive(kind.value_type):
+        return _from_arrow(name, cells.dictionary_decode())
     if pa.types.is_floating(kind) or (pa.types.is_integer(kind) and not cells.null_count):
         return cells.to_numpy(zero_copy_only=False)
     if pa.types.is_decimal(kind):
