@@ -1,8 +1,8 @@
 """How surprising each step was, and whether it begins an incident.
 
-A numeric column is watched through a few *signals*. Each has a *bar*: above its usual size, and above the highest
-peak that it has reached twice. Peaks are taken over *blocks* of steps, and an incident is one block, so that no single
-incident becomes normal. A step's *excess* is the largest ratio of a signal to its bar.
+A numeric column is watched through a few *signals*. Each has a *bar*, above its usual size and above its *record*: the
+highest peak that it has reached twice. Peaks are taken over *blocks* of steps, and an incident's start is one block,
+so that no single incident becomes normal. A step's *excess* is the largest ratio of a signal to its bar.
 """
 
 import numpy as np
@@ -10,17 +10,19 @@ import numpy as np
 from bptt_engine.jit import inlined, kernel
 
 ERROR, HIGH, LOW, SHIFT, UNREST, BIAS, STUCK, SIGNALS = range(8)
+"""The forecast's error; how far the value lies above or below its centre; that distance, the error's size and its
+sign, each smoothed; and how long the value has not changed."""
 USUAL_TIMES = (6.5, 5.0, 5.0, 5.0, 2.4, 4.0, 4.0)
 """A bar is at least this many times its signal's usual size, which Gaussian noise all but never reaches."""
 LEAST_BIAS, LEAST_STUCK_STEPS = 0.5, 20
-MARGIN = 1.2
+MARGIN = 1.25
 """How far a bar stands above the record."""
 MOST_GROWTH = 2.0
 """A block lifts a record to at most this many bars, so that a huge incident must recur often to become normal."""
 SMOOTH_RATE, BIAS_RATE = 1 / 16, 1 / 64
 USUAL_BLOCKS, CENTRE_BLOCKS, MEMORY_STEPS = 16, 32, 20_000
 BLOCK_STEPS, QUIET_STEPS, REBOUND_STEPS = 24, 60, 8
-SETTLING, WARM_UP = 16, 128
+SETTLING, WARM_UP = 16, 100
 """Values that only place the centre, and values before the first alarm."""
 SMALLEST, LARGEST = 1e-30, 1e30  # Sums and inverses must fit float32.
 
@@ -28,7 +30,7 @@ TAILS = (0.4, 0.05, 0.01)
 """A number's error is ranked against running estimates of the sizes that these shares of its errors exceed."""
 TAIL_NATS = tuple(-np.log(TAILS))
 
-LEAST_CATEGORY_NATS, CATEGORY_SPREADS = 8.0, 7.0
+LEAST_CATEGORY_NATS, CATEGORY_SPREADS = 7.0, 7.0
 CATEGORY_WARM_UP, CATEGORY_MEMORY, NOVEL_AFTER = 256, 5000, 500
 # What a model remembers of a categorical column, over all its streams.
 COUNT, MEAN, VARIANCE, SINCE_NOVEL, HABITS = range(5)
@@ -56,9 +58,8 @@ def _median(a: float, b: float, c: float) -> float:
 @inlined
 def _surprise(detector: np.void, size: float) -> float:
     """Minus the log of the share of errors at least this large. Then learn from this one."""
-    edges, pace = detector["edges"], max(8 / (detector["seen"] + 40), 0.02)
-    lower, lower_nats, rise, run = 0.0, 0.0, 0.0, 1.0
-    below, below_nats = 0.0, 0.0
+    edges, pace = detector["edges"], max(24 / (detector["seen"] + 150), 0.025)
+    below, below_nats, lower, lower_nats, rise, run = 0.0, 0.0, 0.0, 0.0, 0.0, 1.0
     for rung in range(len(TAILS)):
         edge = max(edges[rung] or 0.6 * TAIL_NATS[rung], 1.05 * below)
         if size > below:
@@ -72,39 +73,32 @@ def _surprise(detector: np.void, size: float) -> float:
 
 
 @inlined
-def _past_change(values: np.ndarray, step: int, oldest: int) -> float:
-    mask = len(values) - 1
-    change = values[step & mask] - values[(step - 1) & mask] if step > oldest else 0.0
-    return 0.0 if np.isnan(change) else change
+def _change(values: np.ndarray, step: int, oldest: int) -> float:
+    change = values[step & (len(values) - 1)] - values[(step - 1) & (len(values) - 1)] if step > oldest else 0.0
+    return 0.0 if np.isnan(change) else _median(-LARGEST, change, LARGEST)
 
 
 @inlined
 def _usual_change(values: np.ndarray, step: int, season: int, oldest: int) -> float:
     """The median change at this phase in the last three seasons."""
-    if not season:
-        return 0.0
-    last, second = _past_change(values, step - season, oldest), _past_change(values, step - 2 * season, oldest)
-    return _median(last, second, _past_change(values, step - 3 * season, oldest))
+    last, second = _change(values, step - season, oldest), _change(values, step - 2 * season, oldest)
+    return _median(last, second, _change(values, step - 3 * season, oldest)) if season else 0.0
 
 
 @inlined
 def _watch(detector: np.void, value: float, error: float, deviation: float) -> tuple[float, float]:
     """Take in a step. Return its excess, and that of its error alone."""
-    distance = _median(-LARGEST, value - detector["centre"], LARGEST)
-    error = min(error, LARGEST)
+    distance = value - detector["centre"]
+    if detector["missed"]:  # The forecast had further to reach.
+        error /= np.sqrt(1 + detector["missed"])
     detector["shift"] += SMOOTH_RATE * (distance - detector["shift"])
     detector["unrest"] += SMOOTH_RATE * (np.sqrt(error) - detector["unrest"])  # Many errors outweigh one large one.
     detector["bias"] += BIAS_RATE * (_median(-3.0, deviation, 3.0) - detector["bias"])
     detector["repeats"] = detector["repeats"] + 1 if value == detector["previous"] else 0
     signals = (
-        np.float32(error),
-        np.float32(max(distance, 0.0)),
-        np.float32(max(-distance, 0.0)),
-        abs(detector["shift"]),
-        detector["unrest"] * detector["unrest"],
-        abs(detector["bias"]),
-        np.sqrt(detector["repeats"]),
-    )
+        np.float32(error), np.float32(max(distance, 0.0)), np.float32(max(-distance, 0.0)), abs(detector["shift"]),
+        detector["unrest"] * detector["unrest"], abs(detector["bias"]), np.sqrt(detector["repeats"]),
+    )  # fmt: skip
     peak, total, inverse_bar = detector["peak"], detector["total"], detector["inverse_bar"]
     if error > max(peak[ERROR], 2 * detector["highest"][ERROR]) and detector["length"] < QUIET_STEPS:
         # Even where no alarm can be raised yet, a spike and its rebound must share a block.
@@ -141,8 +135,8 @@ def _close_block(detector: np.void) -> None:
         peak[signal] = total[signal] = 0
     detector["centre"] += move
     # What lingers of an incident in the averages must not count as a second one.
-    detector["shift"] = _median(-reach, detector["shift"] - move, reach)
-    detector["unrest"] = min(detector["unrest"], np.sqrt(record[ERROR]))
+    detector["shift"] = _median(-record[SHIFT], detector["shift"] - move, record[SHIFT])
+    detector["unrest"] = min(detector["unrest"], np.sqrt(record[UNREST]))
     detector["blocks"] = min(blocks + 1, CENTRE_BLOCKS)
     detector["length"] = detector["extension"] = detector["in_incident"] = 0
 
@@ -165,17 +159,29 @@ def _set_bars(detector: np.void, caution: float, crowd_nats: float) -> None:
 
 
 @inlined
-def _category_excess(habits: np.ndarray, nats: float, novel: bool, crowd_nats: float) -> float:
+def _keep_blocks(detector: np.void, alarming: bool, early: bool, crowd_nats: float) -> None:
+    if alarming and not detector["in_incident"]:
+        detector["in_incident"], detector["extension"] = 1, detector["length"] + QUIET_STEPS - BLOCK_STEPS
+    if detector["length"] >= BLOCK_STEPS + detector["extension"]:
+        _close_block(detector)
+        if detector["seen"] >= WARM_UP:
+            _set_bars(detector, (1 + 100 / detector["seen"]) * (2 if early else 1), crowd_nats)
+
+
+@inlined
+def _category_excess(habits: np.ndarray, nats: float, novel: bool, pace: float, crowd_nats: float) -> float:
     """Compare a surprise with what is usual in the whole model, whose streams may each be too short to tell."""
     bar = max(habits[MEAN] + CATEGORY_SPREADS * np.sqrt(habits[VARIANCE]), LEAST_CATEGORY_NATS) + crowd_nats
     excess = nats / bar
     if novel:  # A network is slow to learn that new labels have stopped coming.
-        excess = max(excess, np.log1p(habits[SINCE_NOVEL]) / (np.log(NOVEL_AFTER) + crowd_nats))
+        excess = max(excess, np.log1p(habits[SINCE_NOVEL]) / np.log(NOVEL_AFTER))
     habits[COUNT], habits[SINCE_NOVEL] = habits[COUNT] + 1, 0 if novel else habits[SINCE_NOVEL] + 1
-    rate, distance = max(4 / (habits[COUNT] + 3), 1 / CATEGORY_MEMORY), min(nats, bar) - habits[MEAN]
+    warm = habits[COUNT] > CATEGORY_WARM_UP
+    rate = max(4 / (habits[COUNT] + 3), 1 / CATEGORY_MEMORY) * (pace if warm else 1)
+    distance = min(nats, bar) - habits[MEAN]
     habits[MEAN] += rate * distance
     habits[VARIANCE] = (1 - rate) * (habits[VARIANCE] + rate * distance**2)
-    return excess if habits[COUNT] > CATEGORY_WARM_UP else 0.0
+    return excess if warm else 0.0
 
 
 @inlined
@@ -205,6 +211,7 @@ def score_steps(
     is_category: np.ndarray,
     known: np.ndarray,
     mature: bool,
+    learning: bool,
     threshold: float,
     expected: np.ndarray,
     deviation: np.ndarray,
@@ -243,11 +250,12 @@ def score_steps(
                 elif is_category[index]:
                     if not np.isnan(signed):
                         nats = _median(0.0, signed, 1e4)
-                        excess = _category_excess(habits[categories - 1], nats, value >= known[column], crowd_nats)
+                        # A failure across the fleet must not soon become the habit.
+                        pace, novel = learning * (0.05 if alarm["quiet_steps"] else 1), value >= known[column]
+                        excess = _category_excess(habits[categories - 1], nats, novel, pace, crowd_nats)
                         excess = sudden = excess * mature
                 else:
-                    detector = detectors[row, index - categories]
-                    change = value - detector["previous"]
+                    detector, value = detectors[row, index - categories], _median(-LARGEST, value, LARGEST)
                     if not np.isnan(signed):
                         nats = _surprise(detector, min(abs(signed), LARGEST))
                         detector["seen"] += 1
@@ -255,22 +263,12 @@ def score_steps(
                         detector["centre"] = _median(detector["centre"], detector["previous"], value)
                     elif not np.isnan(signed):
                         error, ordinary = abs(value - expected[at, index]), 2.5 * detector["usual"][ERROR]
-                        if error > ordinary:
-                            # A step that moves as it usually does is no anomaly: the forecast echoes an old one.
+                        if error > ordinary:  # A step that moves as usual is no anomaly: the forecast echoes one.
                             oldest = max(sequence_start[row], step - lookback)
-                            unusual = abs(change - _usual_change(ring[row, column], step, season, oldest))
-                            error = _median(ordinary, unusual, error)
-                        if detector["missed"]:
-                            error /= np.sqrt(1 + detector["missed"])
+                            usual = detector["previous"] + _usual_change(ring[row, column], step, season, oldest)
+                            error = _median(ordinary, abs(value - usual), error)
                         excess, sudden = _watch(detector, value, error, signed)
-                        if excess >= trigger and not detector["in_incident"]:
-                            detector["in_incident"] = 1
-                            detector["extension"] = detector["length"] + QUIET_STEPS - BLOCK_STEPS
-                        if detector["length"] >= BLOCK_STEPS + detector["extension"]:
-                            _close_block(detector)
-                            if detector["seen"] >= WARM_UP - BLOCK_STEPS:
-                                caution = (1 + 100 / detector["seen"]) * (2 if step < 2 * season else 1)
-                                _set_bars(detector, caution, crowd_nats)
+                        _keep_blocks(detector, excess >= trigger, step < 2 * season, crowd_nats)
                     detector["previous"], detector["missed"] = value, 0
                 surprise, worst_sudden = max(surprise, nats), max(worst_sudden, sudden)
                 if excess > worst:

@@ -75,11 +75,11 @@ class Server:
         return tower.predict(network, cache, rows, windows, inputs, outputs, predictions)
 
     def _score(self, rows: np.ndarray, first: np.ndarray, counts: np.ndarray, predictions: Predictions) -> None:
-        cache, layout = self.cache, self.cache.layout
+        cache, layout, spec = self.cache, self.cache.layout, self.model.spec
         actual, surprises, scores, culprits = anomaly.score_steps(
             cache["ring"], rows, first, counts, cache["sequence_start"], cache["seasons"], layout.lookback,
             layout.predicted, self._is_category, self.model.stats.known, self.report.status == "ready",
-            self.model.spec.anomaly_threshold, *predictions, cache["detectors"], cache["alarm"], self._habits,
+            spec.learning, spec.anomaly_threshold, *predictions, cache["detectors"], cache["alarm"], self._habits,
         )  # fmt: skip
         self.report.habits = self._habits.tolist()
         records = np.empty(len(actual), layout.step)
