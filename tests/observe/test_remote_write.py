@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import quote
 
+import httpx
 import numpy as np
 import pytest
 import yaml
@@ -251,6 +252,11 @@ class Target(BaseHTTPRequestHandler):
         pass
 
 
+def held_by_prometheus(port, metric):
+    answer = httpx.get(f"http://127.0.0.1:{port}/api/v1/query", params={"query": f"{metric}[5m]"}, trust_env=False)
+    return np.array(ok(answer)["data"]["result"][0]["values"], float).T
+
+
 def test_a_real_prometheus_feeds_the_service_with_the_examples_config(service, tmp_path):
     promtool("check", "config", EXAMPLE)
     with HTTPServer(("127.0.0.1", 0), Target) as target:
@@ -272,13 +278,19 @@ def test_a_real_prometheus_feeds_the_service_with_the_examples_config(service, t
         # One step a sample, so that a scrape which a busy machine delays cannot shift the others.
         for path in paths:
             ok(service.http.put(path.partition("/streams")[0], json={"interval": "event"}))
-        with running_prometheus(tmp_path / "prometheus.yml", free_port()):
+        with running_prometheus(tmp_path / "prometheus.yml", port := free_port()):
             wait_until(lambda: all(service.http.get(path).json().get("steps", 0) > 25 for path in paths))
+            seconds, totals = held_by_prometheus(port, "process_cpu_seconds_total")
+            _, levels = held_by_prometheus(port, "process_resident_memory_bytes")
         target.shutdown()
 
-    levels = actuals(service.http, "process_resident_memory_bytes", stream)["value"]
-    assert levels[:24] == [*range(20), None, 23, 24, 25]
-    scores = ok(service.http.get(f"{paths[0]}/scores"))
-    seconds = np.diff(np.array([time.rstrip("Z") for time in scores["time"]], "M8[ms]")).astype(float) / 1000
-    assert scores["columns"]["rate"]["actual"] == [None, *map(pytest.approx, 3 / seconds)]
+    found = actuals(service.http, "process_resident_memory_bytes", stream)["value"][:25]
+    present = [level for level in found if level is not None]
+    assert present == levels[: len(present)].tolist()
+    assert found[found.index(min(level for level in present if level > 22)) - 1] is None
+
+    found = actuals(service.http, "process_cpu_seconds_total", stream)["rate"][:25]
+    present, restarted = [rate for rate in found if rate is not None], np.diff(totals) < 0
+    rates = np.where(restarted, totals[1:], np.diff(totals)) / np.diff(seconds)
+    assert present == pytest.approx(rates[: len(present)], rel=1e-4) and restarted[: len(present)].any()
     assert service.http.get("/v1/models/rw_unwanted").status_code == 404

@@ -96,11 +96,17 @@ function showProgress(model) {
 
   const errors = model.error_by_horizon;
   const ahead = errors.map((_, index) => index + 1);
-  const columns = { type: "bar", name: "error", x: ahead, y: errors, marker: { color: colour("accent") } };
+  const columns = {
+    type: "bar",
+    name: "error",
+    x: ahead,
+    y: errors,
+    marker: { color: colour("accent"), opacity: 0.7 },
+  };
   draw("horizon-chart", model.name, [columns], {
     xTitle: "steps ahead",
     y: { range: [0, 1.2 * Math.max(1, ...errors)] },
-    shapes: [level(1, "naive")],
+    shapes: [level(1, "")],
     empty: "No forecast checked yet",
   });
 
