@@ -6,6 +6,8 @@ import threading
 from collections import deque
 from typing import Any
 
+from workers.startup import loading
+
 
 class _Recent(logging.Handler):
     def __init__(self) -> None:
@@ -20,9 +22,11 @@ class TrainerActor:
     def __init__(self, threads: int) -> None:
         # Read as the libraries load. Spinning threads would take the cores from the gateway and Redis.
         os.environ.update(OMP_NUM_THREADS=str(threads), OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")
-        import torch
+        with loading():
+            import torch
 
-        from workers.trainer import Trainer
+            import bptt_engine.learner  # noqa: F401
+            from workers.trainer import Trainer
 
         torch.set_num_threads(threads)
         self._make_trainer = Trainer

@@ -12,7 +12,8 @@ from typing import Any
 
 from workers import ray_node
 from workers.actor import TrainerActor
-from workers.supervisor import Part, log_to_terminal, python_command
+from workers.startup import log_to_terminal
+from workers.supervisor import Part, python_command
 
 log = logging.getLogger(__name__)
 

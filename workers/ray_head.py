@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 from workers import ray_node
-from workers.supervisor import Part, log_to_terminal, python_command
+from workers.startup import log_to_terminal
+from workers.supervisor import Part, python_command
 
 
 def head_part(address: str, port: int, run_folder: Path) -> Part:

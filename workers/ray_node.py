@@ -36,6 +36,7 @@ def prepare_driver() -> None:
         RAY_DISABLE_DOCKER_CPU_WARNING="1",
         RAY_ROTATION_MAX_BYTES=str(16 * 2**20),
         RAY_raylet_liveness_self_check_interval_ms="2000",  # How soon a node that was given up notices, and rejoins.
+        RAY_worker_niceness="0",  # At Ray's 15, any other busy program starves the trainers.
         RAY_process_group_cleanup_enabled="0",  # Workers stay in the supervisor's process group, and end with it.
     )
 

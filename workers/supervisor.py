@@ -47,12 +47,6 @@ def python_command(module: str, *arguments: str) -> list[str]:
     return [sys.executable, "-P", "-m", module, *arguments]
 
 
-def log_to_terminal() -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    for package in ("service", "workers", "__main__"):
-        logging.getLogger(package).setLevel(logging.INFO)
-
-
 class _Running:
     def __init__(self, part: Part) -> None:
         part.prepare()

@@ -1,12 +1,12 @@
 """Run the HTTP gateway in this process."""
 
 import errno
-import gc
 import socket
 import sys
 
 from service.settings import Settings, is_loopback
-from workers.supervisor import StartError, log_to_terminal
+from workers.startup import loading, log_to_terminal
+from workers.supervisor import StartError
 
 # Longer than clients and load balancers keep idle connections, so that they are the ones to close them.
 KEEP_ALIVE_SECONDS = 75
@@ -30,12 +30,14 @@ def open_port(settings: Settings) -> socket.socket:
 
 
 def run(settings: Settings, listener: socket.socket) -> None:
-    import uvicorn
+    with loading():
+        import uvicorn
 
-    from service.app import create_app
+        from service.app import create_app
 
+        app = create_app(settings)
     config = uvicorn.Config(
-        create_app(settings),
+        app,
         log_config=None,
         access_log=False,
         server_header=False,
@@ -43,7 +45,6 @@ def run(settings: Settings, listener: socket.socket) -> None:
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=DRAIN_SECONDS,
     )
-    gc.freeze()  # Otherwise each full collection walks every module's objects, in the middle of some request.
     uvicorn.Server(config).run(sockets=[listener])
 
 

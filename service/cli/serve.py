@@ -20,7 +20,8 @@ from workers import embedded_redis
 from workers.folders import data_folder, run_folder
 from workers.pool import PoolOptions, pool_part
 from workers.ray_head import head_part
-from workers.supervisor import Part, StartError, Supervisor, log_to_terminal, python_command
+from workers.startup import log_to_terminal
+from workers.supervisor import Part, StartError, Supervisor, python_command
 
 log = logging.getLogger(__name__)
 

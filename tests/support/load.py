@@ -15,7 +15,11 @@ class Load:
 
     def __init__(self, targets, seed=0, token=None):
         self.sent = defaultdict(lambda: defaultdict(list))
-        self._targets, self._seed, self._token = targets, seed, token
+        self._seed = seed
+        self._targets = [
+            (Client(url, token=token, retry_seconds=240, timeout_seconds=30), model, streams)
+            for url, model, streams in targets
+        ]
         self._stop = threading.Event()
         self._threads = ThreadPoolExecutor(len(targets))
 
@@ -25,27 +29,29 @@ class Load:
 
     def __exit__(self, kind, *_):
         self._stop.set()
-        if kind is None:
-            for feed in self._feeds:
+        try:
+            for feed in self._feeds if kind is None else []:
                 feed.result(timeout=120)
-        self._threads.shutdown(wait=False)
+        finally:
+            for client, *_ in self._targets:
+                client.close()  # Which ends its retries.
+            self._threads.shutdown(wait=False)
 
-    def _feed(self, url, model, streams):
+    def _feed(self, client, model, streams):
         rng, cycle, sent = random.Random(f"{self._seed}{model}{streams}"), wave(2400, self._seed), self.sent[model]
-        with Client(url, token=self._token, retry_seconds=120, timeout_seconds=30) as client:
-            while not self._stop.is_set():
-                rows = [
-                    {"stream": stream, "y": cycle[(len(sent[stream]) + ahead) % len(cycle)]}
-                    for stream in streams
-                    for ahead in range(rng.randint(1, 12))
-                ]
-                if len(streams) == 1:
-                    client.send(model, streams[0], {"y": [row["y"] for row in rows]}, offset=len(sent[streams[0]]))
-                else:
-                    client.send(model, None, rows)
-                for row in rows:
-                    sent[row["stream"]].append(row["y"])
-                time.sleep(rng.uniform(0.02, 0.2))
+        while not self._stop.is_set():
+            rows = [
+                {"stream": stream, "y": cycle[(len(sent[stream]) + ahead) % len(cycle)]}
+                for stream in streams
+                for ahead in range(rng.randint(1, 12))
+            ]
+            if len(streams) == 1:
+                client.send(model, streams[0], {"y": [row["y"] for row in rows]}, offset=len(sent[streams[0]]))
+            else:
+                client.send(model, None, rows)
+            for row in rows:
+                sent[row["stream"]].append(row["y"])
+            time.sleep(rng.uniform(0.02, 0.2))
 
     def assert_consumed_once(self, client):
         for model, streams in self.sent.items():
