@@ -113,15 +113,12 @@ class Tenant:
         self._commit_seconds = self._committed_at - started
         self._measure()
 
-    def blame(self, error: Exception) -> None:
-        """Leave word of an exception for the next tenant."""
-        text = f"{type(error).__name__}: {error}"[:500]
-        self._log.record(Suspicion(self._attempt, text, self._suspicion.strikes))
-
-    @property
-    def can_blame_entries(self) -> bool:
-        """False if the failure came outside any entry's turn, as when the model's stored state does not load."""
-        return bool(self._attempt)
+    def blame(self, error: Exception) -> bool:
+        """Leave word of an exception for the next tenant. False if no entry can be at fault."""
+        entries = [] if isinstance(error, OSError | ImportError) else self._attempt
+        text = f"{type(error).__name__}: {error}"[:500].encode(errors="replace").decode()
+        self._log.record(Suspicion(entries, text, self._suspicion.strikes))
+        return bool(entries)
 
     def rehearse(self, number: int, on_start: Callable[[], None]) -> None:
         """Process all that is left of one entry, and store nothing."""
@@ -135,6 +132,7 @@ class Tenant:
     def _open_learner(self) -> "Learner":
         if self._learner is None:
             self._learner = self._make_learner(self.spec, self._log)
+            self._measure()  # This loads the stored state now, when a failure to do so cannot pass for an entry's.
         return self._learner
 
     def _load_bodies(self, numbers: Sequence[int]) -> list[bytes]:

@@ -84,6 +84,7 @@ class Trainer:
         self._load, self._uneven_ticks = Load(0.0, 0), 0
         self._last_tick, self._crowded_at = time.monotonic(), float("-inf")
         self._fair_seconds = 0.0
+        """What a model would have been served if it had always had a backlog."""
         self._retired = False
 
     def run(self, stop: threading.Event) -> None:
@@ -158,7 +159,7 @@ class Trainer:
         seat.tenant.has_news = True
         if incarnation not in self._active:
             # Idle time earns no credit, beyond going next.
-            seat.served_seconds = max(seat.served_seconds, self._fair_seconds - SHORT_SLICE_SECONDS)
+            seat.served_seconds = max(seat.served_seconds, self._fair_seconds - LONG_SLICE_SECONDS)
             seat.busy_since = time.monotonic()
             self._active[incarnation] = seat
             self._uncommitted.pop(incarnation, None)
@@ -171,7 +172,7 @@ class Trainer:
 
     def _serve(self, incarnation: str) -> None:
         seat, started = self._active[incarnation], time.monotonic()
-        tenant, self._fair_seconds = seat.tenant, seat.served_seconds
+        tenant = seat.tenant
         if len(self._active) > 1 or self._wanted:
             self._crowded_at = started
         crowded = started - max(self._crowded_at, tenant.last_awaited) < CROWDED_SECONDS
@@ -180,7 +181,9 @@ class Trainer:
         if not self._guard(incarnation, partial(tenant.work, seconds, self._verdict)):
             return
         seat.last_served = time.monotonic()
-        seat.served_seconds += seat.last_served - started
+        spent = seat.last_served - started
+        self._fair_seconds = max(self._fair_seconds, seat.served_seconds) + spent / len(self._active)
+        seat.served_seconds += spent
         self._seats[incarnation] = self._seats.pop(incarnation)
         if not tenant.has_work:
             seat.busy_seconds += seat.last_served - seat.busy_since
@@ -195,15 +198,16 @@ class Trainer:
             action()
         except LeaseLostError:
             self._evict(incarnation)
-        except RedisError:
+        except RedisError as error:
             self._evict(incarnation)
-            raise
+            self._client.ping()  # In an outage this raises too. Otherwise the trouble is this one model's.
+            logger.warning("Model %r starts again from its last commit. Redis: %s", tenant.lease.name, error)
         except Exception as error:
             self._evict(incarnation)
             with contextlib.suppress(LeaseLostError):
-                tenant.blame(error)
+                entries_at_fault = tenant.blame(error)
                 logger.exception("Model %r failed, and starts again from its last commit.", tenant.lease.name)
-                if tenant.can_blame_entries:
+                if entries_at_fault:
                     self._wanted[incarnation] = None
                 else:
                     self._broken_until[incarnation] = time.monotonic() + BROKEN_MODEL_SECONDS

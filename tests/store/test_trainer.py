@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from typing import ClassVar
 
 import numpy as np
@@ -201,15 +202,27 @@ def test_deaths_from_outside_never_set_an_entry_aside(store):
     assert len(trainers) == 6 and store.recorded("m", "s") == [1] and not store.catalog.state("m").set_aside
 
 
-def test_a_model_that_cannot_load_keeps_its_events_and_holds_up_no_other(store):
+class Unloadable(Recorder):
+    @property
+    def cached_bytes(self):
+        raise ValueError("damaged weights")
+
+
+class OnAFullDisk(Recorder):
+    def process(self, slots, events):
+        raise OSError("no space left for compiled kernels")
+
+
+@pytest.mark.parametrize("broken", [Unloadable, OnAFullDisk])
+def test_a_broken_model_keeps_its_events_and_holds_up_no_other(store, broken):
     def picky(spec, storage):
-        assert spec.horizon != 7, "cannot load"
-        return Recorder(spec, storage)
+        return (broken if spec.horizon == 7 else Recorder)(spec, storage)
 
     store.send("broken", {"s": [1.0]}, spec=SPEC.model_copy(update={"horizon": 7}))
     store.send("m", {"s": [1.0]})
     with training(store.url, picky):
         wait_until(lambda: store.catalog.state("m").events_processed, 10)
+        time.sleep(0.3)
     with training(store.url):
         store.drain()
     assert store.recorded("broken", "s") == [1]
@@ -223,6 +236,18 @@ def test_many_models_share_a_trainer_within_its_memory(store):
             store.drain()
         assert 0 < sum(model.trainer is not None for model in store.catalog.survey().models) <= 16
     assert all(store.recorded(f"m{index}", "s") == [1, 2] for index in range(100))
+
+
+def test_a_crowd_of_new_models_and_a_backfill_both_make_progress(store):
+    store.send("backfill", {"s": [SLOW] * 30_000})
+    with training(store.url):
+        wait_until(lambda: store.catalog.state("backfill").trainer, 10, pause=0.005)
+        for index in range(150):
+            store.send(f"m{index}", {"s": [SLOW] * 10})
+        wait_until(lambda: store.catalog.state("m30").events_processed, 10, pause=0.005)
+        before = store.catalog.state("backfill").events_processed
+        wait_until(lambda: store.catalog.state("m140").events_processed, 20, pause=0.005)
+        assert before < store.catalog.state("backfill").events_processed < 15_000
 
 
 def test_busy_models_move_apart_when_a_trainer_joins_and_back_when_it_leaves(store):
