@@ -57,8 +57,8 @@ def _read_workbook(body: bytes, max_bytes: int) -> Table:
             and sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(body)).infolist()) > max_bytes
         ):
             raise TooLargeError(f"The workbook holds over {MAX_EXPANSION} times its size. Save the sheet as CSV.")
-        workbook = CalamineWorkbook.from_filelike(io.BytesIO(body), load_merged_cells=False)
-        sheets = [workbook.get_sheet_by_name(name) for name in workbook.sheet_names]
+        workbook = CalamineWorkbook.from_filelike(io.BytesIO(body))
+        sheets = [workbook.get_sheet_by_name(name, load_merged_cells=False) for name in workbook.sheet_names]
         tallest = max(sheet.height for sheet in sheets)
         sheet = next(sheet for sheet in sheets if 2 * sheet.height >= tallest)
         rows = sheet.to_python(skip_empty_area=False)

@@ -48,7 +48,7 @@ class _Row:
 def find_layout(text: str) -> Layout:
     lines, comments = _leading_lines(text)
     separators = [separator for separator in _SEPARATORS if any(separator in line for line in lines)]
-    if declared := re.match(r'"?sep=(.)"?\W*?[\r\n]', text):
+    if declared := re.match(r'"?sep=([,;:|\t])"?\W*?[\r\n]', text):
         separators, lines[0] = [declared[1]], ""
     splits = {separator: _split(lines, separator) for separator in separators or [","]}
     separator = max(splits, key=lambda separator: _agreement(splits[separator]))
