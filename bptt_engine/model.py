@@ -47,9 +47,15 @@ class Model:
         self.training, self.serving = networks(), networks()
         for network in (*self.training.values(), *self.serving.values()):
             network.core.accelerator = self._accelerator
-        self.updater = Updater(nn.ModuleDict(self.training), nn.ModuleDict(self.serving), self.spec.training)
+        self.updater = Updater(
+            nn.ModuleDict(self.training), nn.ModuleDict(self.serving), self.spec.training, self._decay_of
+        )
         if arrays:
             self.updater.load(arrays)
+
+    def _decay_of(self, parameter: str) -> float:
+        tower, _, name = parameter.partition(".")
+        return self.training[tower].decay_of(name)
 
     def revise(self, spec: ModelSpec) -> None:
         self.spec, self.updater.training = spec, spec.training
@@ -59,7 +65,7 @@ class Model:
 
     @property
     def nbytes(self) -> int:
-        return 5 * self.updater.weights.nbytes
+        return 6 * self.updater.weights.nbytes
 
     @torch.no_grad()
     def recognize(self, column: int, known: int) -> None:

@@ -49,7 +49,7 @@ class NetworkSpec(Settings):
     """`lru` is a diagonal recurrence; a `reservoir` is fixed, and only its readout learns."""
     hidden_size: int = Field(64, ge=1, le=1024)
     layers: int = Field(1, ge=1, le=4)
-    readout: Literal["mealy", "moore"] = "mealy"
+    readout: Literal["mealy", "moore"] = "moore"
     """`moore` reads the state alone; `mealy` also reads the current input."""
 
 

@@ -149,6 +149,7 @@ class TowerNetwork(nn.Module, ABC):
 
     margin: int
     """Rows that a window needs beyond its own steps."""
+    weight_decay: float
     dtype = torch.float32
 
     def __init__(self, spec: ModelSpec, embeddings: Embeddings, dense_size: int, generator: torch.Generator) -> None:
@@ -162,6 +163,9 @@ class TowerNetwork(nn.Module, ABC):
     def double(self) -> Self:
         self.dtype = torch.float64
         return super().double()
+
+    def decay_of(self, parameter: str) -> float:
+        return 0.0 if parameter == "paths" or parameter.endswith(".bias") else self.weight_decay
 
     @abstractmethod
     def read(self, rows: np.ndarray) -> Tensor:

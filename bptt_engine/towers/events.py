@@ -30,6 +30,7 @@ class EventNetwork(TowerNetwork):
     """A window's rows are its steps' raw values, led by those of the step before."""
 
     margin = 1
+    weight_decay = 0.05
 
     def __init__(self, spec: ModelSpec, layout: Layout, stats: ColumnStats, generator: torch.Generator) -> None:
         numbers = np.concatenate([layout.numeric_targets, layout.numeric_covariates])

@@ -13,7 +13,8 @@ from bptt_engine.towers.base import Tower, Windows
 from bptt_engine.training import bptt, gradients
 from bptt_engine.training.replay import ReplayPool
 
-PAST_WINDOWS_AN_UPDATE, MOST_UPDATES_A_WINDOW = 8, 4
+PAST_FOR_EACH_FRESH, PAST_IN_ALL, MOST_UPDATES_A_WINDOW = 8, 32, 4
+"""Replayed windows beyond either bound for one update are spread over several, which learns faster."""
 MOST_ACTIVATIONS = 2**24
 """Steps times width in one pass: long sequences are learned in smaller batches."""
 
@@ -92,7 +93,8 @@ class Coach:
             if not plain
         }
         rates = {tower: self._replay_rate(tower) for tower in fresh}
-        updates = min(max(1, math.ceil(max(rates.values()) / PAST_WINDOWS_AN_UPDATE)), MOST_UPDATES_A_WINDOW)
+        splits = (rate * max(1 / PAST_FOR_EACH_FRESH, len(fresh[tower]) / PAST_IN_ALL) for tower, rate in rates.items())
+        updates = min(max(1, math.ceil(max(splits))), MOST_UPDATES_A_WINDOW)
         wanted = {tower: round(rate * len(fresh[tower]) / updates) for tower, rate in rates.items()}
         past = self._recall(wanted)
         passes = self._update({tower: w.joined(past[tower]) if tower in past else w for tower, w in fresh.items()})

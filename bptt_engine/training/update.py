@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from bptt_engine.data.spec import TrainingSpec
 
-WEIGHT_DECAY = 0.05
 AVERAGE_RATE = 0.02
 LBFGS_ITERATIONS = 4
 _ALIGNMENT = 16
@@ -24,20 +23,18 @@ class Step(NamedTuple):
 class Updater:
     """Trains `network`. `average` is a twin that follows it, and that answers users."""
 
-    def __init__(self, network: nn.Module, average: nn.Module, training: TrainingSpec) -> None:
+    def __init__(
+        self, network: nn.Module, average: nn.Module, training: TrainingSpec, decay_of: Callable[[str], float]
+    ) -> None:
         named = dict(network.named_parameters())
-        # Decay would pull an LRU's memories down to one step. Decayed weights go first, and fixed ones last.
-        decayed = [name for name, weight in named.items() if weight.ndim > 1 and not name.endswith("dynamics")]
-        order = sorted(named, key=lambda name: (not named[name].requires_grad, name not in decayed))
         self._places: dict[str, tuple[int, torch.Size]] = {}
-        size = self._decayed = learned = 0
-        for name in order:
+        size = learned = 0
+        for name in sorted(named, key=lambda name: not named[name].requires_grad):  # Fixed weights go last.
             self._places[name] = size, named[name].shape
             size += -(-named[name].numel() // _ALIGNMENT) * _ALIGNMENT
-            if named[name].requires_grad:
-                learned, self._decayed = size, size if name in decayed else self._decayed
+            learned = size if named[name].requires_grad else learned
 
-        self.weights, self.average, self.gradient = (torch.zeros(size) for _ in range(3))
+        self.weights, self.average, self.gradient, self._decay = (torch.zeros(size) for _ in range(4))
         for module, flat in ((network, self.weights), (average.requires_grad_(False), self.average)):
             for name, weight in module.named_parameters():
                 weight.data = self._view(flat, name).copy_(weight.detach())
@@ -45,6 +42,7 @@ class Updater:
         for name, weight in named.items():
             if weight.requires_grad:
                 weight.grad = self._view(self.gradient, name)
+                self._view(self._decay, name).fill_(decay_of(name))
                 self._layers.setdefault(_layer_of(name), []).append(weight.grad)
         self._learned = nn.Parameter(self.weights[:learned])
         self._learned.grad = self.gradient[:learned]
@@ -85,7 +83,7 @@ class Updater:
                 group["momentum"] = training.momentum
             if training.optimizer == "adamw":
                 group["betas"] = (training.momentum, 0.999)
-                self.weights[: self._decayed].mul_(1 - training.learning_rate * WEIGHT_DECAY)
+                self.weights.addcmul_(self.weights, self._decay, value=-min(training.learning_rate, 0.1))
             self._optimizer.step()
         self.steps += 1
         self.average.lerp_(self.weights, max(AVERAGE_RATE, min(1, 5 / self.steps)))

@@ -1,18 +1,28 @@
-"""What is known of a numeric lane at each step, from its past alone.
-
-A lane carries a few moving averages, its *tracker*. Everything seasonal is looked up in the ring of recent values.
-"""
+"""A numeric lane's rows, and the network's inputs. All that a lane carries is its *tracker*, a few moving averages."""
 
 import numpy as np
 
 from bptt_engine.jit import inlined, kernel
-
-# A row: the step's value, the tracker after it, then each season, then each covariate.
-VALUE, LEVEL, SCALE, JITTER, FAST, SLOW, DRIFT, CHANGE, SEASONS = range(9)
-PERIOD, PHASE, TRACES = range(3)
-TRACES_A_SEASON = 2
-"""Guesses at a step from whole seasons before it: the last season's value, and the typical one."""
-SEASON_WIDTH = TRACES + TRACES_A_SEASON
+from bptt_engine.towers.series.rows import (
+    CHANGE,
+    DRIFT,
+    FAST,
+    JITTER,
+    LEVEL,
+    PHASE,
+    SCALE,
+    SEASON_WIDTH,
+    SEASONS,
+    SLOW,
+    TRACES_A_SEASON,
+    VALUE,
+    bounded,
+    first_trace,
+    trace_columns,
+    trace_in_force,
+    unit_of,
+)
+from bptt_engine.towers.series.traces import SCRATCH_ROWS, fill_seasons
 
 # A tracker: the row's own fields, with a count in place of the value, then these, then each covariate's.
 COUNT = VALUE
@@ -22,8 +32,6 @@ COVARIATE_TRACKER = 3
 BASE_INPUTS, SEASON_INPUTS, COVARIATE_INPUTS = 6, 2 + 2 * TRACES_A_SEASON, 2
 INPUT_BOUND = 10.0
 FAST_RATE, SLOW_RATE, SCALE_RATE = 1 / 24, 1 / 300, 1 / 1000
-SHORT_REPEATS, LONG_REPEATS = 7, 4
-"""Seasons that a typical value is taken from."""
 WILD_SCALES = 20.0
 TRUSTED_AFTER = 8
 """Values seen before the scale is trusted to call another one wild."""
@@ -33,18 +41,6 @@ LARGEST = 1e150
 
 _TURN = 1024
 _SINES = np.sin(np.arange(_TURN + _TURN // 4) * 2 * np.pi / _TURN)
-
-
-@inlined
-def bounded(value: float, bound: float) -> float:
-    """Clip, and read a missing value as zero."""
-    return 0.0 if np.isnan(value) else min(max(value, -bound), bound)
-
-
-@inlined
-def unit_of(level: float, scale: float) -> float:
-    """A constant lane has no scale; its unit is then too small to move a forecast."""
-    return max(scale, 1e-13 * abs(level), 1e-100)
 
 
 @inlined
@@ -114,10 +110,10 @@ def encode(
     categorical_covariates: np.ndarray,
 ) -> np.ndarray:
     """Rows for each target of each stream. Past a lane's length only values and traces are filled in."""
-    covariates = SEASONS + SEASON_WIDTH * seasons.shape[1]
+    covariates = first_trace(seasons.shape[1]) + trace_columns(seasons.shape[1])
     width = covariates + len(numeric_covariates) + len(categorical_covariates)
     out = np.full((len(stream_rows) * len(targets), lengths.max() + margin, width), np.nan)
-    state, mask = np.empty(trackers.shape[2]), ring.shape[2] - 1
+    state, sums, mask = np.empty(trackers.shape[2]), np.empty((SCRATCH_ROWS, out.shape[1])), ring.shape[2] - 1
     for stream, row in enumerate(stream_rows):
         for target, column in enumerate(targets):
             rows, values = out[stream * len(targets) + target], ring[row, column]
@@ -150,67 +146,20 @@ def encode(
                     for field in range(len(state)):
                         trackers[row, target, field] = state[field]
 
-            for slot in range(seasons.shape[1]):
-                period, repeats = seasons[row, slot], LONG_REPEATS if slot else SHORT_REPEATS
-                if period:
-                    _look_back(
-                        rows, SEASONS + SEASON_WIDTH * slot, values, begin, length + min(margin, period), period,
-                        repeats, sequence_start[row], lookback, calendar[row], zone,
-                    )  # fmt: skip
+            fill_seasons(
+                rows,
+                values,
+                begin,
+                length,
+                margin,
+                seasons[row],
+                sequence_start[row],
+                lookback,
+                calendar[row],
+                zone,
+                sums,
+            )
     return out
-
-
-@kernel
-def _look_back(
-    rows: np.ndarray,
-    at: int,
-    values: np.ndarray,
-    begin: int,
-    count: int,
-    period: int,
-    repeats: int,
-    start: int,
-    lookback: int,
-    calendar: np.ndarray,
-    zone: np.ndarray,
-) -> None:
-    """Fill in one season's phase and traces, following the wall clock across changes of daylight saving."""
-    origin, first_time, interval = calendar[0], calendar[1], calendar[2]
-    mask, offset, jump, jumped_at = len(values) - 1, 0, 0, start
-    phase, next_change = 0, begin
-    for index in range(count):
-        step = begin + index
-        if step >= next_change:
-            next_change = begin + count
-            if interval:
-                era = np.searchsorted(zone[0], first_time + step * interval, side="right") - 1
-                offset = zone[1, era] // interval
-                if era:
-                    jump, jumped_at = offset - zone[1, era - 1] // interval, -((first_time - zone[0, era]) // interval)
-                if era + 1 < zone.shape[1]:
-                    next_change = -((first_time - zone[0, era + 1]) // interval)
-            phase = (origin + step + offset) % period
-        rows[index, at + PERIOD], rows[index, at + PHASE] = period, phase / period
-        phase = phase + 1 if phase + 1 < period else 0
-
-        oldest = max(start, step - lookback)
-        newest, total, low, high, found = np.nan, 0.0, np.inf, -np.inf, 0
-        for back in range(1, repeats + 1):
-            source = step - back * period
-            if source < jumped_at:
-                source = min(source + jump, step - period)  # Never nearer than a season, or it could be the future.
-            if source < oldest:
-                break
-            value = values[source & mask]
-            if not np.isnan(value):
-                newest = newest if found else value
-                # The extremes stay out of the sum, where a wild one would swamp the rest.
-                if found >= 2:
-                    total += min(max(value, low), high)
-                low, high, found = min(low, value), max(high, value), found + 1
-        rows[index, at + TRACES] = newest
-        if found:
-            rows[index, at + TRACES + 1] = total / (found - 2) if found > 2 else (low + high) / 2
 
 
 @kernel
@@ -238,11 +187,14 @@ def network_inputs(rows: np.ndarray, steps: int, season_slots: int, covariates: 
                 angle = int(rows[lane, step, at + PHASE] * _TURN)
                 out[step, lane, feature], out[step, lane, feature + 1] = _SINES[angle], _SINES[angle + _TURN // 4]
                 for trace in range(TRACES_A_SEASON):
-                    now, following = rows[lane, step, at + TRACES + trace], rows[lane, step + 1, at + TRACES + trace]
+                    column = first_trace(season_slots) + trace_in_force(
+                        rows, lane, step, TRACES_A_SEASON * slot + trace
+                    )
+                    now, following = rows[lane, step, column], rows[lane, step + 1, column]
                     out[step, lane, feature + 2 + 2 * trace] = bounded((now - level) * inverse, INPUT_BOUND)
                     out[step, lane, feature + 3 + 2 * trace] = bounded((following - now) * inverse, INPUT_BOUND)
             for number in range(covariates):
-                value = rows[lane, step, SEASONS + SEASON_WIDTH * season_slots + number]
+                value = rows[lane, step, first_trace(season_slots) + trace_columns(season_slots) + number]
                 feature = size - COVARIATE_INPUTS * (number + 1)
                 out[step, lane, feature], out[step, lane, feature + 1] = bounded(value, INPUT_BOUND), np.isnan(value)
     return out

@@ -1,24 +1,28 @@
 """Issue forecasts, and check a sample of them against what then happened.
 
 Every few dozen steps a lane keeps its whole forecast for an *audit*. Once the horizon has passed, the audit adjusts
-the lane's quantiles, records skill and coverage, and decides whether a naive forecast should stand in.
+the lane's quantiles, records skill and coverage, and sets the blend of network, linear and naive forecasts.
 """
 
 import numpy as np
 
 from bptt_engine.data.report import COUNT, COVERED, NAIVE_ERROR
 from bptt_engine.jit import inlined, kernel
-from bptt_engine.towers.series.features import DRIFT, LEVEL, SCALE, VALUE, bounded, unit_of
 from bptt_engine.towers.series.head import BASE_PATHS, PATH_BOUND, band_width, fill_paths, lay_out, mix, nearness
+from bptt_engine.towers.series.rows import DRIFT, LEVEL, SCALE, TRACES_A_SEASON, VALUE, bounded, trace_columns, unit_of
 
 # An audit's paths: the rival forecasts, and then what was issued.
-NETWORK, LAST_VALUE, LAST_SEASON, TREND, ISSUED, WIDTH, AUDIT_PATHS = range(7)
+NETWORK, LINEAR, LAST_VALUE, LAST_SEASON, TREND, ISSUED, WIDTH, AUDIT_PATHS = range(8)
 RIVALS = ISSUED
-# An audit's notes: each rival's recent error, and then these.
-DUE, AUDIT_LEVEL, AUDIT_UNIT, AUDITS, STAND_IN, STAND_IN_SHARE, AUDIT_NOTES = range(RIVALS, RIVALS + 7)
+# An audit's notes: the share of each rival, less the network's first share of one; then these.
+DUE, AUDIT_LEVEL, AUDIT_UNIT, AUDITS, PRODUCTS = range(RIVALS, RIVALS + 5)
+AUDIT_NOTES = PRODUCTS + RIVALS**2
+"""`PRODUCTS` begins a matrix of the recent products of the rivals' errors."""
 
 NEVER_NEGATIVE_AFTER = 100
-ERROR_RATE = 1 / 32
+RECORD_AUDITS, BLEND_AUDITS = 64, 200
+PRIOR_AUDITS = 0.5
+_PRIOR_SHARES = np.array([0.7, 0.3, 0.0, 0.0, 0.0])
 CALIBRATION_RATE = 0.03
 
 
@@ -41,6 +45,7 @@ def issue(
     lanes: np.ndarray,
     ring: np.ndarray,
     targets: np.ndarray,
+    slots: np.ndarray,
     steps: np.ndarray,
     sequence_start: np.ndarray,
     stride: int,
@@ -58,16 +63,18 @@ def issue(
     """Walk each lane through its new steps. Return a tally of the audits, and which lanes had one begin or end."""
     count, horizon = weights.shape
     tally, audited = np.zeros(horizon + 3), np.zeros(len(lanes), np.bool_)
-    traces = np.empty(((count - BASE_PATHS) // 2 + 1, rows.shape[1]))
+    season_slots = (count - BASE_PATHS) // (2 * TRACES_A_SEASON)
+    traces = np.empty((trace_columns(season_slots) + 1, rows.shape[1]))
     paths, near, median = np.empty_like(weights), nearness(horizon), np.empty_like(weights[0])
+    linear = np.empty_like(median)
     rivals, base = np.zeros((RIVALS, horizon)), 0
     for index, lane in enumerate(lanes):
         row, target = divmod(lane, len(targets))
         length = lengths[index]
         if steps[row] == sequence_start[row]:
             origin[lane, 0], notes[lane, DUE] = np.nan, 0
-        lay_out(rows, index, length + horizon, traces)
-        until_audit = (stride // 2 + sequence_start[row] - steps[row]) % stride
+        lay_out(rows, index, length + horizon, season_slots, traces)
+        until_audit = (stride // 2 + slots[row] + sequence_start[row] - steps[row]) % stride  # Streams take turns.
         for at in range(length):
             step, value = steps[row] + at, rows[index, at, VALUE]
             guess = max(origin[lane, 0] + origin[lane, 1] * forecast[lane, 0, 0], origin[lane, 2])
@@ -97,13 +104,16 @@ def issue(
                 continue
             unit, ahead = unit_of(level, scale), horizon if auditing or at == length - 1 else 1
             fill_paths(rows, index, at, traces, ahead, paths)
-            mix(outputs, at, index, weights, near, paths, ahead, median)
-            stand_in, share = int(notes[lane, STAND_IN]), notes[lane, STAND_IN_SHARE]
+            mix(outputs, at, index, weights, near, paths, ahead, linear, median)
             trend = bounded(rows[index, at, DRIFT] / unit, PATH_BOUND)
             for h in range(ahead):
                 rivals[NETWORK, h], rivals[TREND, h] = bounded(median[h], 1e6), trend * (h + 1)
                 rivals[LAST_SEASON, h] = paths[BASE_PATHS, h] if count > BASE_PATHS else 0
-                forecast[lane, 0, h] = rivals[NETWORK, h] + share * (rivals[stand_in, h] - rivals[NETWORK, h])
+                rivals[LINEAR, h] = bounded(linear[h], 1e6)
+                blend = rivals[NETWORK, h]
+                for rival in range(RIVALS):
+                    blend += notes[lane, rival] * rivals[rival, h]
+                forecast[lane, 0, h] = blend
                 forecast[lane, 1, h] = band_width(bounded(outputs[at, index, horizon + h], 1e3))
             floor = 0.0 if origin[lane, 3] >= NEVER_NEGATIVE_AFTER else -np.inf
             origin[lane, 0], origin[lane, 1], origin[lane, 2] = level, unit, floor
@@ -142,10 +152,9 @@ def _settle(
     if not present:
         return
     notes[AUDITS] += 1
-    rate = max(2 / (notes[AUDITS] + 1), ERROR_RATE)
 
     for index in range(len(record)):
-        record[index] *= 1 - ERROR_RATE / 2
+        record[index] *= 1 - 1 / RECORD_AUDITS
     for h in range(horizon):
         if not np.isnan(truth[h]):
             error = truth[h] - audit[ISSUED, h]
@@ -155,22 +164,9 @@ def _settle(
             _count(record, tally, COVERED, covered / horizon)
             _count(record, tally, COUNT, 1 / horizon)
 
-    best = LAST_VALUE
-    for rival in range(RIVALS):
-        error = 0.0
-        for h in range(horizon):
-            error += abs(bounded(truth[h] - audit[rival, h], PATH_BOUND))
-        notes[rival] += rate * (error / present - notes[rival])
-        if rival > best and notes[rival] < notes[best]:
-            best = rival
-    # Few audits of a short horizon are weak evidence, so the handover is gradual.
-    doubt = 0.1 + 1 / np.sqrt(min(notes[AUDITS], 1 / ERROR_RATE) * horizon)
-    notes[STAND_IN], notes[STAND_IN_SHARE] = (
-        best,
-        min(max((notes[NETWORK] / (notes[best] + 1e-9) - 1) / (2 * doubt), 0), 1),
-    )
+    _reweigh(notes, truth, audit)
 
-    pace = max(0.2 / np.sqrt(notes[AUDITS]), CALIBRATION_RATE)
+    pace = max(0.4 / np.sqrt(notes[AUDITS]), CALIBRATION_RATE)
     for index, level in enumerate(levels):
         if level != 0.5:
             _calibrate(calibration[index], level, truth, audit, present, pace)
@@ -196,4 +192,42 @@ def _calibrate(
             tail if np.isnan(truth[h]) else side * (truth[h] - audit[ISSUED, h]) > side * quantile[h] * audit[WIDTH, h]
         )
         surplus = 0.7 * passed / present + 0.3 * own - tail
-        quantile[h] = side * min(max(abs(quantile[h]) * (1 + pace * surplus / np.sqrt(tail)), 1e-4), 1e4)
+        quantile[h] = side * min(max(abs(quantile[h]) * np.exp(min(pace * surplus / np.sqrt(tail), 0.7)), 1e-4), 1e4)
+
+
+@kernel
+def _reweigh(notes: np.ndarray, truth: np.ndarray, audit: np.ndarray) -> None:
+    """Find the shares of the rivals that would have done best lately."""
+    products = notes[PRODUCTS : PRODUCTS + RIVALS**2].reshape(RIVALS, RIVALS)
+    horizon, typical = len(truth), 1e-6
+    for h in range(horizon):
+        typical += abs(bounded(truth[h] - audit[ISSUED, h], PATH_BOUND)) / horizon
+    rate = max(2 / (notes[AUDITS] + 1), 1 / BLEND_AUDITS)
+    for one in range(RIVALS):
+        for other in range(RIVALS):
+            total = 0.0
+            for h in range(horizon):
+                # Squares over the size of the error stand in for absolute errors.
+                weight = 1 / (abs(bounded(truth[h] - audit[ISSUED, h], PATH_BOUND)) + typical)
+                total += (
+                    weight
+                    * bounded(truth[h] - audit[one, h], PATH_BOUND)
+                    * bounded(truth[h] - audit[other, h], PATH_BOUND)
+                )
+            products[one, other] += rate * (total / horizon - products[one, other])
+
+    # Least squares over the shares, drawn towards the network while the evidence is thin.
+    prior = PRIOR_AUDITS * products[NETWORK, NETWORK] / min(notes[AUDITS], BLEND_AUDITS) + 1e-12
+    shares = notes[:RIVALS]
+    shares[NETWORK] += 1
+    for _ in range(4):
+        for one in range(RIVALS):
+            for other in range(one):
+                slope = prior * (shares[one] - shares[other] - _PRIOR_SHARES[one] + _PRIOR_SHARES[other])
+                for rival in range(RIVALS):
+                    slope += (products[one, rival] - products[other, rival]) * shares[rival]
+                curve = products[one, one] - 2 * products[one, other] + products[other, other] + 2 * prior
+                moved = min(max(-slope / curve, -shares[one]), shares[other])
+                shares[one] += moved
+                shares[other] -= moved
+    shares[NETWORK] -= 1

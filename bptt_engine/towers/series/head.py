@@ -1,14 +1,14 @@
 """From the network's outputs to a forecast, and the gradient of its loss.
 
-A forecast is the change from the lane's level, in the lane's unit: a direct output for each horizon, plus candidate
-*paths* (back to a moving mean, on with the drift, like the last season...), each weighted by a learned number for
-each horizon and by a gate that the network sets. A second output is the half-width of the 80% band.
+A forecast is the change from the lane's level, in the lane's unit. Candidate *paths* lead back to a moving mean, on
+with the drift, or along a trace. The *linear* forecast weighs them by horizon, and learns from its own error. The
+network corrects it, with a direct output for each horizon and gates on the paths, and sets the 80% band's width.
 """
 
 import numpy as np
 
 from bptt_engine.jit import inlined, kernel
-from bptt_engine.towers.series.features import (
+from bptt_engine.towers.series.rows import (
     CHANGE,
     DRIFT,
     FAST,
@@ -18,10 +18,12 @@ from bptt_engine.towers.series.features import (
     SEASON_WIDTH,
     SEASONS,
     SLOW,
-    TRACES,
     TRACES_A_SEASON,
     VALUE,
     bounded,
+    first_trace,
+    trace_columns,
+    trace_in_force,
     unit_of,
 )
 
@@ -29,7 +31,8 @@ BASE_PATHS = 4
 PATH_BOUND = 30.0
 BAND_SHARE = 0.8
 BAND_WEIGHT = 0.5
-GATE_GAIN = 0.3
+GATE_GAIN, LINEAR_GAIN = 0.3, 2.0
+"""Gates learn slower, and the linear weights faster, than the rest of the network."""
 
 
 def path_count(season_slots: int) -> int:
@@ -42,10 +45,10 @@ def output_count(season_slots: int, horizon: int) -> int:
 
 
 @inlined
-def lay_out(rows: np.ndarray, lane: int, count: int, traces: np.ndarray) -> None:
+def lay_out(rows: np.ndarray, lane: int, count: int, slots: int, traces: np.ndarray) -> None:
     """Copy a lane's traces, and last its values, so that each runs along memory."""
     for trace in range(len(traces) - 1):
-        column = SEASONS + SEASON_WIDTH * (trace // TRACES_A_SEASON) + TRACES + trace % TRACES_A_SEASON
+        column = first_trace(slots) + trace
         for step in range(count):
             traces[trace, step] = rows[lane, step, column]
     for step in range(count):
@@ -62,12 +65,13 @@ def fill_paths(rows: np.ndarray, lane: int, step: int, traces: np.ndarray, ahead
     drift = bounded(rows[lane, step, DRIFT] * inverse, 1.0)
     for h in range(ahead):
         paths[0, h], paths[1, h], paths[2, h], paths[3, h] = fast, slow, back, drift * (h + 1)
-    for trace in range(len(traces) - 1):
+    for trace in range((len(paths) - BASE_PATHS) // 2):
+        source = trace_in_force(rows, lane, step, trace)
         period = rows[lane, step, SEASONS + SEASON_WIDTH * (trace // TRACES_A_SEASON) + PERIOD]
         known = ahead if np.isnan(period) else min(ahead, int(period))
-        path, now, coming = BASE_PATHS + 2 * trace, traces[trace, step], np.uint64(step + 1)
+        path, now, coming = BASE_PATHS + 2 * trace, traces[source, step], np.uint64(step + 1)
         for h in range(known):
-            value = traces[trace, coming + np.uint64(h)]
+            value = traces[source, coming + np.uint64(h)]
             paths[path, h] = bounded((value - level) * inverse, PATH_BOUND)
             paths[path + 1, h] = bounded((value - now) * inverse, PATH_BOUND)
         for h in range(known, ahead):  # Beyond one season the trace would hold the future, so it repeats.
@@ -82,16 +86,19 @@ def nearness(horizon: int) -> np.ndarray:
 @inlined
 def mix(
     outputs: np.ndarray, step: int, lane: int, weights: np.ndarray, near: np.ndarray, paths: np.ndarray, ahead: int,
-    median: np.ndarray,
+    linear: np.ndarray, median: np.ndarray,
 ) -> None:  # fmt: skip
     count, horizon = weights.shape
     for h in range(ahead):
-        median[h] = outputs[step, lane, h]
+        linear[h], median[h] = 0, outputs[step, lane, h]
     for path in range(count):
         gate = np.float32(GATE_GAIN) * outputs[step, lane, 2 * horizon + path]
         near_gate = np.float32(GATE_GAIN) * outputs[step, lane, 2 * horizon + count + path]
         for h in range(ahead):
-            median[h] += (weights[path, h] + gate + near_gate * near[h]) * paths[path, h]
+            linear[h] += np.float32(LINEAR_GAIN) * weights[path, h] * paths[path, h]
+            median[h] += (gate + near_gate * near[h]) * paths[path, h]
+    for h in range(ahead):
+        median[h] += linear[h]
 
 
 @inlined
@@ -108,23 +115,27 @@ def loss_and_gradients(
     count, horizon = weights.shape
     losses, targets = np.zeros(len(rows)), np.zeros(len(rows))
     d_outputs, d_weights = np.zeros_like(outputs), np.zeros_like(weights)
-    traces = np.empty(((count - BASE_PATHS) // 2 + 1, rows.shape[1]))
+    slots = (count - BASE_PATHS) // (2 * TRACES_A_SEASON)
+    traces = np.empty((trace_columns(slots) + 1, rows.shape[1]))
     paths, near = np.empty_like(weights), nearness(horizon)
     median, slope, share = np.empty_like(weights[0]), np.empty_like(weights[0]), np.float32(1 / horizon)
+    linear, linear_slope = np.empty_like(median), np.empty_like(median)
     for lane in range(len(rows)):
-        lay_out(rows, lane, lengths[lane] + horizon, traces)
+        lay_out(rows, lane, lengths[lane] + horizon, slots, traces)
         for step in range(skips[lane], lengths[lane]):
             level, scale = rows[lane, step, LEVEL], rows[lane, step, SCALE]
             if not scale > 0:
                 continue
             fill_paths(rows, lane, step, traces, horizon, paths)
-            mix(outputs, step, lane, weights, near, paths, horizon, median)
+            mix(outputs, step, lane, weights, near, paths, horizon, linear, median)
             inverse, coming = 1 / unit_of(level, scale), np.uint64(step + 1)
             loss, known = 0.0, 0.0
             for h in range(horizon):
                 value, raw = traces[-1, coming + np.uint64(h)], outputs[step, lane, horizon + h]
                 present = np.float32(0) if np.isnan(value) else share
-                error = median[h] - bounded((value - level) * inverse, 2 * PATH_BOUND)
+                truth = bounded((value - level) * inverse, 2 * PATH_BOUND)
+                error = median[h] - truth
+                linear_slope[h] = present if linear[h] > truth else -present if linear[h] < truth else 0
                 width = band_width(raw)
                 pull = BAND_WEIGHT * present * (1 - BAND_SHARE if abs(error) <= width else -BAND_SHARE)
                 loss += present * abs(error) + pull * (width - abs(error))
@@ -137,7 +148,7 @@ def loss_and_gradients(
                 total, near_total = np.float32(0), np.float32(0)
                 for h in range(horizon):
                     push = slope[h] * paths[path, h]
-                    d_weights[path, h] += push
+                    d_weights[path, h] += np.float32(LINEAR_GAIN) * linear_slope[h] * paths[path, h]
                     total += push
                     near_total += push * near[h]
                 d_outputs[step, lane, 2 * horizon + path] = GATE_GAIN * total

@@ -4,8 +4,10 @@ import numpy as np
 
 from bptt_engine.jit import kernel
 
-LEAST_PROMINENCE = 0.25
-CLEARLY_BETTER = 0.25
+CHANCE = 1.5
+"""How far a wandering series seems to repeat by chance, over the root of the number of cycles."""
+LEAST_PROMINENCE = 0.08
+CLEARLY_BETTER = 0.4
 """How much more a cycle in the data must stand out, to replace those of the calendar."""
 
 
@@ -32,11 +34,12 @@ def autocorrelations(values: np.ndarray) -> np.ndarray:
 
 @kernel
 def _prominence(correlation: np.ndarray, period: int) -> float:
-    """How far the correlation climbs from its dip before this lag, on average over the lag's first multiples."""
+    """How far the correlation at this lag's first multiples stands above that half a period to either side."""
     total, multiples = 0.0, min(4, (len(correlation) - 1) // period)
-    for multiple in range(1, multiples + 1):
-        lag = multiple * period
-        total += max(correlation[lag], 0) - max(correlation[lag - period + 1 : lag].min(), -correlation[lag])
+    for lag in range(period, multiples * period + 1, period):
+        before = correlation[lag - period // 2]
+        after = correlation[lag + period // 2] if lag + period // 2 < len(correlation) else before
+        total += correlation[lag] - (before + after) / 2
     return total / multiples
 
 
@@ -49,14 +52,14 @@ def choose(correlations: np.ndarray, calendar: np.ndarray) -> np.ndarray:
         prominences = np.zeros(longest + 1)
         for period in range(2, longest + 1):
             nearby = correlation[period - max(1, period // 8) : period + max(1, period // 8) + 1]
-            if correlation[period] >= nearby.max() and correlation[period] > 0.1:
-                prominences[period] = _prominence(correlation, period)
-        bar = LEAST_PROMINENCE + 3 / np.sqrt(2 * len(correlation))
+            if correlation[period] >= nearby.max():
+                prominences[period] = _prominence(correlation, period) - CHANCE * np.sqrt(
+                    period / (2 * len(correlation))
+                )
+        bar = LEAST_PROMINENCE
         for period in calendar[stream]:
-            if 0 < period <= longest:
-                bar = max(bar, _prominence(correlation, period) + CLEARLY_BETTER)
-            elif period == calendar[stream, 0] and period:
-                bar = max(bar, 1.0)  # Too early to judge the calendar, except by a near perfect cycle.
+            if period:
+                bar = max(bar, CLEARLY_BETTER + (2 * _prominence(correlation, period) if period <= longest else 0))
         if prominences.max() < bar:
             continue
         # Multiples of a cycle stand out as much as it does, so take the shortest that comes close.

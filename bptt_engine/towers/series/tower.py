@@ -46,6 +46,8 @@ class _Pinball(torch.autograd.Function):
 
 
 class SeriesNetwork(TowerNetwork):
+    weight_decay = 0.7  # A series offers few independent days, which replay would let the network learn by heart.
+
     def __init__(self, spec: ModelSpec, layout: Layout, stats: ColumnStats, generator: torch.Generator) -> None:
         slots, covariates = layout.season_slots, len(layout.numeric_covariates)
         dense = features.BASE_INPUTS + features.SEASON_INPUTS * slots + features.COVARIATE_INPUTS * covariates
@@ -151,7 +153,7 @@ class SeriesTower(Tower):
         lane_state = map(cache.by_lane, ("origin", "forecast", "audit", "audit_notes", "calibration", "record"))
         tally, audited = forecast.issue(
             network.head(outputs, inputs).numpy(), network.paths.detach().numpy(), windows.rows, windows.lengths,
-            self.lanes_of(rows), cache["ring"], self.layout.numeric_targets, cache["steps"], cache["sequence_start"],
+            self.lanes_of(rows), cache["ring"], self.layout.numeric_targets, cache["slot"], cache["steps"], cache["sequence_start"],
             self._stride, self.layout.levels, self._band, *lane_state, *predictions,
         )  # fmt: skip
         cache.touch_periodic(rows[np.flatnonzero(audited) // self.lanes])
