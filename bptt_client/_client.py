@@ -116,9 +116,10 @@ class Client:
 
     def wait(self, model: str) -> dict[str, Any]:
         """Block until the model has processed as many events as it has accepted by now. Returns its status."""
-        goal = (status := self.status(model))["events_accepted"]
+        status, began = self.status(model), time.monotonic()
+        goal = status["events_accepted"]
         while status["backlog"] and status["events_processed"] < goal:
-            time.sleep(0.05)
+            time.sleep(min(0.5, 0.02 + (time.monotonic() - began) / 20))
             status = self.status(model)
         return status
 

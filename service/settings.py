@@ -48,7 +48,7 @@ class Settings(BaseSettings):
     """An existing Ray cluster. Left out, a private one is started."""
     workers: int | None = Field(None, ge=1, le=1024)
     """Trainers in the pool. Left out, the number follows from the cores."""
-    device: str = "auto"
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
 
     api_token: SecretStr | None = None
     read_token: SecretStr | None = None

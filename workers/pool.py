@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 OPTIONS_VARIABLE = "BPTT_POOL"
 MOST_DEFAULT_TRAINERS = 8
 CHECK_SECONDS = 0.25
+QUIET_SECONDS = 3
 SILENT_SECONDS = 30
 STOP_SECONDS = 5
 
@@ -103,7 +104,7 @@ def _connect(options: PoolOptions) -> tuple[int, int]:
     import ray
 
     size, threads = plan_pool(ray_node.count_cores(), options.size)
-    where = {"address": "auto"}
+    where: dict[str, Any] = {"address": "auto"}
     if addresses:
         node = ray_node.start(addresses, cpus=size)
         where = {"address": node.address, "_temp_dir": node.temp_dir, "_node_ip_address": node.node_ip_address}
@@ -111,17 +112,24 @@ def _connect(options: PoolOptions) -> tuple[int, int]:
     return size, threads
 
 
-def _fence_earlier_trainers(redis_url: str, stop: threading.Event) -> None:
-    from redis import RedisError
+def _meet_redis(options: PoolOptions, stop: threading.Event) -> None:
+    """Wait for Redis, saying why if that takes long, and fence an earlier run's trainers."""
+    from workers.store import connect, release_all_leases
+    from workers.store.errors import RedisError
 
-    from workers.store import release_all_leases
-
+    complain_at = time.monotonic() + QUIET_SECONDS
     while not stop.is_set():
         try:
-            release_all_leases(redis_url)
+            with connect(options.redis_url) as client:
+                client.ping()
+            if options.alone:
+                release_all_leases(options.redis_url)
             return
-        except RedisError:  # It is still loading.
-            stop.wait(0.05)
+        except RedisError as error:
+            if time.monotonic() > complain_at:
+                log.warning("Waiting for Redis: %s", error)
+                complain_at += 60
+            stop.wait(0.1)
 
 
 def main() -> None:
@@ -139,8 +147,7 @@ def main() -> None:
     here = {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
     spread = options.ray_address == "auto" and not options.redis_url.startswith("unix:")
     seats = [_Seat(options, threads, {"scheduling_strategy": "SPREAD"} if spread else here) for _ in range(size)]
-    if options.alone:
-        _fence_earlier_trainers(options.redis_url, stop)
+    _meet_redis(options, stop)
     while not stop.is_set():
         for seat in seats:
             seat.tend()

@@ -92,7 +92,7 @@ def start(addresses: dict[str, Any], cpus: int) -> Any:
         resources={"TPU": 0},  # Counting TPUs would ask a metadata address about them.
         object_store_memory=OBJECT_STORE_BYTES,
         include_dashboard=False,
-        include_log_monitor=False,
+        include_log_monitor=False,  # type: ignore[arg-type]
         no_monitor=True,
         temp_dir=str(folder),
         **addresses,

@@ -219,7 +219,7 @@ def _watch(client: Client, model: str, progress: Progress) -> None:
     while status["backlog"] and status["events_processed"] < goal:
         if not status["trainer"] and not hinted and (hinted := time.monotonic() - began > 10):
             _say("The events are stored, but no trainer has taken them yet. Ctrl-C stops the waiting only.")
-        time.sleep(0.05)
+        time.sleep(min(0.5, 0.02 + (time.monotonic() - began) / 20))
         status = client.status(model)
         progress.update(task, completed=min(goal, status["events_processed"]) - start)
     if status["set_aside"]:

@@ -7,6 +7,7 @@ import os
 import re
 import socket
 import sys
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,9 @@ from workers.supervisor import Part, StartError, Supervisor, python_command
 
 log = logging.getLogger(__name__)
 
+SLOW_START_SECONDS = 15
+SLOW_START = "Still starting. The first start compiles the kernels, and later ones replay the stored data."
+
 
 def load_settings(**flags: Any) -> Settings:
     """Settings from the flags that were given, and from the environment for the rest."""
@@ -37,8 +41,8 @@ def load_settings(**flags: Any) -> Settings:
             f"--{name.replace('_', '-')}: " if flags.get(name) is not None else name and f"{PREFIX}{name.upper()}: "
         )
         raise StartError(f"{source}{fault['msg'].removeprefix('Value error, ')}.") from None
-    if settings.redis_url and not settings.redis_url.startswith(("redis://", "rediss://", "unix://")):
-        raise StartError("The Redis address must start with redis://, rediss:// or unix://.")
+    if settings.redis_url and not _is_redis_url(settings.redis_url):
+        raise StartError("The Redis URL must be redis://, rediss:// or unix://, with signs in its password %-encoded.")
     if settings.ray_address and not re.fullmatch(r"auto|[\w.-]+:\d{1,5}", settings.ray_address):
         raise StartError("The Ray address must be the head's host:port, or auto on a machine that is in the cluster.")
     log_to_terminal()
@@ -48,7 +52,7 @@ def load_settings(**flags: Any) -> Settings:
 def hide_password(command: str, settings: Settings, redis_url_flag: str | None) -> None:
     """If a flag holds a password, start over with it in the environment, where other users cannot read it."""
     if redis_url_flag and ((url := urlsplit(redis_url_flag)).password or "password" in parse_qs(url.query)):
-        os.execve(sys.executable, python_command("service.cli.main", command), _environment(settings))
+        os.execve(sys.executable, python_command("service.cli.main", command), environment_for(settings))
 
 
 def serve(settings: Settings, on_ready: Callable[[str], None] = lambda url: None) -> None:
@@ -66,7 +70,12 @@ def serve(settings: Settings, on_ready: Callable[[str], None] = lambda url: None
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(own := listener.getsockname()[0], own)
         url = f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
 
+        patience = threading.Timer(SLOW_START_SECONDS, log.info, [SLOW_START])
+        stack.callback(patience.cancel)
+        patience.start()
+
         def announce() -> None:
+            patience.cancel()
             log.info("Ready at %s. Ctrl-C stops it.", url)
             on_ready(url)
 
@@ -104,6 +113,13 @@ def serve_ray_head(host: str, port: int) -> None:
         Supervisor([head_part(address, port, folder)]).run()
 
 
+def _is_redis_url(url: str) -> bool:
+    try:
+        return urlsplit(url).port != 0 and url.startswith(("redis://", "rediss://", "unix://"))
+    except ValueError:  # Its message can quote part of the password.
+        return False
+
+
 def _require_redis(settings: Settings) -> None:
     if not settings.redis_url:
         raise StartError("This role shares a Redis with the others: set BPTT_REDIS_URL or --redis-url.")
@@ -133,14 +149,14 @@ def _pool(settings: Settings, folder: Path, *, alone: bool) -> Part:
 
 def _gateway(settings: Settings, listener: socket.socket, folder: Path) -> Part:
     command = python_command(gateway.__name__, str(listener.fileno()))
-    return Part("the gateway", command, folder, _environment(settings), inherits=[listener.fileno()])
+    return Part("the gateway", command, folder, environment_for(settings), inherits=[listener.fileno()])
 
 
 def _foreign_environment() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if not name.upper().startswith(PREFIX)}
 
 
-def _environment(settings: Settings) -> dict[str, str]:
+def environment_for(settings: Settings) -> dict[str, str]:
     """An environment in which `Settings()` equals these settings."""
     env = _foreign_environment()
     for name, value in settings.model_dump(exclude_unset=True, exclude_none=True).items():

@@ -51,6 +51,7 @@ def test_a_life_of_crashes_in_an_awkward_place(tmp_path):
         assert stat.S_IMODE(service.run_folder.stat().st_mode) == 0o700
         ray_token = service.find("raylet")[0].environ()["RAY_AUTH_TOKEN"]
         for process in service.family():
+            assert process.nice() == psutil.Process().nice()
             assert not any(secret in " ".join(process.cmdline()) for secret in (TOKEN, ray_token))
             listening = [each for each in process.net_connections() if each.status == psutil.CONN_LISTEN]
             assert all(each.laddr.ip.endswith("127.0.0.1") for each in listening)
@@ -115,6 +116,8 @@ def test_a_journal_damaged_in_the_middle_stops_the_start_and_is_left_alone(tmp_p
         (["serve"], {"BPTT_API_TOKEN_FILE": "/nowhere"}, "/nowhere"),
         (["serve"], {"BPTT_MAX_BODY_BYTES": "lots"}, "BPTT_MAX_BODY_BYTES"),
         (["serve"], {"BPTT_REDIS_URL": f":{TOKEN}@localhost"}, "redis://"),
+        (["serve"], {"BPTT_REDIS_URL": f"redis://:{TOKEN}/+@localhost"}, "%-encoded"),
+        (["serve", "--device", "gpu"], {}, "--device"),
         (["serve", "--port", "99999"], {}, "--port"),
         (["serve", "--data-dir", "/dev/null/data"], {}, "--data-dir"),
         (["serve", "--prot", "1"], {}, "--port"),

@@ -1,0 +1,61 @@
+"""Pieces of the start that need no running service."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from service.cli.serve import environment_for
+from service.settings import Settings
+from workers import embedded_redis
+from workers.folders import run_folder
+from workers.pool import plan_pool
+from workers.supervisor import StartError
+
+
+@given(written=st.binary(max_size=40), zeros=st.integers(0, 40), block_bytes=st.integers(1, 16))
+def test_only_trailing_zeros_are_cut_from_a_journal(tmp_path_factory, written, zeros, block_bytes):
+    journal = tmp_path_factory.getbasetemp() / "journal"
+    journal.write_bytes(written + bytes(zeros))
+    embedded_redis.trim_zero_tail(journal, block_bytes)
+    assert journal.read_bytes() == written.rstrip(b"\0")
+
+
+def test_an_old_redis_is_passed_over_for_a_valkey_installed_once(tmp_path, monkeypatch):
+    old = tmp_path / "redis-server"
+    old.write_text("#!/bin/sh\necho 'Redis server v=6.0.16 sha=0'\n")
+    old.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    attempts = []
+
+    async def install(prefix):
+        attempts.append(prefix)
+        prefix.mkdir(exist_ok=True)
+        if len(attempts) == 1:
+            raise RuntimeError("cut off\nhalfway")
+
+    monkeypatch.setattr(embedded_redis, "_install", install)
+    with pytest.raises(StartError, match=r"cut off halfway.*--redis-url"):
+        embedded_redis.find_server()
+    assert embedded_redis.find_server() == embedded_redis.find_server() == str(attempts[0] / "bin/valkey-server")
+    assert len(attempts) == 2
+
+
+def test_a_start_leaves_a_running_services_folder_alone():
+    with run_folder() as running, run_folder() as other:
+        assert running.is_dir() and running != other
+
+
+def test_the_gateway_gets_the_supervisors_settings(monkeypatch):
+    settings = Settings(api_token="a=b,c", allowed_hosts=["a", "b"], max_body_bytes="3MiB", lease_seconds=1.5)
+    for name, value in environment_for(settings).items():
+        monkeypatch.setenv(name, value)
+    assert Settings().model_dump() == settings.model_dump()
+
+
+@pytest.mark.parametrize(
+    ("cores", "asked", "plan"),
+    [(1, None, (1, 1)), (2, None, (1, 2)), (8, None, (4, 2)), (64, None, (8, 8)), (2, 3, (3, 1))],
+)
+def test_trainers_share_the_cores(cores, asked, plan):
+    assert plan_pool(cores, asked) == plan
