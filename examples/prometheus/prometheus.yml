@@ -1,7 +1,8 @@
 # Watch a fleet of metrics for anomalies. Each metric becomes a model, and each of its label sets a stream.
 #
 #   BPTT_REMOTE_WRITE_SPEC='{"expire_after_seconds": 604800}' bptt serve
-#   prometheus --config.file=examples/prometheus/prometheus.yml --web.listen-address=127.0.0.1:9090
+#   prometheus --config.file=examples/prometheus/prometheus.yml --web.listen-address=127.0.0.1:9090 \
+#     --storage.tsdb.path="$(mktemp -d)"
 #
 # The spec forgets a series after a week of silence, so that replaced hosts give up their places. Models appear on
 # http://127.0.0.1:8000/ after the first scrape, and the alert BpttAnomalies names any in which a series misbehaves.
