@@ -27,20 +27,32 @@ def read_arrow(body: bytes, max_bytes: int) -> Table:
 
 def read_parquet(body: bytes, max_bytes: int) -> Table:
     with _damage_refused("Parquet"):
+        # Never ask for a row group's columns: on damaged metadata, pyarrow then aborts the process.
         metadata = pq.read_metadata(pa.BufferReader(body))
         groups = [metadata.row_group(index) for index in range(metadata.num_row_groups)]
-        check_size(sum(group.num_rows for group in groups), metadata.num_columns, max_bytes)
-        chunks = [group.column(index) for group in groups for index in range(group.num_columns)]
-        width = max([8, *(metadata.schema.column(index).length for index in range(metadata.num_columns))])
-        if sum(max(chunk.total_uncompressed_size, width * chunk.num_values) for chunk in chunks) > max_bytes:
+        rows = sum(max(group.num_rows, 0) for group in groups)
+        check_size(rows, metadata.num_columns, max_bytes)
+        leaves = [metadata.schema.column(index) for index in range(metadata.num_columns)]
+        flat = [leaf for leaf in leaves if not leaf.max_repetition_level and leaf.path == leaf.name]
+        fixed_size = rows * sum(max(leaf.length, 0) for leaf in flat)
+        if max(fixed_size, sum(max(group.total_byte_size, 0) for group in groups)) > max_bytes:
             raise too_large(max_bytes)
-        # Text stays coded, or one long value repeated would fill the memory.
-        texts = [chunk for chunk in chunks if chunk.physical_type == "BYTE_ARRAY"]
-        expanded = {chunk.path_in_schema for chunk in texts if any("DELTA" in name for name in chunk.encodings)}
-        coded = {chunk.path_in_schema for chunk in texts} - expanded
-        file = pq.ParquetFile(pa.BufferReader(body), metadata=metadata, read_dictionary=sorted(coded))
-        batches = file.iter_batches(_PARQUET_BATCH_ROWS if expanded else 2**20, use_threads=False)
-        return _table(batches, file.schema_arrow, max_bytes)
+
+        def read(coded: list[str], batch_rows: int) -> Table:
+            file = pq.ParquetFile(pa.BufferReader(body), metadata=metadata, read_dictionary=coded)
+            schema = pa.schema(field for field in file.schema_arrow if not pa.types.is_nested(field.type))
+            return _table(file.iter_batches(batch_rows, columns=schema.names, use_threads=False), schema, max_bytes)
+
+        try:
+            # Text stays coded, or one long value repeated would fill the memory.
+            table = read([leaf.path for leaf in flat if leaf.physical_type == "BYTE_ARRAY"], 2**20)
+        except (OSError, NotImplementedError):
+            # Delta-encoded text cannot be read that way.
+            table = read([], _PARQUET_BATCH_ROWS)
+        # Lists may hold any number of values, so they stay unread; they still show among the ignored columns.
+        for field in metadata.schema.to_arrow_schema():
+            table.columns.setdefault(field.name, [{"type": "nested"}] * table.height)
+        return table
 
 
 @contextmanager

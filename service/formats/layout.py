@@ -211,7 +211,9 @@ def _describes_columns(row: _Row, valued: list[int]) -> bool:
     if re.fullmatch(r"[-=_+]{3,}", "".join(row.cells)):
         return True
     units = all(_UNIT.fullmatch(_cell(row, column)) for column in valued)
-    return bool(_count_words(row, valued)) and (len(valued) > 1 or units)
+    if len(valued) == 1:
+        return units and bool(_count_words(row, valued))
+    return bool(_count_words(row, valued)) or (units and not _cell(row, valued[0]))
 
 
 def _commented_header(comments: dict[int, str], first_line: int, separator: str, width: int) -> list[str]:

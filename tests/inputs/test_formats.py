@@ -54,6 +54,8 @@ BODIES = [
         pl.DataFrame(COLUMNS).with_columns(pl.col("stream").cast(pl.Categorical)).write_ipc_stream(None).getvalue(),
     ),
     (PARQUET, parquet(TYPED)),
+    (PARQUET, parquet(TYPED.append_column("tags", pa.array([[1], []])))),
+    (PARQUET, parquet(pa.table(COLUMNS), use_dictionary=False, column_encoding={"stream": "DELTA_BYTE_ARRAY"})),
     (PARQUET, parquet(pa.table(COLUMNS), row_group_size=1)),
 ]
 SAMPLES = pytest.mark.parametrize(("content_type", "body"), BODIES, ids=range(len(BODIES)))
@@ -247,3 +249,10 @@ def test_any_damaged_body_is_read_or_refused(sample, damage):
     for position, byte in damage:
         body[position % len(body)] = byte
     assert_read_or_refused(bytes(body), content_type, {}, None)
+
+
+def test_no_damage_to_a_parquet_footer_ends_the_process():
+    body = parquet(pa.table({"y": [1.5, None]}), store_schema=False)
+    for position in range(len(body) - int.from_bytes(body[-8:-4], "little") - 8, len(body)):
+        for byte in (0, 255):
+            assert_read_or_refused(body[:position] + bytes([byte]) + body[position + 1 :], PARQUET, {}, "s")

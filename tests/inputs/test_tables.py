@@ -32,6 +32,7 @@ SAVED = {
     "commented header": "# " + CLEAN,
     "table above": "lat,lon,height\n52.5,13.4,38\n\n" + CLEAN,
     "units row": CLEAN.replace(HEADER, HEADER + "\nUTC,kW,deg"),
+    "units row of dashes": CLEAN.replace(HEADER, HEADER + "\n,-,-"),
     "blank rows": CLEAN.replace("\n", "\n\n,,\n"),
     "blank columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "trailing separators on rows": "\n".join([HEADER, *(row + "," for row in ROWS)]),

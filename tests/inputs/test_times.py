@@ -115,6 +115,10 @@ def test_the_order_of_rows_tells_the_repeated_autumn_hour_apart(clocks, directio
     assert len(set(times(reading))) == len(clocks) and times(reading)[-1] == "2023-10-29T02:00:00Z"
 
 
+def test_spreadsheet_serials_of_quarter_days():
+    assert times(at(45362, 45362.25, 45362.5))[1] == "2024-03-11T06:00:00Z"
+
+
 def test_an_offset_wins_over_the_models_zone():
     reading = at("2024-07-01 12:00", "2024-07-01T12:00Z", timezone="Europe/Berlin")
     assert times(reading) == ["2024-07-01T10:00:00Z", "2024-07-01T12:00:00Z"]

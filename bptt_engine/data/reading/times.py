@@ -163,7 +163,9 @@ def numeric_time_format(numbers: np.ndarray, name: str) -> str | None:
 
 def _whole_minutes_of_days(numbers: np.ndarray) -> bool:
     minutes = numbers % 1 * 1440
-    return bool((np.abs(minutes - np.rint(minutes)) < 0.02).all() and (numbers * 1000 % 1 > 1e-3).any())
+    # Quarters of a day could be any decimals, unless several all fall in this century.
+    telling = (numbers * 1000 % 1 > 1e-3).any() or (len(numbers) > 2 and numbers.min() > 36_526 and minutes.any())
+    return bool(telling and (np.abs(minutes - np.rint(minutes)) < 0.02).all())
 
 
 def _by_pattern(table: Table, names: Sequence[str], text: pl.Series, pattern: str) -> _Reading:
