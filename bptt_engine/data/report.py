@@ -20,14 +20,17 @@ NAIVE_ERROR, COVERED, COUNT = -3, -2, -1
 
 Diagnosis = Literal["healthy", "vanishing", "exploding", "window_too_short"]
 ADVICE: dict[Diagnosis, str] = {
-    "healthy": "Gradients fade within their reach and stay a usable size. Nothing to change.",
+    "healthy": "Gradients stay a usable size, and nothing shows that they are cut short. Nothing to change.",
     "vanishing": "Almost no gradient reaches earlier steps, so the network cannot learn from the past. "
-    "Use a gated cell (lstm, gru) or lru, or fewer layers; lower the learning rate if the state has saturated.",
-    "exploding": "Gradients grow as they travel back, or far exceed clip_norm. "
-    "Lower training.learning_rate, or use a gated cell (lstm, gru) or lru.",
-    "window_too_short": "Much of the gradient is still travelling when the window ends. "
-    "Raise training.backprop_steps or set it to 'auto', or use method 'rtrl' with cell 'lru'.",
+    "Use cell 'lru' for long memories (lstm and gru keep more than elman), or fewer layers. "
+    "If you raised training.learning_rate, lower it: the state may have saturated.",
+    "exploding": "Gradients grow as they travel back or far exceed clip_norm, or training has made the model worse "
+    "than a new one. Lower training.learning_rate and restore a snapshot, or use cell lstm, gru or lru.",
+    "window_too_short": "Gradient is still travelling where backpropagation stops, so older causes get no credit. "
+    "Raise training.backprop_steps (under 'auto', window_steps), or use method 'rtrl' with cell 'lru'.",
 }
+PATIENCE_UPDATES = 200
+"""How long a model may learn nothing before that counts against it."""
 
 
 def quality(tally: np.ndarray) -> dict[str, Any]:
@@ -69,6 +72,10 @@ class Report(msgspec.Struct):
     norm_sum: float = 0.0
     by_layer: dict[str, float] = {}
     by_lag: list[float] = []
+    share_cut: float | None = None
+    """Of the profiled lanes, those whose gradient stopped short of their sequence's beginning."""
+    sampled_losses: list[float] = []
+    """On the profiled steps: of the network, of a constant in its place, and of an untrained model."""
     profiled_at: int = 0
     history: list[Point] = []
     tally: list[float] = []
@@ -104,7 +111,8 @@ class Report(msgspec.Struct):
 
     def note_restore(self, updates: int) -> None:
         """Weights arrived that have had this many updates. The counters go on; what described the old ones goes."""
-        self.maturity, self.by_lag, self.profiled_at, self.typical_log_norm = updates, [], 0, None
+        self.maturity, self.profiled_at, self.typical_log_norm = updates, 0, None
+        self.by_lag, self.sampled_losses = [], []
 
     def note_quality(self, tally: np.ndarray, decay: float) -> None:
         total = tally + decay * np.array(self.tally) if self.tally else tally
@@ -134,21 +142,30 @@ class Report(msgspec.Struct):
         }
 
     def diagnosis(self, spec: ModelSpec) -> Diagnosis:
-        """Read the typical norm, and the profile of how much gradient reaches k steps back."""
-        if self.typical_log_norm is None:
-            return "healthy"
-        typical_norm = np.exp(self.typical_log_norm)
-        if typical_norm > 100 * max(1.0, spec.training.clip_norm):
+        """Read the typical norm and the profile by lag, in the light of what the model has learned.
+
+        A profile alone proves little: gradient rightly fades where the past does not matter, and rightly peaks at
+        the window's edge where the cause lies there.
+        """
+        if self.typical_log_norm is not None and self.typical_log_norm > np.log(100 * max(1, spec.training.clip_norm)):
             return "exploding"
-        profile = np.array(self.by_lag)
-        if len(profile) < 4 or spec.network.cell == "reservoir":
+        if self.status != "ready" or not self.sampled_losses:
             return "healthy"
-        quarter = len(profile) // 4
+        loss, constant_loss, untrained_loss = self.sampled_losses
+        if loss > 2 * untrained_loss:
+            return "exploding"
+        # A series may be pure chance, but whoever names outcomes expects the inputs to explain them.
+        stuck = not spec.targets and self.maturity >= PATIENCE_UPDATES and loss > 0.95 * constant_loss
+        solved = loss < 0.25 * untrained_loss and not stuck
+        if solved or spec.network.cell == "reservoir":
+            return "healthy"
+
+        profile = np.array(self.by_lag)
+        quarter = max(1, len(profile) // 4)
         near, far = profile[:quarter].max(), profile[-quarter:].mean()
         if far > 10 * near:
             return "exploding"
-        if profile[3:].max() <= 1e-3 * near:
+        if far < 1e-3 * near and (stuck or profile[3:].max(initial=far) < 1e-3 * near):
             return "vanishing"
-        if far > 0.5 * near and spec.training.method == "truncated":
-            return "window_too_short"
-        return "healthy"
+        is_cut = spec.training.method == "truncated" and (self.share_cut or 0) > 0.1
+        return "window_too_short" if is_cut and (stuck or far > 0.5 * near) else "healthy"

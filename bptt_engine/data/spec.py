@@ -72,9 +72,13 @@ class TrainingSpec(Settings):
     max_sequence_steps: int = Field(10_000, ge=1, le=100_000)
     """The longest sequence that `full` accepts."""
 
+    @property
+    def chooses_steps(self) -> bool:
+        return self.optimizer in ("rprop", "lbfgs")
+
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
-        if self.optimizer in ("rprop", "lbfgs") and self.method != "full":
+        if self.chooses_steps and self.method != "full":
             raise ValueError(f"{self.optimizer} needs the exact gradient of whole sequences: set method to 'full'")
         if self.backprop_steps is not None and self.method != "truncated":
             raise ValueError(f"method {self.method!r} does not truncate gradients: leave backprop_steps out")
@@ -222,6 +226,11 @@ class ModelSpec(Settings):
                     raise DataError(
                         f"{name[:80]!r} cannot change in a live model; these can: {', '.join(LIVE_FIELDS)}. "
                         "For other changes, create a new model."
+                    )
+                if name in ("training.learning_rate", "training.momentum") and self.training.chooses_steps:
+                    raise DataError(
+                        f"{self.training.optimizer} chooses its own steps, so changing {name} would do nothing. "
+                        "To set them yourself, create a model with optimizer 'adamw' or 'sgd'."
                     )
             fields[section] = fields[section] | dict(change) if nested else change
         return self.parse(fields)

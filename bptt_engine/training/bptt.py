@@ -10,9 +10,6 @@ from torch.utils.checkpoint import checkpoint
 from bptt_engine.towers.base import Loss, TowerNetwork, Windows
 from bptt_engine.training import rtrl
 
-PROFILE_STEPS = 512
-PROFILE_LANES = 16
-
 
 class Pass(NamedTuple):
     loss: Loss
@@ -54,20 +51,3 @@ def carry(network: TowerNetwork, windows: Windows, steps: np.ndarray) -> tuple[n
         before = torch.from_numpy(windows.sensitivity).to(network.dtype)
         sensitivity = rtrl.carry(network.core, inputs, state, before, steps).numpy()
     return network.core.run(inputs, state, steps)[1].numpy(), sensitivity
-
-
-def lag_profile(network: TowerNetwork, windows: Windows) -> np.ndarray | None:
-    """How much of one step's gradient reaches the input k steps earlier; None if that step has no target."""
-    steps = min(int(windows.lengths.max()), PROFILE_STEPS)
-    sample = windows.lanes(np.flatnonzero(windows.lengths >= steps)[:PROFILE_LANES]).steps(0, steps, network.margin)
-    sample.skips[:] = steps - 1
-    inputs, state = network.read(sample.rows).detach(), torch.from_numpy(sample.state).to(network.dtype)
-    probe = inputs.clone().requires_grad_()
-    loss = network.loss(sample, inputs, state, network.core.run(probe, state, sample.lengths)[0])
-    if not loss.targets.any():
-        return None
-    (gradient,) = torch.autograd.grad(loss.total, probe)
-    norms = gradient.double().norm(dim=2).numpy()[::-1, loss.targets > 0].mean(axis=1)
-    # A next-event loss belongs to the step that made the prediction, which is the one before.
-    norms = norms[1:] if norms[0] == 0 else norms
-    return norms if norms.any() and np.isfinite(norms).all() else None

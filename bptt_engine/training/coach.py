@@ -38,11 +38,12 @@ class Coach:
         """Learn the complete windows of these streams, and all that is left of those whose sequence is `closing`."""
         cache = self.cache
         due = cache["steps"][rows] >= self.due_at(rows)
-        if due.any():
-            for tower in self.model.towers:
-                tower.review(cache, rows[due])
-        elif not closing.any():
+        if not (due | closing).any():
             return
+        # Under `full` no window falls due before the end, so an end is reviewed too.
+        if len(reviewed := rows[due | closing & (cache["trained"][rows] < cache["steps"][rows])]):
+            for tower in self.model.towers:
+                tower.review(cache, reviewed)
         if not self.model.spec.learning:
             self._skip(rows[due])
             return
@@ -78,7 +79,7 @@ class Coach:
         """One window of each stream, ending before `stops`."""
         cache, model, training = self.cache, self.model, self.model.spec.training
         first, trained = cache["cursor"][rows], cache["trained"][rows]
-        keep = np.maximum(stops - first - gradients.context_steps(training, self.report), 0)
+        keep = np.maximum(stops - first - gradients.context_steps(model.spec, self.report), 0)
         fresh = {
             tower: self._windows(tower, rows, first, stops - first, trained - first, keep) for tower in model.towers
         }
@@ -185,7 +186,9 @@ class Coach:
             return sum(means[1:], means[0])
 
         if profiling := gradients.profile_due(report):
-            gradients.note_profile(report, bptt.lag_profile(model.training[taught[0].name], batches[taught[0]]))
+            tower = taught[0]
+            profile = gradients.take_profile(model.training[tower.name], batches[tower], passes[tower].loss.targets)
+            gradients.note_profile(report, profile)
         step = model.updater.step(
             mean_loss([passes[tower] for tower in taught]), lambda: mean_loss([*map(run, taught)])
         )

@@ -34,6 +34,9 @@ class _Ring:
 class ReplayPool:
     """Windows of any length: their rows lie end to end in one ring, and their starting points in another."""
 
+    longest_held: int
+    """Steps of the longest window that was ever added."""
+
     def __init__(
         self, name: str, storage: Storage, *, width: int, margin: int, state_size: int, usual_steps: int, longest: int
     ) -> None:
@@ -43,7 +46,7 @@ class ReplayPool:
         usual_rows = usual_steps + margin
         capacity = max(16, POOL_BYTES // (window.itemsize + usual_rows * row.itemsize))
         (stored,) = storage.read([(self._counts_file, 0, None)])
-        rows, windows, self.oldest = np.frombuffer(stored.ljust(24, b"\0"), np.int64).tolist()
+        rows, windows, self.oldest, self.longest_held = np.frombuffer(stored.ljust(32, b"\0"), np.int64).tolist()
         self.rows = _Ring(
             RecordFile(f"replay/{name}/rows", row), max(capacity * usual_rows, longest + margin), storage, rows
         )
@@ -51,10 +54,6 @@ class ReplayPool:
 
     def __len__(self) -> int:
         return self.windows.count - self.oldest
-
-    @property
-    def longest_held(self) -> int:
-        return int(self.windows.records["length"][: self.windows.count].max())
 
     @property
     def nbytes(self) -> int:
@@ -73,6 +72,7 @@ class ReplayPool:
         rows = windows.rows.reshape(-1, width).take(spans(np.arange(lanes) * steps, sizes), axis=0)
         self.rows.append(rows.view(self.rows.file.dtype)[:, 0])
         self.windows.append(entries)
+        self.longest_held = max(self.longest_held, int(windows.lengths.max()))
 
         self.oldest = max(self.oldest, self.windows.count - self.windows.capacity)
         first_rows = self.windows.records["first_row"]
@@ -91,7 +91,7 @@ class ReplayPool:
 
     def export(self, changes: Changes) -> None:
         if self.windows.count > self.windows.exported:
-            counts = np.array([self.rows.count, self.windows.count, self.oldest], np.int64)
+            counts = np.array([self.rows.count, self.windows.count, self.oldest, self.longest_held], np.int64)
             changes.writes.append((self._counts_file, 0, counts.tobytes()))
         self.rows.export(changes)
         self.windows.export(changes)
