@@ -1,20 +1,35 @@
-"""The one way that the engine's loops are compiled."""
+"""How the engine's loops are compiled."""
 
+import hashlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import numba
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # NaN means missing, so the flags that assume finite numbers stay off.
-_OPTIONS = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": {"contract", "arcp", "nsz", "reassoc"}}
+_OPTIONS: dict[str, Any] = {
+    "cache": True,
+    "nogil": True,
+    "error_model": "numpy",
+    "fastmath": {"contract", "arcp", "nsz", "reassoc"},
+}
 
 
-def kernel(function: Function) -> Function:
-    return numba.njit(**_OPTIONS)(function)
+@cache
+def revision(folder: Path) -> str:
+    """Numba's cache notices edits to a function's own file only, and kernels use code from their neighbours."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()[:10]
+
+
+def kernel(function: Function, **options: Any) -> Function:
+    function.__qualname__ += f"_{revision(Path(function.__code__.co_filename).parent)}"
+    return cast(Function, numba.njit(**_OPTIONS, **options)(function))
 
 
 def inlined(function: Function) -> Function:
-    """For helpers of hot loops: a real call would count references to each array that it is passed."""
-    return numba.njit(**_OPTIONS, forceinline=True)(function)
+    """For helpers of hot loops. They may not allocate, and so need not count references to their arrays."""
+    return kernel(function, forceinline=True, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)

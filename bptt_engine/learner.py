@@ -1,5 +1,6 @@
 """The one entry to learning, for trainers, backtests and library users."""
 
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -18,6 +19,7 @@ from bptt_engine.data.spec import ModelSpec
 from bptt_engine.data.storage import Changes, MemoryStorage, RecordFile, Storage
 from bptt_engine.data.vocabulary import Vocabulary
 from bptt_engine.model import Model
+from bptt_engine.network.threads import kernels_only, thread_count
 from bptt_engine.serving import Server
 from bptt_engine.streams.cache import StreamCache
 from bptt_engine.streams.feed import GAP, GOES_ON, Feed
@@ -27,6 +29,8 @@ from bptt_engine.training.coach import Coach
 DEFAULT_CACHE_BYTES = 2**30
 EXPORT_BYTES = 16 * 2**20
 MOST_STEPS_AT_ONCE = 1024
+THREAD_STEPS = 2048
+"""Steps from which scoring them is worth a thread beside the learning. Results are the same either way."""
 NAMES_FILE = "library/names"
 LEDGERS = RecordFile("library/ledgers", LEDGER)
 
@@ -81,9 +85,10 @@ class Learner:
     def _parts(self) -> _Parts:
         return _Parts(self.spec, self._storage, self._cache_bytes, self._device)
 
+    @kernels_only()
     def process(self, slots: np.ndarray, events: Events) -> None:
         """Score these events, forecast from them, and take every update that falls due on the way."""
-        cache, server, coach = self._parts.cache, self._parts.server, self._parts.coach
+        cache, coach = self._parts.cache, self._parts.coach
         every_row = cache.rows(slots)
         cache.touch_serving(every_row)
         feed = Feed(self.spec, cache, every_row, events, self._parts.vocabulary.number(events))
@@ -91,13 +96,30 @@ class Learner:
             rows = every_row[streams]
             limits = np.minimum(coach.due_at(rows), cache["steps"][rows] + MOST_STEPS_AT_ONCE)
             counts, outcomes = feed.fill(streams, limits)
-            if (moved := counts > 0).any():
-                server.advance(rows[moved], counts[moved])
-            coach.learn_due(rows, closing := outcomes != GOES_ON)
+            self._step(rows, counts, closing := outcomes != GOES_ON)
             if closing.any():
                 starts = cache["steps"][rows]
                 starts[outcomes == GAP] = feed.next_steps(streams[outcomes == GAP])
                 self._start_sequences(rows[closing], starts[closing])
+
+    def _step(self, rows: np.ndarray, counts: np.ndarray, closing: np.ndarray) -> None:
+        """Score the new steps with the weights as they are, and learn the windows that they complete."""
+        cache, model, coach = self._parts.cache, self._parts.model, self._parts.coach
+        advance = self._parts.server.claim(rows[counts > 0], counts[counts > 0])
+        due = cache["steps"][rows] >= coach.due_at(rows)
+        if not (due | closing).any():
+            advance()
+            return
+        if model.can_serve_while_learning and counts.sum() >= THREAD_STEPS and thread_count() > 1:
+            with model.updater.steady_average(), ThreadPoolExecutor(1) as beside:
+                advancing = beside.submit(advance)
+                coach.learn(rows, due, closing)
+                advancing.result()
+        else:
+            advance()
+            coach.learn(rows, due, closing)
+        for tower in model.towers:
+            tower.review(cache, rows[due | closing])
 
     def _start_sequences(self, rows: np.ndarray, starts: np.ndarray) -> None:
         cache = self._parts.cache

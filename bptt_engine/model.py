@@ -64,6 +64,11 @@ class Model:
         return safetensors.numpy.save(self.updater.export() | self.stats.export())
 
     @property
+    def can_serve_while_learning(self) -> bool:
+        """Learning also moves `stats`, which only a model of plain numeric targets does not read."""
+        return self.spec.learning and not len(self._layout.categorical) and not len(self._layout.numeric_outcomes)
+
+    @property
     def nbytes(self) -> int:
         return 6 * self.updater.weights.nbytes
 

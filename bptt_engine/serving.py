@@ -1,6 +1,7 @@
 """Advance streams over their new steps: scores for each step, and the newest forecast."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from bptt_engine.model import Model
 from bptt_engine.streams.cache import StreamCache
 from bptt_engine.towers.base import Predictions, Tower, Windows
 
-BLOCK_FLOATS = 2**21
+BLOCK_FLOATS = 2**19
 """Streams advance in blocks of about this many floats of network output, which stay in the processor's cache."""
 MOST_ANOMALIES = 1000
 QUALITY_AUDITS, QUALITY_STEPS = 200, 5000
@@ -32,33 +33,40 @@ class Server:
         self._lanes = sum(tower.lanes for tower in model.towers)
         self._alarms: deque[tuple[int, np.void, int, np.ndarray]] = deque(maxlen=MOST_ANOMALIES)
 
-    @torch.no_grad()
-    def advance(self, rows: np.ndarray, counts: np.ndarray) -> None:
-        """Take each stream over the next `counts` steps of its ring."""
+    def claim(self, rows: np.ndarray, counts: np.ndarray) -> Callable[[], None]:
+        """Count the next steps in these streams' rings as theirs, and return the work of scoring them."""
         cache, spec = self.cache, self.model.spec
-        self.report.open_sequences += int(np.count_nonzero(cache["steps"][rows] == cache["sequence_start"][rows]))
+        first, ready = cache["steps"][rows], self.report.status == "ready"
+        if len(starting := rows[first == cache["sequence_start"][rows]]):
+            self.report.open_sequences += len(starting)
+            for tower in self.model.towers:
+                tower.start(cache, starting)
+        cache["steps"][rows] = first + counts
         width = max(spec.network.hidden_size, 2 * spec.horizon, int(self.model.stats.known.max()))
-        lane_floats = int(counts.max()) * width + 32 * cache.layout.lookahead
-        block = max(1, BLOCK_FLOATS // (lane_floats * self._lanes))
-        for start in range(0, len(rows), block):
-            self._advance_block(rows[start : start + block], counts[start : start + block])
+        lane_floats = int(counts.max(initial=1)) * width + 32 * cache.layout.lookahead
+        size = max(1, BLOCK_FLOATS // (lane_floats * self._lanes))
 
-    def _advance_block(self, rows: np.ndarray, counts: np.ndarray) -> None:
-        cache, first = self.cache, self.cache["steps"][rows]
+        @torch.no_grad()
+        def advance() -> None:
+            for block in (np.s_[start : start + size] for start in range(0, len(rows), size)):
+                self._advance(rows[block], first[block], counts[block], ready)
+
+        return advance
+
+    def _advance(self, rows: np.ndarray, first: np.ndarray, counts: np.ndarray, ready: bool) -> None:
+        cache = self.cache
         predictions = Predictions(*np.full((2, counts.sum(), len(cache.layout.predicted)), np.nan))
         for tower in self.model.towers:
             tally = self._run(tower, rows, first, counts, predictions)
             if tower is self.model.towers[0] and tally.any():
                 checked, memory = (tally[COUNT], QUALITY_AUDITS) if tally[COUNT] else (counts.sum(), QUALITY_STEPS)
                 self.report.note_quality(tally, np.exp(-checked / max(memory, self.report.open_sequences)))
-        self._score(rows, first, counts, predictions)
-        cache["steps"][rows] = first + counts
+        self._score(rows, first, counts, predictions, ready)
 
     def _run(
         self, tower: Tower, rows: np.ndarray, first: np.ndarray, counts: np.ndarray, predictions: Predictions
     ) -> np.ndarray:
         cache, network = self.cache, self.model.serving[tower.name]
-        tower.prepare(cache, rows)
         lanes, states = tower.lanes_of(rows), cache.by_lane(f"serving.{tower.name}.state")
         lengths = np.repeat(counts, tower.lanes)
         encoded = tower.encode(cache, "serving", rows, first, counts, counts)
@@ -72,13 +80,15 @@ class Server:
         elif tower is self.model.towers[0]:
             cache["hidden_norm"][rows] = norms[:: tower.lanes]
             self.report.hidden_norm = smoothed(self.report.hidden_norm, mean_norm, 0.1)
-        return tower.predict(network, cache, rows, windows, inputs, outputs, predictions)
+        return tower.predict(network, cache, rows, first, windows, inputs, outputs, predictions)
 
-    def _score(self, rows: np.ndarray, first: np.ndarray, counts: np.ndarray, predictions: Predictions) -> None:
+    def _score(
+        self, rows: np.ndarray, first: np.ndarray, counts: np.ndarray, predictions: Predictions, ready: bool
+    ) -> None:
         cache, layout, spec = self.cache, self.cache.layout, self.model.spec
         actual, surprises, scores, culprits = anomaly.score_steps(
             cache["ring"], rows, first, counts, cache["sequence_start"], cache["seasons"], layout.lookback,
-            layout.predicted, self._is_category, self.model.stats.known, self.report.status == "ready",
+            layout.predicted, self._is_category, self.model.stats.known, ready,
             spec.learning, spec.anomaly_threshold, *predictions, cache["detectors"], cache["alarm"], self._habits,
         )  # fmt: skip
         self.report.habits = self._habits.tolist()

@@ -14,8 +14,10 @@ from bptt_engine.data.vocabulary import END, OTHER, Vocabulary
 
 def numbers(values: np.ndarray) -> list[float | None]:
     """JSON has no NaN."""
-    finite = np.isfinite(values)
-    return (values if finite.all() else np.where(finite, values.astype(object), None)).tolist()
+    listed = values.tolist()
+    for index in np.flatnonzero(~np.isfinite(values)).tolist():
+        listed[index] = None
+    return listed
 
 
 def describe_steps(

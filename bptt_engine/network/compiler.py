@@ -4,7 +4,6 @@ Kernels take plain integers. A *position* is an address counted in floats, so `p
 That makes a call cost a fraction of what unpacking arrays does, and leaves checking shapes to the Python callers.
 """
 
-import hashlib
 from collections.abc import Callable
 from pathlib import Path
 from types import FunctionType
@@ -16,11 +15,11 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
+from bptt_engine.jit import revision
+
 INT = ir.IntType(64)
 
-# numba notices edits to a function's own file only, and these kernels inline code from their neighbours.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_REVISION = hashlib.sha256(_SOURCES).hexdigest()[:10]
+_REVISION = revision(Path(__file__).parent)
 
 _routines: list[Any] = []  # Their addresses are in use until the process ends.
 

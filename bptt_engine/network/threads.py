@@ -4,8 +4,10 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -18,6 +20,28 @@ REST_SECONDS = 0.25
 """How long callers work alone after helpers gained nothing, as happens while other processes hold the cores."""
 
 _last_wasted = -math.inf
+_taken_from_torch = ContextVar("taken_from_torch", default=0)
+
+
+def thread_count() -> int:
+    """Kernels use as many threads as torch is allowed."""
+    return _taken_from_torch.get() or torch.get_num_threads()
+
+
+@contextmanager
+def kernels_only() -> Iterator[None]:
+    """Leave the threads to the kernels. Torch's own spin after each small operation, on the cores that kernels need."""
+    allowed = torch.get_num_threads()
+    if allowed == 1:
+        yield
+        return
+    token = _taken_from_torch.set(allowed)
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(allowed)
+        _taken_from_torch.reset(token)
 
 
 def share_out(rows: int, products: int, multiple: int) -> list[tuple[int, int]]:
@@ -39,7 +63,7 @@ def _helpers(process_id: int) -> ThreadPoolExecutor:
 def run_all(work: Callable[..., None], shares: list[tuple[int, int]], *arguments: Any) -> None:
     """Call `work(*share, *arguments)` for each share. The caller works too, and does all if no helper gets a core."""
     global _last_wasted
-    threads = 1 if len(shares) == 1 else min(torch.get_num_threads(), len(shares))
+    threads = 1 if len(shares) == 1 else min(thread_count(), len(shares))
     if threads == 1 or (began := time.perf_counter()) < _last_wasted + REST_SECONDS:
         for share in shares:
             work(*share, *arguments)

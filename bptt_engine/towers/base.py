@@ -220,6 +220,7 @@ class Tower(ABC):
         network: Any,
         cache: StreamCache,
         rows: np.ndarray,
+        first: np.ndarray,
         windows: Windows,
         inputs: Tensor,
         outputs: Tensor,
@@ -227,8 +228,8 @@ class Tower(ABC):
     ) -> np.ndarray:
         """Fill in this tower's columns for the new steps, and the streams' forecasts. Return a tally of errors."""
 
-    def prepare(self, cache: StreamCache, rows: np.ndarray) -> None:  # noqa: B027
-        """Called before streams advance."""
+    def start(self, cache: StreamCache, rows: np.ndarray) -> None:  # noqa: B027
+        """Called before the first step of a sequence."""
 
     def review(self, cache: StreamCache, rows: np.ndarray) -> None:  # noqa: B027
         """Called as windows fall due, which is at the same steps however events were chunked."""

@@ -104,7 +104,7 @@ class EventNetwork(TowerNetwork):
             terms += zip(errors.unbind(2), (counted[..., None] & ~actual.isnan()).unbind(2), strict=True)
         by_lane = sum(loss.where(known, 0).sum(0) for loss, known in terms)
         assert isinstance(by_lane, Tensor)
-        return Loss(by_lane.sum(), by_lane.detach().numpy(), sum(known.numpy().sum(0) for _, known in terms))
+        return Loss(by_lane.sum(), by_lane.detach().numpy(), np.sum([known.numpy() for _, known in terms], axis=(0, 1)))
 
 
 class EventTower(Tower):
@@ -152,6 +152,7 @@ class EventTower(Tower):
         network: EventNetwork,
         cache: StreamCache,
         rows: np.ndarray,
+        first: np.ndarray,
         windows: Windows,
         inputs: Tensor,
         outputs: Tensor,

@@ -34,16 +34,9 @@ class Coach:
         """How many steps each stream must have for its next window. It depends on step numbers alone."""
         return self.cache["trained"][rows] + self._stride + self.cache.layout.lookahead
 
-    def learn_due(self, rows: np.ndarray, closing: np.ndarray) -> None:
-        """Learn the complete windows of these streams, and all that is left of those whose sequence is `closing`."""
+    def learn(self, rows: np.ndarray, due: np.ndarray, closing: np.ndarray) -> None:
+        """Learn a window of each stream that is `due`, and all that is left of those whose sequence is `closing`."""
         cache = self.cache
-        due = cache["steps"][rows] >= self.due_at(rows)
-        if not (due | closing).any():
-            return
-        # Under `full` no window falls due before the end, so an end is reviewed too.
-        if len(reviewed := rows[due | closing & (cache["trained"][rows] < cache["steps"][rows])]):
-            for tower in self.model.towers:
-                tower.review(cache, reviewed)
         if not self.model.spec.learning:
             self._skip(rows[due])
             return
@@ -56,7 +49,7 @@ class Coach:
             size = max(1, most_lanes // lanes)
             for start in range(0, len(ready), size):
                 self._learn(ready[start : start + size], stops[start : start + size])
-            due[:] = False
+            due = closing
 
     def _room(self, steps: int) -> int:
         """How many lanes of this length fit in one pass."""
@@ -141,7 +134,8 @@ class Coach:
             network, training = self.model.training[tower.name], self.model.spec.training
             self._pools[tower.name] = ReplayPool(
                 tower.name, self._storage, width=windows.rows.shape[2], margin=network.margin,
-                state_size=network.core.state_size, usual_steps=training.window_steps, longest=training.longest_pass + 1,
+                state_size=network.core.state_size, usual_steps=training.window_steps,
+                longest=training.longest_pass + 1,
             )  # fmt: skip
         return windows
 

@@ -1,6 +1,7 @@
 """Weights, their moving average and the optimizer: one flat buffer each, so that an update is a few calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -100,6 +101,15 @@ class Updater:
         self._new_optimizer().step(closure)  # type: ignore[arg-type]  # Curvature does not carry over to another batch.
         if not self.weights.isfinite().all():
             self.weights.copy_(before)
+
+    @contextmanager
+    def steady_average(self) -> Iterator[None]:
+        """Keep the averaged twin as it is until the end, so that it can answer while updates are taken."""
+        twins, self.average = self.average, self.average.clone()
+        try:
+            yield
+        finally:
+            self.average = twins.copy_(self.average)
 
     def layer_norms(self, step: Step) -> dict[str, float]:
         """The newest gradient's norm in each layer, before clipping."""

@@ -17,6 +17,7 @@ from bptt_engine.towers.series.rows import (
     TRACES_A_SEASON,
     VALUE,
     bounded,
+    clipped,
     first_trace,
     trace_columns,
     trace_in_force,
@@ -54,8 +55,9 @@ def _track(state: np.ndarray, value: float) -> float:
         # One wild value barely counts. A second in a row is a new level, and many are a new scale.
         capped = np.copysign(limit, change)
         if state[WILD] >= 1:
-            for field in (LEVEL, FAST, SLOW):
-                state[field] += change - capped
+            state[LEVEL] += change - capped
+            state[FAST] += change - capped
+            state[SLOW] += change - capped
         change = capped
         state[WILD] += 1.25
         if state[WILD] > 6:
@@ -119,9 +121,7 @@ def encode(
             rows, values = out[stream * len(targets) + target], ring[row, column]
             begin, length = first[stream], lengths[stream]
             for index in range(min(length + margin, known_until[stream] - begin)):
-                rows[index, VALUE] = (
-                    bounded(values[(begin + index) & mask], LARGEST) + 0 * values[(begin + index) & mask]
-                )
+                rows[index, VALUE] = clipped(values[(begin + index) & mask], LARGEST)
 
             for field in range(len(state)):
                 state[field] = trackers[row, target, field]

@@ -5,6 +5,8 @@ with the drift, or along a trace. The *linear* forecast weighs them by horizon, 
 network corrects it, with a direct output for each horizon and gates on the paths, and sets the 80% band's width.
 """
 
+from typing import Any
+
 import numpy as np
 
 from bptt_engine.jit import inlined, kernel
@@ -68,7 +70,7 @@ def fill_paths(rows: np.ndarray, lane: int, step: int, traces: np.ndarray, ahead
     for trace in range((len(paths) - BASE_PATHS) // 2):
         source = trace_in_force(rows, lane, step, trace)
         period = rows[lane, step, SEASONS + SEASON_WIDTH * (trace // TRACES_A_SEASON) + PERIOD]
-        known = ahead if np.isnan(period) else min(ahead, int(period))
+        known = int(period) if ahead > 1 and period < ahead else ahead
         path, now, coming = BASE_PATHS + 2 * trace, traces[source, step], np.uint64(step + 1)
         for h in range(known):
             value = traces[source, coming + np.uint64(h)]
@@ -78,7 +80,7 @@ def fill_paths(rows: np.ndarray, lane: int, step: int, traces: np.ndarray, ahead
             paths[path, h], paths[path + 1, h] = paths[path, h - known], paths[path + 1, h - known]
 
 
-@inlined
+@kernel
 def nearness(horizon: int) -> np.ndarray:
     return np.exp(-np.arange(horizon) * (4 / horizon)).astype(np.float32)
 
@@ -102,7 +104,7 @@ def mix(
 
 
 @inlined
-def band_width(output: float) -> float:
+def band_width(output: Any) -> Any:
     """Positive and smooth, like softplus, but without an exponential."""
     return np.float32(0.5) * (output + np.sqrt(output * output + np.float32(1)))
 
@@ -111,46 +113,60 @@ def band_width(output: float) -> float:
 def loss_and_gradients(
     outputs: np.ndarray, weights: np.ndarray, rows: np.ndarray, lengths: np.ndarray, skips: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Pinball loss of the median and of the band, by lane; targets by lane; gradients of outputs and weights."""
+    """By lane, the pinball loss of the median and the band, and its count of targets. Then the gradients."""
     count, horizon = weights.shape
     losses, targets = np.zeros(len(rows)), np.zeros(len(rows))
     d_outputs, d_weights = np.zeros_like(outputs), np.zeros_like(weights)
     slots = (count - BASE_PATHS) // (2 * TRACES_A_SEASON)
-    traces = np.empty((trace_columns(slots) + 1, rows.shape[1]))
-    paths, near = np.empty_like(weights), nearness(horizon)
-    median, slope, share = np.empty_like(weights[0]), np.empty_like(weights[0]), np.float32(1 / horizon)
-    linear, linear_slope = np.empty_like(median), np.empty_like(median)
+    traces, near = np.empty((trace_columns(slots) + 1, rows.shape[1])), nearness(horizon)
+    paths, linear, median = np.empty_like(weights), np.empty_like(weights[0]), np.empty_like(weights[0])
+    arrays = outputs, weights, rows, traces, near, paths, linear, median, d_outputs, d_weights
     for lane in range(len(rows)):
         lay_out(rows, lane, lengths[lane] + horizon, slots, traces)
-        for step in range(skips[lane], lengths[lane]):
-            level, scale = rows[lane, step, LEVEL], rows[lane, step, SCALE]
-            if not scale > 0:
-                continue
-            fill_paths(rows, lane, step, traces, horizon, paths)
-            mix(outputs, step, lane, weights, near, paths, horizon, linear, median)
-            inverse, coming = 1 / unit_of(level, scale), np.uint64(step + 1)
-            loss, known = 0.0, 0.0
-            for h in range(horizon):
-                value, raw = traces[-1, coming + np.uint64(h)], outputs[step, lane, horizon + h]
-                present = np.float32(0) if np.isnan(value) else share
-                truth = bounded((value - level) * inverse, 2 * PATH_BOUND)
-                error = median[h] - truth
-                linear_slope[h] = present if linear[h] > truth else -present if linear[h] < truth else 0
-                width = band_width(raw)
-                pull = BAND_WEIGHT * present * (1 - BAND_SHARE if abs(error) <= width else -BAND_SHARE)
-                loss += present * abs(error) + pull * (width - abs(error))
-                known += present
-                slope[h] = d_outputs[step, lane, h] = present if error > 0 else -present if error < 0 else 0
-                d_outputs[step, lane, horizon + h] = pull * width / (2 * width - raw)
-            losses[lane] += loss
-            targets[lane] += known
-            for path in range(count):
-                total, near_total = np.float32(0), np.float32(0)
-                for h in range(horizon):
-                    push = slope[h] * paths[path, h]
-                    d_weights[path, h] += np.float32(LINEAR_GAIN) * linear_slope[h] * paths[path, h]
-                    total += push
-                    near_total += push * near[h]
-                d_outputs[step, lane, 2 * horizon + path] = GATE_GAIN * total
-                d_outputs[step, lane, 2 * horizon + count + path] = GATE_GAIN * near_total
+        if horizon == 1:  # A constant lets the compiler drop the loops over the horizon, which would cost fourfold.
+            losses[lane], targets[lane] = _lane_loss(lane, skips[lane], lengths[lane], 1, *arrays)
+        else:
+            losses[lane], targets[lane] = _lane_loss(lane, skips[lane], lengths[lane], horizon, *arrays)
     return losses, targets, d_outputs, d_weights
+
+
+@inlined
+def _lane_loss(
+    lane: int, first: int, stop: int, horizon: int, outputs: np.ndarray, weights: np.ndarray, rows: np.ndarray,
+    traces: np.ndarray, near: np.ndarray, paths: np.ndarray, linear: np.ndarray, median: np.ndarray,
+    d_outputs: np.ndarray, d_weights: np.ndarray,
+) -> tuple[float, float]:  # fmt: skip
+    count, share, loss, known = len(weights), np.float32(1 / horizon), 0.0, 0.0
+    for step in range(first, stop):
+        level, scale = rows[lane, step, LEVEL], rows[lane, step, SCALE]
+        if not scale > 0:
+            continue
+        fill_paths(rows, lane, step, traces, horizon, paths)
+        mix(outputs, step, lane, weights, near, paths, horizon, linear, median)
+        inverse, coming = 1 / unit_of(level, scale), np.uint64(step + 1)
+        for h in range(horizon):
+            value, raw = traces[-1, coming + np.uint64(h)], outputs[step, lane, horizon + h]
+            present = np.float32(0) if np.isnan(value) else share
+            truth = bounded((value - level) * inverse, 2 * PATH_BOUND)
+            error, width = median[h] - truth, band_width(raw)
+            pull = BAND_WEIGHT * present * ((abs(error) <= width) - BAND_SHARE)
+            loss += present * abs(error) + pull * (width - abs(error))
+            known += present
+            d_outputs[step, lane, horizon + h] = pull * width / (2 * width - raw)
+            # From here on, each forecast's array holds its gradient.
+            linear[h] = present * _sign(linear[h] - truth)
+            median[h] = d_outputs[step, lane, h] = present * _sign(error)
+        for path in range(count):
+            total, near_total = np.float32(0), np.float32(0)
+            for h in range(horizon):
+                d_weights[path, h] += np.float32(LINEAR_GAIN) * linear[h] * paths[path, h]
+                total += median[h] * paths[path, h]
+                near_total += median[h] * paths[path, h] * near[h]
+            d_outputs[step, lane, 2 * horizon + path] = np.float32(GATE_GAIN) * total
+            d_outputs[step, lane, 2 * horizon + count + path] = np.float32(GATE_GAIN) * near_total
+    return loss, known
+
+
+@inlined
+def _sign(value: float) -> np.int32:
+    return np.int32(value > 0) - np.int32(value < 0)

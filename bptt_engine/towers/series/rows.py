@@ -44,6 +44,12 @@ def bounded(value: float, bound: float) -> float:
 
 
 @inlined
+def clipped(value: float, bound: float) -> float:
+    """Clip, and leave a missing value missing."""
+    return bound if value > bound else -bound if value < -bound else value
+
+
+@inlined
 def unit_of(level: float, scale: float) -> float:
     """A constant lane has no scale; its unit is then too small to move a forecast."""
     return max(scale, 1e-13 * abs(level), 1e-100)

@@ -63,7 +63,7 @@ def choose(correlations: np.ndarray, calendar: np.ndarray) -> np.ndarray:
         if prominences.max() < bar:
             continue
         # Multiples of a cycle stand out as much as it does, so take the shortest that comes close.
-        short = np.argmax(prominences >= 0.7 * prominences.max())
+        short = int(np.argmax(prominences >= 0.7 * prominences.max()))
         for period in range(max(2, short - 1 - short // 50), min(short + 2 + short // 50, longest + 1)):
             if correlation[period::period].mean() > correlation[short::short].mean():
                 short = period

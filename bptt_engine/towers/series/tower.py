@@ -21,7 +21,7 @@ from bptt_engine.towers.base import (
     TowerNetwork,
     Windows,
 )
-from bptt_engine.towers.series import features, forecast, head, seasons
+from bptt_engine.towers.series import audit, features, forecast, head, seasons
 
 EMBEDDING_SIZE = 8
 FIRST_SEARCH, SEARCH_EVERY = 64, 2048
@@ -75,7 +75,7 @@ class SeriesTower(Tower):
         super().__init__(spec, layout)
         self.lanes = layout.lanes
         self._zone = np.stack(grid.utc_offsets(spec.timezone))
-        self._stride = forecast.audit_stride(spec.horizon)
+        self._stride = audit.audit_stride(spec.horizon)
         self._band = np.searchsorted(layout.levels, BAND)
 
     def build(self, stats: ColumnStats, generator: torch.Generator) -> SeriesNetwork:
@@ -90,27 +90,24 @@ class SeriesTower(Tower):
 
     def periodic_fields(self) -> list[Field]:
         return [
-            ("audit", "f4", (self.lanes, forecast.AUDIT_PATHS, self.spec.horizon)),
-            ("audit_notes", "f8", (self.lanes, forecast.AUDIT_NOTES)),
+            ("audit", "f4", (self.lanes, audit.AUDIT_PATHS, self.spec.horizon)),
+            ("audit_notes", "f8", (self.lanes, audit.AUDIT_NOTES)),
             ("calendar", "i8", (3,)),  # Step 0's place in the calendar, its time, and the interval if under a day.
         ]
 
-    def prepare(self, cache: StreamCache, rows: np.ndarray) -> None:
-        """Set up new sequences."""
-        spec, ages = self.spec, cache["steps"][rows] - cache["sequence_start"][rows]
-        if len(starting := rows[ages == 0]):
-            clocks = cache["clock"].take(starting)
-            calendar = [grid.calendar_origins(spec, clocks), *grid.sub_day_grid(spec, clocks)]
-            cache["calendar"][starting], cache["next_search"][starting] = np.stack(calendar, axis=1), FIRST_SEARCH
-            new = starting[~cache["calibration"][starting, 0, 0, 0].astype(bool)]
-            cache["calibration"][new] = forecast.prior_quantiles(self.layout.levels)[:, None]
-            cache["seasons"][new] = self._calendar_seasons(cache, new) if spec.seasons is None else spec.seasons
-            cache.touch_periodic(starting)
+    def start(self, cache: StreamCache, rows: np.ndarray) -> None:
+        spec, clocks = self.spec, cache["clock"].take(rows)
+        calendar = [grid.calendar_origins(spec, clocks), *grid.sub_day_grid(spec, clocks)]
+        cache["calendar"][rows], cache["next_search"][rows] = np.stack(calendar, axis=1), 0
+        new = rows[cache["calibration"][rows, 0, 0, 0] == 0]
+        cache["calibration"][new] = audit.prior_quantiles(self.layout.levels)[:, None]
+        cache["seasons"][new] = self._calendar_seasons(cache, new) if spec.seasons is None else spec.seasons
+        cache.touch_periodic(rows)
 
     def review(self, cache: StreamCache, rows: np.ndarray) -> None:
         """Look for seasons in the streams that have grown enough since the last look."""
         ages = cache["steps"][rows] - cache["sequence_start"][rows]
-        due = ages >= cache["next_search"][rows]
+        due = ages >= np.maximum(cache["next_search"][rows], FIRST_SEARCH)
         if self.spec.seasons is not None or not due.any():
             return
         rows, ages = rows[due], ages[due]
@@ -118,7 +115,7 @@ class SeriesTower(Tower):
         spans = np.minimum(ages, self.layout.lookback) // 32 * 32
         for span in np.unique(spans).tolist():
             alike = rows[spans == span]
-            for some in np.array_split(alike, -(-len(alike) * self.lanes * span // 2**17)):
+            for some in np.array_split(alike, min(len(alike), -(-len(alike) * self.lanes * span // 2**17))):
                 steps = (cache["steps"][some, None] - np.arange(span, 0, -1)) % self.layout.ring_steps
                 values = cache["ring"][some[:, None, None], self.layout.numeric_targets[:, None], steps[:, None]]
                 cache["seasons"][some] = seasons.choose(
@@ -145,16 +142,19 @@ class SeriesTower(Tower):
         network: SeriesNetwork,
         cache: StreamCache,
         rows: np.ndarray,
+        first: np.ndarray,
         windows: Windows,
         inputs: Tensor,
         outputs: Tensor,
         predictions: Predictions,
     ) -> np.ndarray:
-        lane_state = map(cache.by_lane, ("origin", "forecast", "audit", "audit_notes", "calibration", "record"))
+        by_lane = cache.by_lane
         tally, audited = forecast.issue(
             network.head(outputs, inputs).numpy(), network.paths.detach().numpy(), windows.rows, windows.lengths,
-            self.lanes_of(rows), cache["ring"], self.layout.numeric_targets, cache["slot"], cache["steps"], cache["sequence_start"],
-            self._stride, self.layout.levels, self._band, *lane_state, *predictions,
+            self.lanes_of(rows), cache["ring"], self.layout.numeric_targets, cache["slot"], first,
+            cache["sequence_start"], self._stride, self.layout.levels, self._band, by_lane("origin"),
+            by_lane("forecast"), by_lane("audit"), by_lane("audit_notes"), by_lane("calibration"), by_lane("record"),
+            predictions.expected, predictions.deviation,
         )  # fmt: skip
         cache.touch_periodic(rows[np.flatnonzero(audited) // self.lanes])
         return tally

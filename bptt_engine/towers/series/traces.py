@@ -25,7 +25,7 @@ LEAST_ANALOG_HORIZON = 4
 SAME_LONG_PHASE_BONUS, AGE_PENALTY = 0.6, 0.01
 
 _CONTEXT_WEIGHTS = np.exp(np.linspace(-2, 0, CONTEXT_STEPS))
-_NEWEST, _LOW, _HIGH, _MIDDLE, _FOUND, SCRATCH_ROWS = range(6)
+_LOW, _HIGH, _MIDDLE, _FOUND, SCRATCH_ROWS = range(5)
 _NEVER = -(2**62)
 
 
@@ -78,12 +78,9 @@ def fill_seasons(
                         earlier = max(lag - jump, period)  # Never nearer than a season, or it could be the future.
                         _gather(values, begin - earlier, max(done, start + earlier - begin), crossing, sums)
                         _gather(values, begin - lag, max(crossing, start + lag - begin), stop, sums)
-                    if slot and back == FEW_LONG_SEASONS and not echo:
-                        _write_means(sums, done, stop, rows, trace + CLOSE)
+                    if not echo and back == (FEW_LONG_SEASONS if slot else 1):
+                        _write_means(sums, done, stop, rows, trace + (CLOSE if slot else LAST))
                 _write_means(sums, done, stop, rows, trace + (LAST if echo else MANY))
-            if not slot:
-                for index in range(done, stop):
-                    rows[index, trace + LAST] = sums[_NEWEST, index]
             done = stop
     if len(periods) and periods[0] and horizon >= LEAST_ANALOG_HORIZON:
         _fill_analogs(rows, values, begin, length, horizon, periods, start, lookback, calendar, zone, sums)
@@ -92,7 +89,7 @@ def fill_seasons(
 @inlined
 def _clear(sums: np.ndarray, first: int, stop: int) -> None:
     for index in range(first, stop):
-        sums[_NEWEST, index], sums[_LOW, index], sums[_HIGH, index] = np.nan, np.inf, -np.inf
+        sums[_LOW, index], sums[_HIGH, index] = np.inf, -np.inf
         sums[_MIDDLE, index] = sums[_FOUND, index] = 0
 
 
@@ -102,15 +99,16 @@ def _gather(values: np.ndarray, origin: int, index: int, stop: int, sums: np.nda
     while index < stop:
         place = (origin + index) & (len(values) - 1)
         run = min(stop - index, len(values) - place)
-        for offset in range(run):  # Unsigned indices and no branches, so that this vectorizes.
+        for offset in range(run):  # Unsigned indices, loads first and plain choices, so that this vectorizes.
             value, at = values[np.uint64(place + offset)], np.uint64(index + offset)
-            low, high, found = sums[_LOW, at], sums[_HIGH, at], sums[_FOUND, at]
-            present = value == value
-            inner = low if value < low else high if value > high else value
-            sums[_MIDDLE, at] += inner if present & (found >= 2) else 0.0
-            sums[_NEWEST, at] = value if found == 0 else sums[_NEWEST, at]
-            sums[_LOW, at], sums[_HIGH, at] = value if value < low else low, value if value > high else high
-            sums[_FOUND, at] = found + present
+            low, high, middle, found = sums[_LOW, at], sums[_HIGH, at], sums[_MIDDLE, at], sums[_FOUND, at]
+            inner = value if value < high else high
+            inner = inner if inner > low else low
+            inner = inner if found >= 2 else 0.0
+            sums[_MIDDLE, at] = middle + (inner if value == value else 0.0)
+            sums[_LOW, at] = value if value < low else low
+            sums[_HIGH, at] = value if value > high else high
+            sums[_FOUND, at] = found + (1.0 if value == value else 0.0)
         index += run
 
 
@@ -167,15 +165,25 @@ def _fill_analogs(
         for candidate in range(found):
             weight = (nearest / distances[candidate]) ** 4
             if weight > 0.05:
-                for index in range(first, stop + ahead):
-                    value = values[np.uint64((begin + index - lags[candidate]) & (size - 1))]
-                    sums[_MIDDLE, np.uint64(index)] += weight * value if value == value else 0.0
-                    sums[_FOUND, np.uint64(index)] += weight if value == value else 0.0
+                _weigh_in(values, begin - lags[candidate], first, stop + ahead, weight, sums)
         trace = analog_trace(len(periods), anchor // stride % ANALOGS)
         for index in range(first, stop + ahead):
             rows[index, first_trace(len(periods)) + trace] = sums[_MIDDLE, index] / sums[_FOUND, index]
         for index in range(first, stop):
             rows[index, ANALOG] = trace
+
+
+@inlined
+def _weigh_in(values: np.ndarray, origin: int, index: int, stop: int, weight: float, sums: np.ndarray) -> None:
+    while index < stop:
+        place = (origin + index) & (len(values) - 1)
+        run = min(stop - index, len(values) - place)
+        for offset in range(run):
+            value, at = values[np.uint64(place + offset)], np.uint64(index + offset)
+            total, found = sums[_MIDDLE, at], sums[_FOUND, at]
+            sums[_MIDDLE, at] = total + weight * (value if value == value else 0.0)
+            sums[_FOUND, at] = found + (weight if value == value else 0.0)
+        index += run
 
 
 @inlined
@@ -185,8 +193,8 @@ def _distance(context: np.ndarray, values: np.ndarray, place: int) -> float:
         return np.inf  # Where the ring wraps, one candidate is given up for a loop that vectorizes.
     absolute = signed = present = 0.0
     for index in range(CONTEXT_STEPS):
-        difference = context[index] - values[np.uint64(place + index)]
-        weight = _CONTEXT_WEIGHTS[index] if difference == difference else 0.0
+        difference = context[np.uint64(index)] - values[np.uint64(place + index)]
+        weight = _CONTEXT_WEIGHTS[np.uint64(index)] * (1.0 if difference == difference else 0.0)
         difference = difference if difference == difference else 0.0
         absolute += weight * abs(difference)
         signed += weight * difference

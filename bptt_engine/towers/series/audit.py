@@ -1,0 +1,136 @@
+"""Check a sample of forecasts against what then happened.
+
+Every few dozen steps a lane keeps its whole forecast, and those of its rivals. Once the horizon has passed, the audit
+records skill and coverage, adjusts the lane's quantiles, and sets the blend of network, linear and naive forecasts.
+"""
+
+import numpy as np
+
+from bptt_engine.data.report import COUNT, COVERED, NAIVE_ERROR
+from bptt_engine.jit import inlined, kernel
+from bptt_engine.towers.series.head import PATH_BOUND
+from bptt_engine.towers.series.rows import bounded, clipped
+
+# An audit's paths: the rival forecasts, and then what was issued.
+NETWORK, LINEAR, LAST_VALUE, LAST_SEASON, TREND, ISSUED, WIDTH, AUDIT_PATHS = range(8)
+RIVALS = ISSUED
+# An audit's notes: the share of each rival, less the network's first share of one; then these.
+DUE, AUDIT_LEVEL, AUDIT_UNIT, AUDITS, PRODUCTS = range(RIVALS, RIVALS + 5)
+AUDIT_NOTES = PRODUCTS + RIVALS**2
+"""`PRODUCTS` begins a matrix of the recent products of the rivals' errors."""
+
+RECORD_AUDITS, BLEND_AUDITS = 64, 200
+PRIOR_AUDITS = 0.5
+_PRIOR_SHARES = np.array([0.7, 0.3, 0.0, 0.0, 0.0])
+FIRST_CALIBRATION_RATE, CALIBRATION_RATE, OWN_SHARE = 0.4, 0.03, 0.3
+
+
+def audit_stride(horizon: int) -> int:
+    """A prime, so that audits visit every phase of a season."""
+    return next(n for n in range(max(horizon + 1, 29), 2 * horizon + 30) if all(n % d for d in range(2, n)))
+
+
+def prior_quantiles(levels: np.ndarray) -> np.ndarray:
+    """Those of a Laplace distribution whose 80% band has a half-width of one."""
+    return np.sign(0.5 - levels) * np.log(2 * np.minimum(levels, 1 - levels)) / np.log(5)
+
+
+@kernel
+def settle(
+    values: np.ndarray,
+    step: int,
+    audit: np.ndarray,
+    notes: np.ndarray,
+    levels: np.ndarray,
+    band: np.ndarray,
+    calibration: np.ndarray,
+    record: np.ndarray,
+    tally: np.ndarray,
+) -> None:
+    """Judge the lane's audit, whose last step is `step` of the ring `values`."""
+    horizon = audit.shape[1]
+    errors = np.empty((WIDTH, horizon))  # Of each rival and of what was issued; NaN where the step was missing.
+    present, typical = 0, 0.0
+    for h in range(horizon):
+        value = values[(step - horizon + 1 + h) & (len(values) - 1)]
+        for path in range(WIDTH):
+            errors[path, h] = clipped((value - notes[AUDIT_LEVEL]) / notes[AUDIT_UNIT] - audit[path, h], PATH_BOUND)
+        present += not np.isnan(value)
+        typical += abs(bounded(errors[ISSUED, h], PATH_BOUND))
+    notes[DUE] = 0
+    if not present:
+        return
+    notes[AUDITS] += 1
+
+    for index in range(len(record)):
+        record[index] *= 1 - 1 / RECORD_AUDITS
+    for h in range(horizon):
+        error = errors[ISSUED, h]
+        if not np.isnan(error):
+            covered = calibration[band[0], h] * audit[WIDTH, h] <= error <= calibration[band[1], h] * audit[WIDTH, h]
+            _count(record, tally, h, abs(error))
+            _count(record, tally, NAIVE_ERROR, abs(errors[LAST_SEASON, h]) / horizon)
+            _count(record, tally, COVERED, covered / horizon)
+            _count(record, tally, COUNT, 1 / horizon)
+
+    pace = max(FIRST_CALIBRATION_RATE / np.sqrt(notes[AUDITS]), CALIBRATION_RATE)
+    for index, level in enumerate(levels):
+        if level != 0.5:
+            _calibrate(calibration, index, level, errors, audit, present, pace)
+    _note_products(notes, errors, typical / present + 1e-6)
+    _reweigh(notes)
+
+
+@inlined
+def _count(record: np.ndarray, tally: np.ndarray, index: int, amount: float) -> None:
+    record[index] += amount
+    tally[index] += amount
+
+
+@inlined
+def _calibrate(
+    quantiles: np.ndarray, index: int, level: float, errors: np.ndarray, audit: np.ndarray, present: int, pace: float
+) -> None:
+    """Widen a quantile that too many outcomes passed. Each horizon learns from its own outcome and from all."""
+    side, tail, passed = np.sign(level - 0.5), min(level, 1 - level), 0
+    for h in range(errors.shape[1]):
+        passed += side * errors[ISSUED, h] > side * quantiles[index, h] * audit[WIDTH, h]
+    gain, pooled = pace / np.sqrt(tail), (1 - OWN_SHARE) * passed / present - tail
+    wider, narrower = np.exp(min(gain * (pooled + OWN_SHARE), 0.7)), np.exp(min(gain * pooled, 0.7))
+    for h in range(errors.shape[1]):
+        if not np.isnan(errors[ISSUED, h]):
+            factor = wider if side * errors[ISSUED, h] > side * quantiles[index, h] * audit[WIDTH, h] else narrower
+            quantiles[index, h] = side * min(max(abs(quantiles[index, h]) * factor, 1e-3), 1e4)
+
+
+@inlined
+def _note_products(notes: np.ndarray, errors: np.ndarray, typical: float) -> None:
+    """Squares over the size of the error stand in for absolute errors, which the blend is judged by."""
+    horizon, rate = errors.shape[1], max(2 / (notes[AUDITS] + 1), 1 / BLEND_AUDITS)
+    for index in range(PRODUCTS, AUDIT_NOTES):
+        notes[index] *= 1 - rate
+    for h in range(horizon):
+        if not np.isnan(errors[ISSUED, h]):
+            weight = rate / horizon / (abs(errors[ISSUED, h]) + typical)
+            for one in range(RIVALS):
+                for other in range(RIVALS):
+                    notes[PRODUCTS + RIVALS * one + other] += weight * errors[one, h] * errors[other, h]
+
+
+@inlined
+def _reweigh(notes: np.ndarray) -> None:
+    """Least squares over the rivals' shares, a pair at a time, drawn towards the prior while the evidence is thin."""
+    prior = PRIOR_AUDITS * notes[PRODUCTS] / min(notes[AUDITS], BLEND_AUDITS) + 1e-12
+    notes[NETWORK] += 1
+    for _ in range(2):
+        for one in range(RIVALS):
+            for other in range(one):
+                ones, others = PRODUCTS + RIVALS * one, PRODUCTS + RIVALS * other
+                slope = prior * (notes[one] - notes[other] - _PRIOR_SHARES[one] + _PRIOR_SHARES[other])
+                for rival in range(RIVALS):
+                    slope += (notes[ones + rival] - notes[others + rival]) * notes[rival]
+                curve = notes[ones + one] - 2 * notes[ones + other] + notes[others + other] + 2 * prior
+                moved = min(max(-slope / curve, -notes[one]), notes[other])
+                notes[one] += moved
+                notes[other] -= moved
+    notes[NETWORK] -= 1
