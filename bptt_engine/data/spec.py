@@ -11,6 +11,7 @@ from bptt_engine.data.intervals import parse_interval
 
 MAX_COLUMNS = 64
 MAX_CATEGORIES = 4096
+MAX_HISTORY_STEPS = 10_000_000
 MAX_RTRL_ELMAN_SIZE = 64
 MAX_BATCH_ACTIVATIONS = 2**27
 TIME_FORMATS = (
@@ -129,7 +130,7 @@ class ModelSpec(Settings):
     horizon: int = Field(24, ge=1, le=1024)
     quantiles: Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Field(max_length=21)] = [0.05, 0.1, 0.5, 0.9, 0.95]
     anomaly_threshold: float = Field(0.5, gt=0, le=1)
-    history_steps: int = Field(4096, ge=1, le=10_000_000)
+    history_steps: int = Field(4096, ge=1, le=MAX_HISTORY_STEPS)
     """Steps of scores that stay readable, at least."""
     expire_after_seconds: float | None = Field(None, ge=1, le=1e10)
     """Delete a stream that gets no event for this long."""

@@ -8,15 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from bptt_client import Client, Forecast, Scores
+from service.cli import plots
 from service.cli.terminal import CommandError, print_table, printable
-
-PLOT_FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg")
-MOST_PANELS = 12
 
 
 def run(model: str, stream: str | None, url: str | None, *, as_csv: bool, plot: Path | None) -> None:
-    if plot and plot.suffix.lower() not in PLOT_FORMATS:
-        raise CommandError(f"--plot needs a file name that ends in one of {', '.join(PLOT_FORMATS)}.")
+    plots.check_path(plot)
     with Client(url, retry_seconds=5) as client:
         stream = _only_stream(client, model) if stream is None else stream
         forecast = client.forecast(model, stream)
@@ -73,39 +70,30 @@ def _positions(document: dict[str, Any], first_step: int, count: int) -> tuple[s
 
 
 def _draw(forecast: Forecast, scores: Scores, title: str, path: Path) -> None:
-    import matplotlib
     import numpy as np
-    from matplotlib.figure import Figure
 
-    matplotlib.rcParams.update(
-        {"text.parse_math": False, "date.converter": "concise", "axes.formatter.useoffset": False}
-    )
-    names = list(forecast["columns"])[:MOST_PANELS]
-    if not names:
+    if not forecast["columns"]:
         raise CommandError("This model has no targets, so there is no forecast to draw.")
-    figure = Figure(figsize=(10, 0.6 + 2.6 * len(names)), layout="constrained")
-    figure.suptitle(printable(title))
-    for axes, name in zip(figure.subplots(len(names), squeeze=False)[:, 0], names, strict=True):
-        column = forecast["columns"][name]
-        axes.set_title(printable(name), loc="left")
-        axes.spines[["top", "right"]].set_visible(False)
-        if "median" not in column:
-            labels = [printable("(end)" if each["value"] is None else str(each["value"])) for each in column["next"]]
-            axes.barh(labels[::-1], [each["probability"] for each in column["next"]][::-1])
-            axes.set_xlabel("probability of coming next")
-            continue
-        unit, future = _positions(forecast, forecast["first_step"], len(column["median"]))
-        if scores["step"] and (past := _positions(scores, scores["step"][0], len(scores["step"])))[0] == unit:
-            actual = np.array(scores["columns"][name]["actual"], dtype=float)
-            axes.plot(past[1], actual, color="0.2", linewidth=1, label="actual")
-            if any(scores["is_anomaly"]):
-                odd = np.where(np.array(scores["is_anomaly"], dtype=bool), actual, np.nan)
-                axes.plot(past[1], odd, "o", color="C3", label="anomaly")
-        axes.plot(future, np.array(column["median"], dtype=float), ".-", color="C0", markersize=3, label="forecast")
-        levels = sorted(column["quantiles"], key=float)
-        for low, high in zip(levels[: len(levels) // 2], reversed(levels), strict=False):
-            edges = [np.array(column["quantiles"][level], dtype=float) for level in (low, high)]
-            label = f"{100 * float(low):g}% to {100 * float(high):g}%"
-            axes.fill_between(future, *edges, color="C0", alpha=0.18, linewidth=0, label=label)
-        axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=6, frameon=False, fontsize="small", borderpad=0)
-    figure.savefig(path, dpi=120)
+    with plots.panels(title, list(forecast["columns"]), path) as panels:
+        for name, axes in panels.items():
+            column = forecast["columns"][name]
+            if "median" not in column:
+                labels = [
+                    printable("(end)" if each["value"] is None else str(each["value"])) for each in column["next"]
+                ]
+                axes.barh(labels[::-1], [each["probability"] for each in column["next"]][::-1])
+                axes.set_xlabel("probability of coming next")
+                continue
+            unit, future = _positions(forecast, forecast["first_step"], len(column["median"]))
+            if scores["step"] and (past := _positions(scores, scores["step"][0], len(scores["step"])))[0] == unit:
+                actual = np.array(scores["columns"][name]["actual"], dtype=float)
+                axes.plot(past[1], actual, color="0.2", linewidth=1, label="actual")
+                if any(scores["is_anomaly"]):
+                    odd = np.where(np.array(scores["is_anomaly"], dtype=bool), actual, np.nan)
+                    axes.plot(past[1], odd, "o", color="C3", label="anomaly")
+            axes.plot(future, np.array(column["median"], dtype=float), ".-", color="C0", markersize=3, label="forecast")
+            levels = sorted(column["quantiles"], key=float)
+            for low, high in zip(levels[: len(levels) // 2], reversed(levels), strict=False):
+                edges = [np.array(column["quantiles"][level], dtype=float) for level in (low, high)]
+                label = f"{100 * float(low):g}% to {100 * float(high):g}%"
+                axes.fill_between(future, *edges, color="C0", alpha=0.18, linewidth=0, label=label)

@@ -1,0 +1,70 @@
+"""`bptt backtest`: the learner on a file, against naive forecasts."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress
+
+from bptt_engine.backtest import WARM_UP_SHARE, Backtest, backtest
+from bptt_engine.data.layout import BAND
+from bptt_engine.data.spec import ModelSpec
+from service.cli import plots
+from service.cli.terminal import print_table, printable
+from service.formats import read_file
+
+PLOTTED_HORIZONS = 10
+
+
+def run(file: Path, spec_fields: dict[str, Any], plot: Path | None) -> None:
+    plots.check_path(plot)
+    spec, table = ModelSpec.parse(spec_fields), read_file(file)
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("Learning", total=None)
+        result = backtest(table, spec, lambda done, total: progress.update(task, completed=done, total=total))
+
+    checked = f"{len(result.tracks):,} of {result.streams:,} streams" if result.streams > 1 else "one stream"
+    print(f"{result.rows:,} rows, {checked}, horizon {spec.horizon}; the first {WARM_UP_SHARE:.0%} only train.")
+    print("Errors are mean absolute errors, or for categories the share of wrong guesses.\n")
+    print_table(
+        ["column", "bptt", "last value", "last season", "skill", "80% band covers"],
+        [(*score[:4], _percent(score.skill), _percent(score.coverage)) for score in result.scores],
+    )
+    if plot:
+        _draw(result, file.name, plot)
+
+
+def _percent(share: float | None) -> str | None:
+    return None if share is None else f"{share:.0%}"
+
+
+def _draw(result: Backtest, title: str, path: Path) -> None:
+    """The end of the first stream, with forecasts that do not overlap."""
+    track, horizon = next(iter(result.tracks.values())), result.spec.horizon
+    scores = {score.column: score for score in result.scores}
+    steps = np.array(track.scores["step"])[-PLOTTED_HORIZONS * max(horizon, 10) :]
+    with plots.panels(title, list(scores), path) as panels:
+        for name, axes in panels.items():
+            if name in (result.spec.categorical or []):
+                axes.barh(["last value", "bptt"], [scores[name].last_value, scores[name].model])
+                axes.set_xlabel("share of wrong guesses")
+                continue
+            cells = {
+                kind: np.array(values[-len(steps) :], float) for kind, values in track.scores["columns"][name].items()
+            }
+            axes.plot(steps, cells["actual"], color="0.2", linewidth=1, label="actual")
+            if name in result.spec.outcomes:
+                axes.plot(steps, cells["expected"], color="C0", label="predicted")
+            free_from = first = steps[0]
+            for forecast in track.forecasts if name in (result.spec.targets or []) else ():
+                if free_from <= forecast["first_step"] <= steps[-1]:
+                    issued, ahead = forecast["columns"][name], forecast["first_step"] + np.arange(horizon)
+                    low, high = (np.array(issued["quantiles"][str(level)], float) for level in BAND)
+                    labels = ("forecast", "80% band") if free_from == first else (None, None)
+                    axes.plot(ahead, np.array(issued["median"], float), ".-", color="C0", markersize=2, label=labels[0])
+                    axes.fill_between(ahead, low, high, color="C0", alpha=0.18, linewidth=0, label=labels[1])
+                    free_from = ahead[-1] + 1
+            axes.set_xlabel("step")
+    print(f"\nWrote {printable(str(path))}.")
