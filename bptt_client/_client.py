@@ -169,6 +169,10 @@ class Client:
     def download(self, model: str, snapshot: str) -> bytes:
         return self._request("GET", f"{_path(model)}/snapshots/{_segment(snapshot)}").content
 
+    def delete_snapshot(self, model: str, snapshot: str) -> None:
+        with contextlib.suppress(NotFoundError):
+            self._request("DELETE", f"{_path(model)}/snapshots/{_segment(snapshot)}")
+
     def restore(self, model: str, snapshot: str | bytes) -> None:
         """Roll back to a snapshot, given by its id or as downloaded."""
         body: dict[str, Any] = {"json": {"snapshot": snapshot}}

@@ -153,6 +153,8 @@ def main() -> None:
             seat.tend()
         stop.wait(CHECK_SECONDS)
     ray.wait([seat.actor.stop.remote() for seat in seats], num_returns=size, timeout=STOP_SECONDS)
+    for seat in seats:
+        ray.kill(seat.actor)
     os._exit(0)  # The supervisor ends Ray's processes, faster than Ray would.
 
 

@@ -137,6 +137,8 @@ def test_models_can_be_changed_saved_and_rolled_back(client, model):
     client.restore(f"{model} copy", client.download(model, saved["id"]))
     assert client.status(f"{model} copy")["spec"]["targets"] == ["y"]
     assert client.gradients(model)["norm"] > 0
+    client.delete_snapshot(model, saved["id"])
+    assert client.snapshots(model) == []
 
 
 def test_a_busy_service_is_asked_again_when_it_says(monkeypatch):
