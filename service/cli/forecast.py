@@ -94,6 +94,6 @@ def _draw(forecast: Forecast, scores: Scores, title: str, path: Path) -> None:
             axes.plot(future, np.array(column["median"], dtype=float), ".-", color="C0", markersize=3, label="forecast")
             levels = sorted(column["quantiles"], key=float)
             for low, high in zip(levels[: len(levels) // 2], reversed(levels), strict=False):
-                edges = [np.array(column["quantiles"][level], dtype=float) for level in (low, high)]
+                bottom, top = (np.array(column["quantiles"][level], dtype=float) for level in (low, high))
                 label = f"{100 * float(low):g}% to {100 * float(high):g}%"
-                axes.fill_between(future, *edges, color="C0", alpha=0.18, linewidth=0, label=label)
+                axes.fill_between(future, bottom, top, color="C0", alpha=0.18, linewidth=0, label=label)
