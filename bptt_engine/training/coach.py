@@ -15,6 +15,8 @@ from bptt_engine.training.replay import ReplayPool
 
 PAST_FOR_EACH_FRESH, PAST_IN_ALL, MOST_UPDATES_A_WINDOW = 8, 32, 4
 """Replayed windows beyond either bound for one update are spread over several, which learns faster."""
+YOUTH_UPDATES, YOUTH_BOOST = 256, 4
+"""A new model replays so much more, or a series of a few hundred steps would barely train it."""
 MOST_ACTIVATIONS = 2**24
 """Steps times width in one pass: long sequences are learned in smaller batches."""
 
@@ -109,7 +111,8 @@ class Coach:
         model.changed = True
 
         if any(done.loss.targets[: len(fresh[tower])].any() for tower, done in passes.items()):
-            for _ in range(updates - 1):
+            young = training.replay == "auto" and any(wanted.values()) and self.report.maturity < YOUTH_UPDATES
+            for _ in range(updates * (YOUTH_BOOST if young else 1) - 1):
                 self._update(self._recall(wanted))
 
     def _windows(

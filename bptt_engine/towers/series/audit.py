@@ -12,7 +12,7 @@ from bptt_engine.towers.series.head import PATH_BOUND
 from bptt_engine.towers.series.rows import bounded, clipped
 
 # An audit's paths: the rival forecasts, and then what was issued.
-NETWORK, LINEAR, LAST_VALUE, LAST_SEASON, TREND, ISSUED, WIDTH, AUDIT_PATHS = range(8)
+NETWORK, LINEAR, LAST_VALUE, LAST_SEASON, TREND, USUAL_SEASON, USUAL_LEVEL, ISSUED, WIDTH, AUDIT_PATHS = range(10)
 RIVALS = ISSUED
 # An audit's notes: the share of each rival, less the network's first share of one; then these.
 DUE, AUDIT_LEVEL, AUDIT_UNIT, AUDITS, PRODUCTS = range(RIVALS, RIVALS + 5)
@@ -21,8 +21,11 @@ AUDIT_NOTES = PRODUCTS + RIVALS**2
 
 RECORD_AUDITS, BLEND_AUDITS = 64, 200
 PRIOR_AUDITS = 0.5
-_PRIOR_SHARES = np.array([0.7, 0.3, 0.0, 0.0, 0.0])
-FIRST_CALIBRATION_RATE, CALIBRATION_RATE, OWN_SHARE = 0.4, 0.03, 0.3
+_PRIOR_SHARES = np.array([0.7, 0.3] + [0.0] * (RIVALS - 2))
+FIRST_CALIBRATION_RATE, CALIBRATION_RATE, OWN_SHARE = 0.3, 0.03, 0.3
+FIRST_STRETCH_RATE = 1.2
+MEAN_ERROR_IN_BAND = 0.31
+"""The mean absolute error over the 80% band's width, for normal and Laplace errors alike."""
 
 
 def audit_stride(horizon: int) -> int:
@@ -73,6 +76,7 @@ def settle(
             _count(record, tally, COVERED, covered / horizon)
             _count(record, tally, COUNT, 1 / horizon)
 
+    _stretch(calibration, band, errors, audit, FIRST_STRETCH_RATE / (notes[AUDITS] + 2))
     pace = max(FIRST_CALIBRATION_RATE / np.sqrt(notes[AUDITS]), CALIBRATION_RATE)
     for index, level in enumerate(levels):
         if level != 0.5:
@@ -85,6 +89,20 @@ def settle(
 def _count(record: np.ndarray, tally: np.ndarray, index: int, amount: float) -> None:
     record[index] += amount
     tally[index] += amount
+
+
+@inlined
+def _stretch(quantiles: np.ndarray, band: np.ndarray, errors: np.ndarray, audit: np.ndarray, rate: float) -> None:
+    """Scale all quantiles to the size of the errors. While audits are few, that learns faster than counting misses."""
+    seen = foreseen = 0.0
+    for h in range(errors.shape[1]):
+        if not np.isnan(errors[ISSUED, h]):
+            seen += abs(errors[ISSUED, h])
+            foreseen += MEAN_ERROR_IN_BAND * (quantiles[band[1], h] - quantiles[band[0], h]) * audit[WIDTH, h]
+    factor = 1 + rate * (min(seen / foreseen, 4) - 1)
+    for index in range(len(quantiles)):
+        for h in range(errors.shape[1]):
+            quantiles[index, h] *= factor
 
 
 @inlined

@@ -4,9 +4,40 @@ import numpy as np
 
 from bptt_engine.jit import inlined, kernel
 from bptt_engine.towers.series import audit as audits
-from bptt_engine.towers.series.audit import DUE, ISSUED, LAST_SEASON, LINEAR, NETWORK, RIVALS, TREND, WIDTH
-from bptt_engine.towers.series.head import BASE_PATHS, PATH_BOUND, band_width, fill_paths, lay_out, mix, nearness
-from bptt_engine.towers.series.rows import DRIFT, LEVEL, SCALE, TRACES_A_SEASON, VALUE, bounded, trace_columns, unit_of
+from bptt_engine.towers.series.audit import (
+    DUE,
+    ISSUED,
+    LAST_SEASON,
+    LINEAR,
+    NETWORK,
+    RIVALS,
+    TREND,
+    USUAL_LEVEL,
+    USUAL_SEASON,
+    WIDTH,
+)
+from bptt_engine.towers.series.head import (
+    BASE_PATHS,
+    PATH_BOUND,
+    SLOW_PATH,
+    band_width,
+    fill_paths,
+    lay_out,
+    mix,
+    nearness,
+)
+from bptt_engine.towers.series.rows import (
+    DRIFT,
+    LAST,
+    LEVEL,
+    MANY,
+    SCALE,
+    TRACES_A_SEASON,
+    VALUE,
+    bounded,
+    trace_columns,
+    unit_of,
+)
 
 # A lane's `origin`, which with its `forecast` is all that a reader needs.
 BASE, UNIT, FLOOR, NEVER_NEGATIVE = range(4)
@@ -105,10 +136,10 @@ def _blend(
     trend = bounded(rows[index, at, DRIFT] / unit_of(rows[index, at, LEVEL], rows[index, at, SCALE]), PATH_BOUND)
     for h in range(ahead):
         rivals[NETWORK, h], rivals[LINEAR, h] = bounded(median[h], 1e6), bounded(linear[h], 1e6)
-        rivals[TREND, h], rivals[LAST_SEASON, h] = (
-            trend * (h + 1),
-            paths[BASE_PATHS, h] if len(paths) > BASE_PATHS else 0,
-        )
+        rivals[TREND, h], rivals[USUAL_LEVEL, h] = trend * (h + 1), paths[SLOW_PATH, h]
+        if len(paths) > BASE_PATHS:
+            rivals[LAST_SEASON, h] = paths[BASE_PATHS + 2 * LAST, h]
+            rivals[USUAL_SEASON, h] = paths[BASE_PATHS + 2 * MANY + 1, h]
         blend = rivals[NETWORK, h]
         for rival in range(RIVALS):
             blend += shares[lane, rival] * rivals[rival, h]

@@ -29,7 +29,8 @@ from bptt_engine.towers.series.rows import (
     unit_of,
 )
 
-BASE_PATHS = 4
+FAST_PATH, SLOW_PATH, BACK_PATH, DRIFT_PATH, BASE_PATHS = range(5)
+"""Then two for each trace: the trace as it is, and shifted to start from the level."""
 PATH_BOUND = 30.0
 BAND_SHARE = 0.8
 BAND_WEIGHT = 0.5
@@ -66,7 +67,8 @@ def fill_paths(rows: np.ndarray, lane: int, step: int, traces: np.ndarray, ahead
     back = bounded(-rows[lane, step, CHANGE] * inverse, PATH_BOUND)
     drift = bounded(rows[lane, step, DRIFT] * inverse, 1.0)
     for h in range(ahead):
-        paths[0, h], paths[1, h], paths[2, h], paths[3, h] = fast, slow, back, drift * (h + 1)
+        paths[FAST_PATH, h], paths[SLOW_PATH, h] = fast, slow
+        paths[BACK_PATH, h], paths[DRIFT_PATH, h] = back, drift * (h + 1)
     for trace in range((len(paths) - BASE_PATHS) // 2):
         source = trace_in_force(rows, lane, step, trace)
         period = rows[lane, step, SEASONS + SEASON_WIDTH * (trace // TRACES_A_SEASON) + PERIOD]

@@ -118,9 +118,10 @@ class SeriesTower(Tower):
             for some in np.array_split(alike, min(len(alike), -(-len(alike) * self.lanes * span // 2**17))):
                 steps = (cache["steps"][some, None] - np.arange(span, 0, -1)) % self.layout.ring_steps
                 values = cache["ring"][some[:, None, None], self.layout.numeric_targets[:, None], steps[:, None]]
-                cache["seasons"][some] = seasons.choose(
-                    seasons.autocorrelations(values), self._calendar_seasons(cache, some)
-                )
+                found = seasons.choose(seasons.autocorrelations(values), self._calendar_seasons(cache, some))
+                # What the audits said of the seasonal forecasts was about another season.
+                cache["audit_notes"][some[found[:, 0] != cache["seasons"][some, 0]], :, audit.AUDITS] = 0
+                cache["seasons"][some] = found
         cache.touch_periodic(rows)
 
     def _calendar_seasons(self, cache: StreamCache, rows: np.ndarray) -> np.ndarray:
