@@ -195,7 +195,7 @@ class ModelSpec(Settings):
                 raise ValueError("rtrl is exact and affordable only for one elman or lru layer: choose one of those")
             if network.cell == "elman" and network.hidden_size > MAX_RTRL_ELMAN_SIZE:
                 raise ValueError(
-                    f"dense rtrl costs hidden_size to the fourth: use at most {MAX_RTRL_ELMAN_SIZE}, or cell 'lru'"
+                    f"dense rtrl costs the fourth power of hidden_size: use at most {MAX_RTRL_ELMAN_SIZE}, or 'lru'"
                 )
         if network.cell == "reservoir" and (training.backprop_steps or training.recompute_steps):
             raise ValueError("no gradient passes through a reservoir: leave backprop_steps and recompute_steps out")
