@@ -1,5 +1,6 @@
 """A model's running account of its training and of how good its answers were."""
 
+import math
 from bisect import bisect_left
 from typing import Any, Literal
 
@@ -29,8 +30,10 @@ ADVICE: dict[Diagnosis, str] = {
     "window_too_short": "Gradient is still travelling where backpropagation stops, so older causes get no credit. "
     "Raise training.backprop_steps (under 'auto', window_steps), or use method 'rtrl' with cell 'lru'.",
 }
-PATIENCE_UPDATES = 200
+PATIENCE_UPDATES = 400
 """How long a model may learn nothing before that counts against it."""
+LEAST_USUAL_LOSS = 0.5
+"""Of an untrained model, as losses are scaled. A flat stretch of a series costs less, and is no yardstick."""
 
 
 def quality(tally: np.ndarray) -> dict[str, Any]:
@@ -75,7 +78,7 @@ class Report(msgspec.Struct):
     share_cut: float | None = None
     """Of the profiled lanes, those whose gradient stopped short of their sequence's beginning."""
     sampled_losses: list[float] = []
-    """On the profiled steps: of the network, of a constant in its place, and of an untrained model."""
+    """On profiled steps not yet learned: of the network, of a constant in its place, and of an untrained model."""
     profiled_at: int = 0
     history: list[Point] = []
     tally: list[float] = []
@@ -97,7 +100,7 @@ class Report(msgspec.Struct):
         self.maturity += 1
         rate = max(SMOOTHING, 1 / self.updates)
         self.norm, self.loss = norm, smoothed(self.loss, loss, rate)
-        self.typical_log_norm = smoothed(self.typical_log_norm, float(np.log(norm + 1e-30)), rate)
+        self.typical_log_norm = smoothed(self.typical_log_norm, math.log(norm + 1e-30), rate)
         self.clipped += norm > clip_norm
         self.share_clipped = smoothed(self.share_clipped, float(norm > clip_norm), rate)
         self.norm_buckets[bisect_left(NORM_BOUNDS, norm)] += 1
@@ -147,17 +150,18 @@ class Report(msgspec.Struct):
         A profile alone proves little: gradient rightly fades where the past does not matter, and rightly peaks at
         the window's edge where the cause lies there.
         """
-        if self.typical_log_norm is not None and self.typical_log_norm > np.log(100 * max(1, spec.training.clip_norm)):
+        if (self.typical_log_norm or 0) > math.log(100 * max(1, spec.training.clip_norm)):
             return "exploding"
         if self.status != "ready" or not self.sampled_losses:
             return "healthy"
         loss, constant_loss, untrained_loss = self.sampled_losses
-        if loss > 2 * untrained_loss:
-            return "exploding"
         # A series may be pure chance, but whoever names outcomes expects the inputs to explain them.
-        stuck = not spec.targets and self.maturity >= PATIENCE_UPDATES and loss > 0.95 * constant_loss
-        solved = loss < 0.25 * untrained_loss and not stuck
-        if solved or spec.network.cell == "reservoir":
+        stuck = not spec.targets and self.maturity >= PATIENCE_UPDATES and loss > 0.98 * constant_loss
+        # One bad sample must not raise an alarm, so the loss of all recent updates has to agree.
+        loss = min(loss, self.loss or loss)
+        if loss > (1.15 if stuck else 3) * max(untrained_loss, LEAST_USUAL_LOSS):
+            return "exploding"
+        if loss < 0.25 * untrained_loss or spec.network.cell == "reservoir":
             return "healthy"
 
         profile = np.array(self.by_lag)
@@ -168,4 +172,6 @@ class Report(msgspec.Struct):
         if far < 1e-3 * near and (stuck or profile[3:].max(initial=far) < 1e-3 * near):
             return "vanishing"
         is_cut = spec.training.method == "truncated" and (self.share_cut or 0) > 0.1
-        return "window_too_short" if is_cut and (stuck or far > 0.5 * near) else "healthy"
+        # Over a long reach, a sound forecaster's memory of the level can keep most of the gradient alive.
+        tolerated = 1 / 3 if len(profile) < 16 else 0.9 if spec.targets else 0.5
+        return "window_too_short" if is_cut and (stuck or far > tolerated * near) else "healthy"

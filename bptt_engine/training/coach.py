@@ -93,7 +93,8 @@ class Coach:
         updates = min(max(1, math.ceil(max(splits))), MOST_UPDATES_A_WINDOW)
         wanted = {tower: round(rate * len(fresh[tower]) / updates) for tower, rate in rates.items()}
         past = self._recall(wanted)
-        passes = self._update({tower: w.joined(past[tower]) if tower in past else w for tower, w in fresh.items()})
+        batches = {tower: w.joined(past[tower]) if tower in past else w for tower, w in fresh.items()}
+        passes = self._update(batches, fresh_streams=len(rows))
 
         for tower, windows in fresh.items():
             lanes, done = tower.lanes_of(rows), passes[tower]
@@ -162,7 +163,7 @@ class Coach:
             if len(pool)
         }
 
-    def _update(self, batches: dict[Tower, Windows]) -> dict[Tower, bptt.Pass]:
+    def _update(self, batches: dict[Tower, Windows], fresh_streams: int = 0) -> dict[Tower, bptt.Pass]:
         model, report, training = self.model, self.report, self.model.spec.training
 
         def run(tower: Tower) -> bptt.Pass:
@@ -182,10 +183,11 @@ class Coach:
             means = [loss.total / loss.targets.sum() for loss, _ in done]
             return sum(means[1:], means[0])
 
-        if profiling := gradients.profile_due(report):
-            tower = taught[0]
-            profile = gradients.take_profile(model.training[tower.name], batches[tower], passes[tower].loss.targets)
-            gradients.note_profile(report, profile)
+        tower = taught[0]
+        targets, fresh = passes[tower].loss.targets, fresh_streams * tower.lanes
+        if profiling := gradients.profile_due(report) and targets[:fresh].any():
+            network = model.training[tower.name]
+            gradients.note_profile(report, gradients.take_profile(network, batches[tower], targets, fresh))
         step = model.updater.step(
             mean_loss([passes[tower] for tower in taught]), lambda: mean_loss([*map(run, taught)])
         )

@@ -11,8 +11,8 @@ from bptt_engine.data.spec import ModelSpec
 from bptt_engine.towers.base import TowerNetwork, Windows
 from bptt_engine.training import bptt
 
-PROFILE_EVERY, LAYERS_EVERY = 64, 16
-PROFILE_STEPS, PROFILE_LANES = 512, 8
+PROFILE_EVERY, LAYERS_EVERY = 64, 32
+PROFILE_STEPS, PROFILE_LANES = 512, 4
 PROFILE_RATE = 0.25
 SMALLEST_NORM, LARGEST_NORM = 1e-30, 1e30
 LARGEST_SURPRISE = 1e4
@@ -37,10 +37,14 @@ def profile_due(report: Report) -> bool:
     return report.updates - report.profiled_at >= min(PROFILE_EVERY, report.profiled_at)
 
 
-def take_profile(network: TowerNetwork, windows: Windows, targets: np.ndarray) -> Profile | None:
-    """Follow back the last error of the longest lanes that have `targets`. None if no error reaches the state."""
+def take_profile(network: TowerNetwork, windows: Windows, targets: np.ndarray, fresh: int) -> Profile | None:
+    """Follow back the last error of a few lanes that have `targets`. None if no error reaches the state.
+
+    Losses are of the first `fresh` lanes alone, since replayed ones may have been learned by heart.
+    """
     taught = np.flatnonzero(targets)
-    windows = windows.lanes(taught[np.argsort(-windows.lengths[taught], kind="stable")[:PROFILE_LANES]])
+    chosen = taught[np.lexsort((-windows.lengths[taught], taught >= fresh))[:PROFILE_LANES]]
+    windows, unseen = windows.lanes(chosen), chosen < fresh
     sample = _ends(network, windows)
     inputs, state = network.read(sample.rows).detach(), torch.from_numpy(sample.state).to(network.dtype)
     probe = inputs.clone().requires_grad_()
@@ -50,14 +54,15 @@ def take_profile(network: TowerNetwork, windows: Windows, targets: np.ndarray) -
 
     steps = np.arange(len(inputs))[:, None]
     last = np.where(errors.numpy().any(axis=2), steps, -1).max(axis=0)
-    if last.max() < 0:
+    if last.max() < 0 or not loss.targets[unseen].any():
         return None
     (gradient,) = torch.autograd.grad(outputs, probe, errors * torch.from_numpy(steps == last)[..., None])
     sources = last - steps[: last.max() + 1]
     norms = np.take_along_axis(gradient.double().norm(dim=2).numpy(), np.maximum(sources, 0), axis=0)
     cut = windows.state.any(axis=1) & (windows.lengths <= PROFILE_STEPS)
-    losses = np.array([loss.by_lane.sum(), *_rival_losses(network, sample, inputs, state, outputs)])
-    return Profile(norms.mean(axis=1, where=sources >= 0), float(cut.mean()), *(losses / loss.targets.sum()).tolist())
+    losses = np.stack([loss.by_lane, *_rival_losses(network, sample, inputs, state, outputs)])
+    means = losses[:, unseen].sum(axis=1) / loss.targets[unseen].sum()
+    return Profile(norms.mean(axis=1, where=sources >= 0), float(cut.mean()), *means.tolist())
 
 
 def _ends(network: TowerNetwork, windows: Windows) -> Windows:
@@ -79,15 +84,15 @@ class _Scored(nn.Module):
         super().__init__()
         self.network = network
 
-    def forward(self, windows: Windows, inputs: Tensor, state: Tensor, outputs: Tensor) -> float:
-        return float(self.network.loss(windows, inputs, state, outputs).by_lane.sum())
+    def forward(self, windows: Windows, inputs: Tensor, state: Tensor, outputs: Tensor) -> np.ndarray:
+        return self.network.loss(windows, inputs, state, outputs).by_lane
 
 
 @torch.no_grad()
 def _rival_losses(
     network: TowerNetwork, windows: Windows, inputs: Tensor, state: Tensor, outputs: Tensor
-) -> tuple[float, float]:
-    """The loss of the network's mean output, and that of a new model, whose heads are zero."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """By lane, the loss of the network's mean output, and that of a new model, whose heads are zero."""
     live = torch.from_numpy(np.arange(len(inputs))[:, None] < windows.lengths)
     inputs, outputs = (values[live].mean(0).expand_as(values) for values in (inputs, outputs))
     scored, arguments = _Scored(network), (windows, inputs, state, outputs)
@@ -128,7 +133,9 @@ def context_steps(spec: ModelSpec, report: Report) -> int:
     context = training.longest_pass - training.window_steps if training.backprop_steps else 0
     if training.backprop_steps == "auto":
         profile = np.array(report.by_lag)
-        context = min(context, int(np.flatnonzero(profile > NEGLIGIBLE * profile.max(initial=0)).max(initial=0)))
+        reached = int(np.flatnonzero(profile > NEGLIGIBLE * profile.max(initial=0)).max(initial=0))
+        # A profile ends where the last reach did. If gradient got that far, look twice as far.
+        context = min(context, 2 * len(profile) if reached == len(profile) - 1 else reached)
     # A category is predicted by the step before it, so alone in a pass it would teach the recurrent layer nothing.
     alone = training.method == "truncated" and training.window_steps == 1 and spec.ends_take_a_step
     return max(context, int(alone))

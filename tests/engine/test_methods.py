@@ -4,9 +4,14 @@ from itertools import cycle, pairwise
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from bptt_engine import Learner, ModelSpec
 from bptt_engine.data.errors import DataError
+from bptt_engine.data.storage import Changes, MemoryStorage
+from bptt_engine.towers.base import Windows
+from bptt_engine.training import replay
 
 ROLES = {
     "numbers": {"targets": ["load", "heat"], "covariates": ["shift"], "categorical": ["shift"]},
@@ -43,7 +48,7 @@ def spec_of(roles, network, training):
         interval="event",
         horizon=3,
         network={"hidden_size": 8, **network},
-        training={"window_steps": 16, "max_sequence_steps": 80, **training},
+        training={"window_steps": 16, "max_sequence_steps": 120, **training},
     )
 
 
@@ -90,6 +95,7 @@ def test_chunks_restarts_and_evictions_change_no_bit(recipe, roles, tmp_path):
         send(chunked, start, stop)
         # Another stream takes the cache's one row. An empty sequence teaches nothing.
         chunked.observe("other", {}, end_sequence=True)
+        assert 0 not in chunked._parts.cache["slot"]
         if restart:
             chunked.save(tmp_path / "model")
             chunked = Learner.load(tmp_path / "model", cache_bytes=1)
@@ -97,6 +103,47 @@ def test_chunks_restarts_and_evictions_change_no_bit(recipe, roles, tmp_path):
     assert whole.status()["updates"] >= 3
     assert whole._report.lanes_skipped == 0
     assert outcome(chunked) == outcome(whole)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_restarts_change_no_bit_among_uneven_streams_with_a_pause_in_learning(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(replay, "POOL_BYTES", 1)  # So that the pool comes round.
+    spec, found = spec_of("mixed", *RECIPES[recipe]), []
+    streams = np.random.default_rng(0).choice(["s", "t", "u"], STEPS, p=[0.6, 0.3, 0.1])
+    for restarts in (False, True):
+        learner = Learner(spec)
+        for turn in range(8):
+            part = np.s_[turn % 4 * 50 : turn % 4 * 50 + 50]
+            learner.revise(spec.patched({"learning": turn != 3}))
+            columns = {name: TABLE[name][part] for name in spec.columns}
+            learner.observe(None, columns | {"stream": streams[part]}, end_sequence=turn in (1, 4, 6))
+            if restarts:
+                learner.save(tmp_path / "model")
+                learner = Learner.load(tmp_path / "model", cache_bytes=1)
+        found.append(outcome(learner))
+        assert learner._report.lanes_skipped == 0
+    assert found[0] == found[1]
+
+
+@given(st.lists(st.lists(st.integers(1, 30), min_size=1, max_size=20), min_size=1, max_size=6))
+def test_replay_gives_back_whole_windows_however_often_its_pool_came_round(batches):
+    storage, added = MemoryStorage(), []
+    for batch in batches:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(replay, "POOL_BYTES", 1)
+            pool = replay.ReplayPool("tower", storage, width=1, margin=2, state_size=1, usual_steps=4, longest=30)
+        numbers, lengths = len(added) + np.arange(len(batch)), np.array(batch)
+        rows = 100.0 * numbers[:, None, None] + np.arange(lengths.max() + 2)[:, None]
+        pool.add(Windows(rows, lengths, lengths // 2, numbers[:, None].astype(np.float32)))
+        added += batch
+        pool.export(changes := Changes())
+        storage.apply(changes)
+
+        past = pool.sample(50, np.random.default_rng(0))
+        for rows, length, skip, (number,) in zip(past.rows, past.lengths, past.skips, past.state, strict=True):
+            assert (length, skip) == (added[int(number)], length // 2)
+            assert rows[: length + 2, 0].tolist() == [100 * number + step for step in range(length + 2)]
+        assert pool.longest_held == max(added)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "sgd"])
