@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
-from bptt_engine.data.columns import read_events
 from bptt_engine.data.errors import BpttError
 from service.submissions import Accepted, Submission, apply
 from workers.store.draft import Draft
@@ -47,10 +46,6 @@ class Ingest:
             with contextlib.suppress(BpttError):
                 await asyncio.to_thread(submission.read_with, spec)
             return await self._queue(model, submission)
-
-    async def submit_table(self, model: str, table: Any, *, stream: str | None = None, size: int = 0) -> Accepted:
-        """Submit anything that `read_events` takes, such as a dict of columns."""
-        return await self.submit(model, Submission(lambda spec: read_events(table, spec, stream=stream), stream, size))
 
     async def change(self, model: str, edit: Callable[[Draft], T]) -> T:
         """Make any other change to a model, in order with its events. `edit` may run more than once."""

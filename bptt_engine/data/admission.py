@@ -17,17 +17,13 @@ CROWDED_SHARE = 0.25
 CROWDING_MEMORY_ROWS = 512
 
 _COUNTS = [("next_offset", "<i8"), ("sequence_rows", "<i8")]
-UNTIMED_LEDGER = np.dtype(_COUNTS)
-LEDGER = np.dtype(
-    [
-        *_COUNTS,
-        ("recent_rows", "<f4"),
-        ("recent_shared", "<f4"),
-        ("sent", SENT),
-        ("clock", CLOCK),
-    ]
-)
+_GRID = [("recent_rows", "<f4"), ("recent_shared", "<f4"), ("clock", CLOCK)]
+_SENT = [("sent", SENT)]
+LEDGER = np.dtype([*_COUNTS, *_GRID, *_SENT])
 """What admission remembers of a stream; all zeros when it is new."""
+_UNTIMED_LEDGER = np.dtype(_COUNTS)
+_GRID_LEDGER = np.dtype([*_COUNTS, *_GRID])
+_EVENT_LEDGER = np.dtype([*_COUNTS, *_SENT])
 
 
 class Admission(NamedTuple):
@@ -42,18 +38,20 @@ class Admission(NamedTuple):
 
 def ledger_dtype(spec: ModelSpec) -> np.dtype:
     """The smallest ledger that serves a settled model."""
-    return UNTIMED_LEDGER if spec.time_column is None else LEDGER
+    if spec.on_grid:
+        return LEDGER if spec.aggregate else _GRID_LEDGER
+    return _UNTIMED_LEDGER if spec.time_column is None else _EVENT_LEDGER
 
 
 def admit(
     spec: ModelSpec, ledgers: np.ndarray, names: list[str], events: Events, *, offset: int | None = None
 ) -> Admission:
     """Admit events against their streams' ledgers, changing neither."""
-    offered, ledgers, late, left_out = len(events), _copy(ledgers), 0, 0
+    offered, ledgers, late = len(events), _copy(ledgers), 0
     if offset is not None:
         events = _from_offset(ledgers, names, events, offset)
     elif events.times is not None and (spec.aggregate or not spec.on_grid):
-        events, left_out = _without_resent_rows(spec, ledgers, events, events.times)
+        events = _without_resent_rows(spec, ledgers, events, events.times)
     if spec.on_grid:
         clocks = ledgers["clock"]
         if offset is None and events.times is not None and events.ends.any():
@@ -64,7 +62,7 @@ def admit(
     if spec.training.method == "full":
         _refuse_long_sequences(spec, ledgers, names, events)
     ledgers["next_offset"] += events.counts
-    return Admission(events, ledgers, len(events), offered - len(events) - left_out, late + left_out)
+    return Admission(events, ledgers, len(events), offered - len(events), late)
 
 
 def _copy(ledgers: np.ndarray) -> np.ndarray:
@@ -94,12 +92,12 @@ def _from_offset(ledgers: np.ndarray, names: list[str], events: Events, offset: 
     )
 
 
-def _without_resent_rows(spec: ModelSpec, ledgers: np.ndarray, events: Events, times: np.ndarray) -> tuple[Events, int]:
-    resent, late = count_resent(spec, ledgers["sent"], events, times)
+def _without_resent_rows(spec: ModelSpec, ledgers: np.ndarray, events: Events, times: np.ndarray) -> Events:
+    resent = count_resent(spec, ledgers["sent"], events, times)
     if not np.count_nonzero(resent):
-        return events, 0
+        return events
     rest = events.select(np.arange(len(resent)), resent, events.counts - resent)
-    return replace(rest, ends=rest.ends & ((rest.counts > 0) | (resent == 0))), late
+    return replace(rest, ends=rest.ends & ((rest.counts > 0) | (resent == 0)))
 
 
 def _without_stale_ends(clocks: np.ndarray, events: Events, times: np.ndarray) -> Events:

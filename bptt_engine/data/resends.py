@@ -7,46 +7,56 @@ import numpy as np
 from bptt_engine.data.events import Events, starts
 from bptt_engine.data.spec import ModelSpec
 
-REMEMBERED_CHUNKS = 4
+REMEMBERED_CHUNKS = 16
 TAIL_ROWS = 8
-SENT = np.dtype([("chunks", "<u8", (REMEMBERED_CHUNKS,)), ("tail", "<u8"), ("newest_start", "<i8")])
-"""Digests of a stream's newest chunks and of its last rows, and when the newest chunk began."""
+SENT = np.dtype(
+    [
+        ("chunks", "<u8", (REMEMBERED_CHUNKS,)),  # digests, the newest first
+        ("first_chunk", "<u8"),
+        ("tail", "<u8"),  # the digest of the last rows
+        ("newest_time", "<i8"),
+        ("started_over", "<i8"),  # the first chunk has come again, and the sender has yet to catch up
+    ]
+)
 
 
-def count_resent(spec: ModelSpec, sent: np.ndarray, events: Events, times: np.ndarray) -> tuple[np.ndarray, int]:
-    """How many of each stream's first rows to skip, and how many of all those are late. Updates `sent` in place.
+def count_resent(spec: ModelSpec, sent: np.ndarray, events: Events, times: np.ndarray) -> np.ndarray:
+    """How many of each stream's first rows to skip. Updates `sent` in place.
 
-    Skipped are a recent chunk that comes again, and the part of an overlapping window that is known. Off the grid, so
-    is a chunk that ends before the newest of its sequence began: resent or delayed, it is late. Rows of one instant
-    always pass, since two like events in one second are as likely as a retry.
+    Skipped are a recent chunk that comes again, the known part of a grown or overlapping one, and what a sender
+    repeats after starting over. Age alone proves nothing, since a chunk may have been delayed; nor do rows of one
+    instant, since two like events in one second are as likely as a retry.
     """
     if len(events) < 2:
-        sent["newest_start"][events.ends] = np.iinfo(np.int64).min
-        return np.zeros_like(events.counts), 0
+        return np.zeros_like(events.counts)
     counts, first = events.counts, starts(events.counts)
-    stop = first + counts
+    stop, owners = first + counts, np.repeat(np.arange(len(counts)), counts)
     opening, closing = times.take(first, mode="clip"), times.take(stop - 1, mode="clip")
     # Sums of the rows' hashes give the digest of any run of rows by one subtraction.
     totals = np.concatenate([np.zeros(1, np.uint64), np.cumsum(_row_hashes(spec, events, times))])
     digests = totals[stop] - totals[first]
 
     lasting = (counts > 1) & (opening < closing)
-    behind = (sent["chunks"][:, 0] > 0) & (closing < sent["newest_start"])
-    known = lasting & (sent["chunks"] == digests[:, None]).any(axis=1)
-    late = lasting & behind & ~known & (not spec.on_grid)
-    resent = np.where(known | late, counts, 0)
-    owners = np.repeat(np.arange(len(counts)), counts)[TAIL_ROWS - 1 :]
-    tails = np.flatnonzero(totals[TAIL_ROWS:] - totals[:-TAIL_ROWS] == sent["tail"][owners])
-    np.maximum.at(resent, owners[tails], tails + TAIL_ROWS - first[owners[tails]])
+    recent = lasting & (sent["chunks"] == digests[:, None]).any(axis=1)
+    repeating = (sent["started_over"] > 0) | (lasting & ~recent & (digests == sent["first_chunk"]))
+    known = totals[1:] == (totals[first] + sent["chunks"][:, 0])[owners]
+    known[TAIL_ROWS - 1 :] |= totals[TAIL_ROWS:] - totals[:-TAIL_ROWS] == sent["tail"][owners[TAIL_ROWS - 1 :]]
+    if repeating.any():
+        known |= repeating[owners] & (times < sent["newest_time"][owners])
+    resent, rows = np.where(recent, counts, 0), np.flatnonzero(known)
+    np.maximum.at(resent, owners[rows], rows + 1 - first[owners[rows]])
+    sent["started_over"] = repeating & ((counts == 0) | (closing < sent["newest_time"]))
 
-    newest = lasting & ~behind & (resent < counts)
-    sent["chunks"][newest] = np.column_stack([digests, sent["chunks"][:, :-1]])[newest]
-    sent["newest_start"][newest] = opening[newest]
+    new = lasting & (resent < counts)
+    earliest = new & (sent["first_chunk"] == 0)
+    newest = earliest | (new & (closing >= sent["newest_time"]))
+    sent["chunks"][new] = np.column_stack([digests, sent["chunks"][:, :-1]])[new]
+    sent["first_chunk"][earliest] = digests[earliest]
+    sent["newest_time"][newest] = closing[newest]
     tail_start = np.maximum(stop - TAIL_ROWS, 0)
     has_tail = newest & (counts >= TAIL_ROWS) & (times.take(tail_start, mode="clip") < closing)
     sent["tail"][has_tail] = (totals[stop] - totals[tail_start])[has_tail]
-    sent["newest_start"][events.ends & (resent < np.maximum(counts, 1))] = np.iinfo(np.int64).min
-    return resent, int(counts[late].sum())
+    return resent
 
 
 def _row_hashes(spec: ModelSpec, events: Events, times: np.ndarray) -> np.ndarray:

@@ -2,6 +2,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from bptt_engine.data.admission import admit, ledger_dtype
 from bptt_engine.data.errors import ConflictError, DataError
@@ -50,12 +52,27 @@ def test_a_chunk_resent_with_the_same_times_is_late_however_often():
 
 
 @pytest.mark.parametrize("fields", [{"interval": "event"}, {"interval": "1d", "aggregate": "sum"}])
-def test_a_resent_chunk_is_skipped_where_rows_may_share_a_step(fields):
-    gate, chunks = Gate(timed(**fields)), np.split(moments("2024-01-01", 200), 10)
-    assert [gate.send(chunk) for chunk in chunks] == [(20, 0, 0)] * 10
-    for chunk in chunks:
-        _, duplicates, late = gate.send(chunk)
-        assert duplicates + late == 20
+def test_resent_chunks_are_skipped_where_rows_may_share_a_step(fields):
+    gate, when = Gate(timed(**fields)), moments("2024-01-01", 1010)
+    chunks = np.split(when[:1000], 50)
+    assert [gate.send(chunk) for chunk in chunks] == [(20, 0, 0)] * 50
+    assert gate.send(chunks[-10]) == (0, 20, 0)
+    # A sender that starts over, on a file that has grown, need not cut it as before.
+    assert gate.send(chunks[0]) == (0, 20, 0)
+    assert [gate.send(chunk) for chunk in np.split(when[20:], 3)] == [(0, 330, 0), (0, 330, 0), (10, 320, 0)]
+    assert gate.last.events.times.tolist() == when[1000:].tolist()
+
+
+@given(st.permutations(range(40)))
+def test_chunks_of_events_count_once_in_any_order_and_with_retries(order):
+    gate, chunks = Gate(timed(interval="event")), np.split(moments("2024-01-01", 400), 40)
+    for number in order:
+        assert [gate.send(chunks[number]) for _ in range(2)] == [(10, 0, 0), (0, 10, 0)]
+
+
+def test_a_short_sequence_that_has_grown_adds_only_its_new_events():
+    gate, when = Gate(timed(interval="event")), moments("2024-01-01", 6)
+    assert [gate.send(when[:rows]) for rows in (2, 5, 6)] == [(2, 0, 0), (3, 2, 0), (1, 5, 0)]
 
 
 def test_an_overlapping_window_is_not_summed_twice():
