@@ -1,6 +1,5 @@
 """The one entry to learning, for trainers, backtests and library users."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -19,7 +18,7 @@ from bptt_engine.data.spec import ModelSpec
 from bptt_engine.data.storage import Changes, MemoryStorage, RecordFile, Storage
 from bptt_engine.data.vocabulary import Vocabulary
 from bptt_engine.model import Model
-from bptt_engine.network.threads import kernels_only, thread_count
+from bptt_engine.network.threads import beside, kernels_only
 from bptt_engine.serving import Server
 from bptt_engine.streams.cache import StreamCache
 from bptt_engine.streams.feed import GAP, GOES_ON, Feed
@@ -29,6 +28,8 @@ from bptt_engine.training.coach import Coach
 DEFAULT_CACHE_BYTES = 2**30
 EXPORT_BYTES = 16 * 2**20
 MOST_STEPS_AT_ONCE = 1024
+CROWD_STREAMS = 32
+"""From this many, streams run on past a due update, by less than a window, so that more is scored beside it."""
 THREAD_STEPS = 2048
 """Steps from which scoring them is worth a thread beside the learning. Results are the same either way."""
 NAMES_FILE = "library/names"
@@ -94,7 +95,8 @@ class Learner:
         feed = Feed(self.spec, cache, every_row, events, self._parts.vocabulary.number(events))
         while len(streams := feed.waiting()):
             rows = every_row[streams]
-            limits = np.minimum(coach.due_at(rows), cache["steps"][rows] + MOST_STEPS_AT_ONCE)
+            overshoot = self.spec.training.window_steps - 1 if len(rows) >= CROWD_STREAMS else 0
+            limits = np.minimum(coach.due_at(rows) + overshoot, cache["steps"][rows] + MOST_STEPS_AT_ONCE)
             counts, outcomes = feed.fill(streams, limits)
             self._step(rows, counts, closing := outcomes != GOES_ON)
             if closing.any():
@@ -110,11 +112,9 @@ class Learner:
         if not (due | closing).any():
             advance()
             return
-        if model.can_serve_while_learning and counts.sum() >= THREAD_STEPS and thread_count() > 1:
-            with model.updater.steady_average(), ThreadPoolExecutor(1) as beside:
-                advancing = beside.submit(advance)
+        if model.can_serve_while_learning and counts.sum() >= THREAD_STEPS:
+            with model.updater.steady_average(), beside(advance):
                 coach.learn(rows, due, closing)
-                advancing.result()
         else:
             advance()
             coach.learn(rows, due, closing)

@@ -53,7 +53,7 @@ class Layout:
 
         self.lookahead = spec.horizon if self.lanes else 0
         """Steps after a window that its loss needs."""
-        training_lag = spec.training.longest_pass + self.lookahead + 2
+        training_lag = spec.training.longest_pass + spec.training.window_steps + self.lookahead + 2
         wanted_lookback = max(LEAST_LOOKBACK, 2 * max(spec.seasons or [0])) if self.lanes else 1
         self.ring_steps = 1 << (training_lag + wanted_lookback - 1).bit_length()
         """Recent steps that a learner holds in memory."""

@@ -60,6 +60,22 @@ def _helpers(process_id: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(_MOST_SHARES - 1, thread_name_prefix="bptt-kernel")
 
 
+@contextmanager
+def beside(work: Callable[[], None]) -> Iterator[None]:
+    """Do `work` in another thread while the block runs, or first if there is only one thread."""
+    if thread_count() == 1:
+        work()
+        yield
+        return
+    done = _helpers(os.getpid()).submit(work)
+    token = _taken_from_torch.set(thread_count() - 1)
+    try:
+        yield
+    finally:
+        _taken_from_torch.reset(token)
+        done.result()
+
+
 def run_all(work: Callable[..., None], shares: list[tuple[int, int]], *arguments: Any) -> None:
     """Call `work(*share, *arguments)` for each share. The caller works too, and does all if no helper gets a core."""
     global _last_wasted
