@@ -155,11 +155,12 @@ class Report(msgspec.Struct):
         if self.status != "ready" or not self.sampled_losses:
             return "healthy"
         loss, constant_loss, untrained_loss = self.sampled_losses
+        mature = self.maturity >= PATIENCE_UPDATES
         # A series may be pure chance, but whoever names outcomes expects the inputs to explain them.
-        stuck = not spec.targets and self.maturity >= PATIENCE_UPDATES and loss > 0.98 * constant_loss
+        stuck = not spec.targets and mature and loss > 0.98 * constant_loss
         # One bad sample must not raise an alarm, so the loss of all recent updates has to agree.
         loss = min(loss, self.loss or loss)
-        if loss > (1.15 if stuck else 3) * max(untrained_loss, LEAST_USUAL_LOSS):
+        if loss > (1.15 if stuck else 2 if mature else 3) * max(untrained_loss, LEAST_USUAL_LOSS):
             return "exploding"
         if loss < 0.25 * untrained_loss or spec.network.cell == "reservoir":
             return "healthy"
@@ -169,7 +170,8 @@ class Report(msgspec.Struct):
         near, far = profile[:quarter].max(), profile[-quarter:].mean()
         if far > 10 * near:
             return "exploding"
-        if far < 1e-3 * near and (stuck or profile[3:].max(initial=far) < 1e-3 * near):
+        forgets_at_once = len(profile) > 8 and profile[8:].max() < 1e-7 * near
+        if forgets_at_once or (stuck and far < 1e-3 * near):
             return "vanishing"
         is_cut = spec.training.method == "truncated" and (self.share_cut or 0) > 0.1
         # Over a long reach, a sound forecaster's memory of the level can keep most of the gradient alive.

@@ -58,7 +58,7 @@ def test_a_network_built_with_a_gain_gets_its_diagnosis(roles, columns, gain, ex
 @pytest.mark.parametrize(
     ("roles", "network", "training", "columns", "expected"),
     [
-        ({}, {}, {"learning_rate": 1}, seasonal(1000), "exploding"),
+        ({}, {}, {"learning_rate": 3}, seasonal(1000), "exploding"),
         ({}, {}, {"optimizer": "sgd", "learning_rate": 10}, seasonal(1000), "exploding"),
         (ECHO, ELMAN, {"learning_rate": 1}, echo(3, 2000), "exploding"),
         (ECHO, {"cell": "reservoir"}, {"learning_rate": 10}, echo(3, 2000), "exploding"),

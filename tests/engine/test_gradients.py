@@ -258,7 +258,7 @@ def test_full_bptt_is_a_truncation_as_long_as_the_sequence(tower):
 
 
 def test_full_bptt_averages_over_the_steps_that_have_targets():
-    spec = ModelSpec(targets=[], covariates=["x"], outcomes=["y"], training={"method": "full"})
+    spec = ModelSpec(targets=[], covariates=["x"], outcomes=["y"], training={"method": "full", "replay": 0})
     for blanks in (0, 90):
         learner = Learner(spec)
         columns = {"x": np.arange(blanks + 4.0), "y": [None] * blanks + [1.0, -1.0, 1.0, -1.0]}
