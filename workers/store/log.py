@@ -19,6 +19,7 @@ from workers.store.keys import Keys
 from workers.store.leases import Lease
 
 FETCH_ENTRIES = 128
+READ_AHEAD = 16
 
 _senders = ThreadPoolExecutor(4, "commit")
 
@@ -72,6 +73,7 @@ class Log:
     def __init__(self, client: redis.Redis, lease: Lease) -> None:
         self.client, self.lease, self.keys = client, lease, Keys(lease.incarnation)
         self._next_entry = 0
+        self._ahead: dict[int, bytes] = {}
         self._in_flight: Future[None] | None = None
 
     def settle(self, wait: bool = True) -> None:
@@ -97,10 +99,15 @@ class Log:
         return entries
 
     def bodies(self, numbers: Sequence[int]) -> list[bytes]:
-        bodies = cast(list[bytes], self.client.hmget(self.keys.bodies, list(map(str, numbers))))
-        if None in bodies:
+        """The next few entries come along, since a later read may have to wait for a commit in the background."""
+        if missing := [number for number in numbers if number not in self._ahead]:
+            wanted = [*missing, *range(max(missing) + 1, min(max(missing) + 1 + READ_AHEAD, self._next_entry))]
+            found = cast(list[bytes | None], self.client.hmget(self.keys.bodies, list(map(str, wanted))))
+            self._ahead = {number: self._ahead[number] for number in numbers if number in self._ahead}
+            self._ahead |= {number: body for number, body in zip(wanted, found, strict=True) if body is not None}
+        if not self._ahead.keys() >= set(numbers):
             raise LeaseLostError(self.lease.incarnation)
-        return bodies
+        return [self._ahead.pop(number) for number in numbers]
 
     def record(self, suspicion: Suspicion) -> None:
         commands = Commands()
