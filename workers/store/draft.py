@@ -137,6 +137,9 @@ class Draft:
         """Queue what `review` found. An awaited resend still leaves an empty entry, to mark its place in the queue."""
         events = admission.events
         if not names or not (awaited or len(events) or events.ends.any()):
+            # A resend can still teach the ledger something: that its sender has started over.
+            if admission.duplicates and admission.ledgers.tobytes() != self._read_ledgers(slots).tobytes():
+                self._write_ledgers(slots, admission.ledgers)
             return Ticket(self.keys.incarnation, [])
         pieces = [
             (streams, piece.counts, piece.ends, entries.pack_rows(piece))

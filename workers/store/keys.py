@@ -1,4 +1,4 @@
-"""Every key and channel. `lua/prelude.lua` spells the same names for the scripts."""
+"""The keys and channels that Python names. `lua/prelude.lua` spells these too, and those that only scripts use."""
 
 from dataclasses import dataclass
 
@@ -6,8 +6,6 @@ MODELS = "bptt:models"
 """Hash: name -> incarnation, a random id that a later model of the same name does not share."""
 EXPIRING = "bptt:expiring"
 """Set: names of the models whose idle streams expire."""
-TRASH = "bptt:trash"
-"""Set: deleted incarnations whose files are still being removed."""
 APPENDED = "bptt:appended"
 """Channel: "incarnation trainer", when a model has news for its trainer (empty if it has none)."""
 COMMITTED = "bptt:committed"
@@ -77,7 +75,3 @@ class Keys:
     def files(self) -> str:
         """Set: the names of the model's files."""
         return self._key("files")
-
-    @property
-    def file_prefix(self) -> str:
-        return self._key("file:")
