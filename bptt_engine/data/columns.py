@@ -1,6 +1,7 @@
 """From a table to events: the one reader behind the gateway, the commands and the library."""
 
 import contextlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -258,17 +259,33 @@ def _grouping(
     return counts, order
 
 
-def sorted_for_upload(frame: Any, spec: ModelSpec) -> tuple[ModelSpec, pl.DataFrame]:
-    """Settle on a whole file and give its rows typed and in time order, so that any split of them reads the same."""
+def sorted_for_upload(frame: Any, spec: ModelSpec, rest: Iterable[Table] = ()) -> tuple[ModelSpec, pl.DataFrame]:
+    """Give a file's rows typed and in time order, so that any split of them reads the same.
+
+    `frame` settles the spec, and `rest` has any further blocks of the file.
+    """
     table = as_frame(frame)
     many = find_column(table, spec.stream_column, spec.columns) is not None and spec.stream_column not in spec.columns
-    reading = read_events(table, spec, stream=None if many else "upload")
-    spec, events = reading.spec, reading.events
-    columns = {}
+    stream = None if many else "upload"
+    reading = read_events(table, spec, stream=stream)
+    spec = reading.spec
+    blocks = [_typed_rows(reading, many), *(_typed_rows(read_events(each, spec, stream=stream), many) for each in rest)]
+    # Streams advance together, as they would have live, so that their windows train in one batch.
+    if not spec.time_columns:
+        rows, turn = pl.concat(blocks, rechunk=False), pl.int_range(pl.len()).over(spec.stream_column)
+        return spec, rows.sort(turn, maintain_order=True) if many else rows
+    time = spec.time_columns[0]
+    if blocks[0][time].to_physical()[0] > blocks[-1][time].to_physical()[0]:
+        blocks.reverse()  # In a newest-first file, rows that share a time are reversed too.
+    rows = pl.concat(blocks, rechunk=False)
+    return spec, rows if rows[time].is_sorted() else rows.sort(time, maintain_order=True)
+
+
+def _typed_rows(reading: Reading, many: bool) -> pl.DataFrame:
+    spec, events, columns = reading.spec, reading.events, {}
     if many:
-        columns[spec.stream_column] = pl.Series(reading.names).gather(
-            np.repeat(np.arange(len(reading.names)), events.counts)
-        )
+        owners = np.repeat(np.arange(len(reading.names)), events.counts)
+        columns[spec.stream_column] = pl.Series(reading.names).gather(owners)
     if events.times is not None:
         columns[spec.time_columns[0]] = pl.Series(events.times).cast(pl.Datetime("us", "UTC"))
     for name, cells in zip(spec.columns, events.values.T, strict=True):
@@ -276,11 +293,7 @@ def sorted_for_upload(frame: Any, spec: ModelSpec) -> tuple[ModelSpec, pl.DataFr
         labels = events.labels.get(name)
         columns[name] = column if labels is None else pl.Series(labels, dtype=pl.String).gather(column.cast(pl.Int64))
     rows = pl.DataFrame(columns)
-    if not many:
-        return spec, rows
-    # Streams advance together, as they would have live, so that their windows train in one batch.
-    turns = np.arange(len(rows)) - np.repeat(np.cumsum(events.counts) - events.counts, events.counts)
-    return spec, rows[np.argsort(turns if events.times is None else events.times, kind="stable")]
+    return rows[np.argsort(events.times, kind="stable")] if many and events.times is not None else rows
 
 
 def warm_up() -> None:

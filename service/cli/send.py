@@ -1,11 +1,12 @@
-"""`bptt send`: read a whole file, put it in time order, and upload it in parts that are safe to repeat."""
+"""`bptt send`: read a file, put it in time order, and upload it in parts that are safe to repeat."""
 
 import contextlib
 import hashlib
-import io
 import json
 import logging
+import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,18 +19,20 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from bptt_client import BpttError, Client, DataError, NotFoundError, Receipt, UnavailableError
 from bptt_engine.data.columns import Table, read_events, sorted_for_upload
-from bptt_engine.data.reading.table import find_column
+from bptt_engine.data.reading.table import CELL_BYTES, find_column
 from bptt_engine.data.spec import ModelSpec
 from service.cli.terminal import CommandError, printable
 from service.cli.uploads import Upload, UploadRecord
-from service.formats import read_file
+from service.formats import read_blocks
 
 PART_BYTES = 4 * 2**20
 
 
 @dataclass(frozen=True)
 class Source:
-    table: Table
+    spec: ModelSpec
+    rows: pl.DataFrame
+    first_block: Table
     name: str
     digest: str
     modified_ns: int | None
@@ -71,20 +74,19 @@ def run(
         wanted, existing = ModelSpec.parse(fields), _existing_spec(client, model)
         if existing is not None:
             _check_agrees(wanted.model_dump(exclude_unset=True), existing.model_dump(), model)
-        source = _read(file)
-        spec, rows = sorted_for_upload(source.table, existing or wanted)
-        plan = _plan(model, stream, source.name, spec, rows, end_sequence)
+        source = _read(file, existing or wanted)
+        spec, plan = source.spec, _plan(model, stream, source, end_sequence)
         if dry_run:
-            print(json.dumps(read_events(source.table, existing or wanted, stream=plan.stream).description, indent=2))
+            print(json.dumps(_reading(source, existing or wanted, plan.stream), indent=2))
             return
-        _say(_describe(spec, source.table))
+        _say(_describe(source))
         with _progress() as progress:
             with _created(client, model, spec) if existing is None else contextlib.nullcontext():
                 receipt, skipped = _upload(client, plan, source, again, progress)
             if wait:
                 _watch(client, model, progress)
     where = f"model {model!r}" + ("" if plan.stream is None else f", stream {plan.stream!r}")
-    if skipped == len(rows):
+    if skipped == len(plan.rows):
         print(printable(f"This file was already sent to {where}. To send it again, add --again."))
         return
     counts = {"sent by an earlier run": skipped, "seen before": receipt.duplicates, "late": receipt.late}
@@ -96,14 +98,28 @@ def _say(message: str) -> None:
     print(printable(message), file=sys.stderr)
 
 
-def _read(file: Path) -> Source:
-    if str(file) == "-" or file.is_fifo():
-        data = sys.stdin.buffer.read() if str(file) == "-" else file.read_bytes()
-        return Source(read_file(io.BytesIO(data)), "stdin", hashlib.sha256(data).hexdigest(), None)
-    with file.open("rb") as opened:
-        digest = hashlib.file_digest(opened, "sha256").hexdigest()
-    name = Path(file.name.removesuffix(".gz")).stem
-    return Source(read_file(file), name, digest, file.stat().st_mtime_ns)
+def _read(file: Path, spec: ModelSpec) -> Source:
+    if str(file) != "-" and not file.is_fifo():
+        with file.open("rb") as opened:
+            return _source(opened, spec, Path(file.name.removesuffix(".gz")).stem, file.stat().st_mtime_ns)
+    # The bytes are read twice: for their digest, and for their rows.
+    with sys.stdin.buffer if str(file) == "-" else file.open("rb") as pipe, tempfile.TemporaryFile() as copy:
+        shutil.copyfileobj(pipe, copy)
+        copy.seek(0)
+        return _source(copy, spec, "stdin", None)
+
+
+def _source(file: Any, spec: ModelSpec, name: str, modified_ns: int | None) -> Source:
+    digest, blocks = hashlib.file_digest(file, "sha256").hexdigest(), read_blocks(file)
+    first = next(blocks, Table({}, 0))
+    return Source(*sorted_for_upload(first, spec, blocks), first, name, digest, modified_ns)
+
+
+def _reading(source: Source, spec: ModelSpec, stream: str | None) -> dict[str, Any]:
+    """How the first block was read, with the totals of the whole file."""
+    first = read_events(source.first_block, spec, stream=stream).description
+    whole = read_events(source.rows, source.spec, stream=stream).description
+    return first | {name: whole[name] for name in ("rows", "streams", "first_time", "last_time", "missing")}
 
 
 def _existing_spec(client: Client, model: str) -> ModelSpec | None:
@@ -124,10 +140,10 @@ def _check_agrees(wanted: dict[str, Any], existing: dict[str, Any], model: str) 
             )
 
 
-def _plan(model: str, stream: str | None, default_stream: str, spec: ModelSpec, rows: pl.DataFrame, ends: bool) -> Plan:
-    column = spec.stream_column
+def _plan(model: str, stream: str | None, source: Source, ends: bool) -> Plan:
+    spec, rows, column = source.spec, source.rows, source.spec.stream_column
     if column not in rows.columns or column in spec.columns:
-        stream = default_stream if stream is None else stream
+        stream = source.name if stream is None else stream
     elif stream is not None:
         if (count := rows[column].n_unique()) > 1:
             raise CommandError(f"Column {column!r} names {count:,} streams. Leave --stream out to send them all.")
@@ -141,7 +157,8 @@ def _plan(model: str, stream: str | None, default_stream: str, spec: ModelSpec, 
     return Plan(model, None, rows, rows[column][0], int(last.sum()))
 
 
-def _describe(spec: ModelSpec, table: Table) -> str:
+def _describe(source: Source) -> str:
+    spec, table = source.spec, source.first_block
     named = [*spec.columns, *spec.time_columns, spec.stream_column]
     used = {name if name in table.columns else find_column(table, name, named) for name in named}
     roles = {
@@ -152,12 +169,12 @@ def _describe(spec: ModelSpec, table: Table) -> str:
         "ignored": [name for name in table.columns if name not in used],
     }
     listed = "; ".join(f"{role}: {', '.join(names)}" for role, names in roles.items() if names)
-    return f"Read {len(table):,} rows; {listed}."
+    return f"Read {len(source.rows):,} rows; {listed}."
 
 
 @contextlib.contextmanager
 def _created(client: Client, model: str, spec: ModelSpec) -> Iterator[None]:
-    """Create the model as the whole file settles it, and take it back if its first events are refused."""
+    """Create the model as the file settles it, and take it back if its first events are refused."""
     client.create(model, **spec.model_dump(mode="json", exclude_defaults=True))
     try:
         yield
@@ -180,7 +197,8 @@ def _upload(client: Client, plan: Plan, source: Source, again: bool, progress: P
     record = UploadRecord(source.digest, plan.model, plan.stream, plan.closing_rows, stream_id=_stream_id(client, plan))
     upload = None if again else record.load()
     if upload is None or (upload.rows_done == total and upload.modified_ns != source.modified_ns):
-        upload = Upload(part_rows=max(1, PART_BYTES * total // max(total, int(plan.rows.estimated_size()))))
+        # A file that has grown is cut in the same places, so the service knows its earlier parts.
+        upload = Upload(part_rows=max(1, PART_BYTES // (CELL_BYTES * plan.rows.width)))
     upload.modified_ns = source.modified_ns
     record.save(upload)
 

@@ -2,6 +2,6 @@
 
 from service.formats.batches import BatchDecoder
 from service.formats.bodies import decode
-from service.formats.files import read_file
+from service.formats.files import read_blocks, read_file
 
-__all__ = ["BatchDecoder", "decode", "read_file"]
+__all__ = ["BatchDecoder", "decode", "read_blocks", "read_file"]

@@ -19,7 +19,7 @@ class BatchDecoder:
         self._inflater = Inflater(max_decoded_bytes) if is_gzipped(encoding, b"") else None
         self._pending = bytearray()
         self._layout: Layout | None = None
-        self._next_line = 1
+        self._next_line, self._rows = 1, 0
         self._begun = False
 
     def feed(self, data: bytes) -> None:
@@ -53,7 +53,8 @@ class BatchDecoder:
             self._layout = layout
         self._next_line += text.count("\n") or text.count("\r")
         del self._pending[:size]
-        table.notes["format"] = self._format
+        table.notes["format"], table.rows_before = self._format, self._rows
+        self._rows += len(table)
         return table if len(table) else None
 
     def _complete_size(self) -> int:

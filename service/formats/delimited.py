@@ -14,11 +14,13 @@ import pyarrow as pa
 import pyarrow.csv
 
 from bptt_engine.data.errors import DataError
-from bptt_engine.data.reading.table import Table, check_size, shown
+from bptt_engine.data.reading.table import Column, Table, check_size, shown
 from service.formats.layout import LINE, VALUE, Layout, find_layout
 
 _TOTAL = re.compile(r"(grand |sub)?totals?|sum|summe|gesamt|average|mean", re.IGNORECASE)
+_VALUE = re.compile(VALUE)
 _FOOTER_ROWS = 12
+_FEW_CHARACTERS = 4096
 _BATCH_CELLS = 1 << 17
 
 
@@ -33,8 +35,11 @@ def read_rows(text: str, layout: Layout, first_line: int, max_bytes: int) -> Tab
         return Table({}, 0)
     if len(text) * len(layout.names) * 8 > max_bytes:
         check_size(max(text.count("\n"), text.count("\r")), len(layout.names), max_bytes)
-    columns, lines = _regular_rows(text, layout) or _irregular_rows(text, layout, first_line)
     notes: dict[str, object] = {"separator": layout.separator, "lines_above_rows": layout.skipped_lines}
+    if len(text) <= _FEW_CHARACTERS and (rows := _plain_rows(text, layout)):
+        cells: dict[str, Column] = dict(zip(layout.names, map(list, zip(*rows, strict=True)), strict=True))
+        return Table(cells, len(rows), max_bytes, layout.separator, np.arange(len(rows)) + first_line, notes)
+    columns, lines = _regular_rows(text, layout) or _irregular_rows(text, layout, first_line)
     if len(dropped := _rows_without_data(columns, layout)):
         kept = np.ones(len(lines), bool)
         kept[dropped] = False
@@ -49,6 +54,19 @@ def read_rows(text: str, layout: Layout, first_line: int, max_bytes: int) -> Tab
             raise _too_many_cells(first_line + lines[filled.arg_true()[0]], column.filter(filled)[0], layout)
         table.columns[name] = column
     return table
+
+
+def _plain_rows(text: str, layout: Layout) -> list[list[str]] | None:
+    """The cells, if there is nothing to unquote, trim or skip. For a few rows, arrays would be the main cost."""
+    if not layout.valued or '"' in text or layout.separator == " " or layout.header not in ([], layout.names):
+        return None
+    rows = [line.removesuffix("\r").split(layout.separator) for line in text.removesuffix("\n").split("\n")]
+    for cells in rows:
+        if len(cells) != len(layout.names) or not _VALUE.match(cells[layout.valued[0]]):
+            return None
+        if not all(cell and cell.isprintable() and cell == cell.strip() for cell in cells):
+            return None
+    return None if _TOTAL.fullmatch(rows[-1][0].strip(" :")) else rows
 
 
 def _regular_rows(text: str, layout: Layout) -> tuple[list[pl.Series], np.ndarray] | None:

@@ -116,6 +116,16 @@ def test_a_finished_file_is_sent_again_only_when_that_is_meant(command, client, 
         assert actual(client, model) == values
 
 
+def test_a_log_that_has_grown_adds_only_its_new_events(command, client, model, tmp_path):
+    events = [f"step {row * row % 11}" + "!" * (row // 100) for row in range(1500)]
+    lines = [f"{1_700_000_000 + row // 2},{event}\n" for row, event in enumerate(events)]
+    for rows in (1220, 1500):
+        (tmp_path / "s.csv").write_text("time,y\n" + "".join(lines[:rows]))
+        output = command("send", tmp_path / "s.csv", "--model", model)
+    assert "Sent 280 events" in output.out and "1,220 seen before" in output.out
+    assert actual(client, model) == events
+
+
 def test_the_same_rows_piped_twice_are_new_events(command, client, model):
     for _ in range(2):
         command("send", "-", "--model", model, "--stream", "s", piped='{"y": 1.5}\n')

@@ -34,6 +34,8 @@ class Table:
     """Each row's line in that text."""
     notes: dict[str, Any] = field(default_factory=dict)
     """What the decoder found, to show to the sender."""
+    rows_before: int = 0
+    """Where this is one block of a larger table."""
 
     def __len__(self) -> int:
         return self.height
@@ -43,7 +45,7 @@ class Table:
         column = self.columns[name]
         cell = column[int(row)]
         cell = cell.as_py() if isinstance(cell, pa.Scalar) else cell.item() if isinstance(cell, np.generic) else cell
-        place = f"Row {row + 1}" if self.lines is None else f"Line {self.lines[row]}"
+        place = f"Row {self.rows_before + row + 1}" if self.lines is None else f"Line {self.lines[row]}"
         return DataError(f"{place}, column {shown(name)}, has {'no value' if cell is None else shown(cell)}, {fault}")
 
 
