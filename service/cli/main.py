@@ -34,6 +34,7 @@ Device = Annotated[str | None, _option("Where to train: auto, cpu or cuda. [auto
 Url = Annotated[str | None, _option("The service. [BPTT_URL, or http://127.0.0.1:8000]", "URL", "--url")]
 Spec = Annotated[str | None, _option("The model's spec, as JSON or a JSON file.", "JSON")]
 Targets = Annotated[list[str] | None, _option("A column to forecast; repeat it for more.", "COLUMN", "--target")]
+Covariates = Annotated[list[str] | None, _option("A column to read only; repeat it for more.", "COLUMN", "--covariate")]
 Horizon = Annotated[int | None, _option("Steps to forecast. [24]", "N")]
 Plot = Annotated[Path | None, _option("Draw it in a .png, .svg or .pdf file.", "FILE")]
 
@@ -91,6 +92,7 @@ def send(
     url: Url = None,
     spec: Spec = None,
     targets: Targets = None,
+    covariates: Covariates = None,
     horizon: Horizon = None,
     wait: Annotated[bool, typer.Option(help="Stay until every event is processed.")] = True,
     end_sequence: Annotated[bool, _option("Each stream in the file is complete.", None, "--end-sequence")] = False,
@@ -100,7 +102,7 @@ def send(
     """Upload a file in time order; run it again to resume."""
     from service.cli import send
 
-    fields = _spec_fields(spec, targets, horizon)
+    fields = _spec_fields(spec, targets=targets, covariates=covariates, horizon=horizon)
     send.run(file, model, stream, url, fields, wait=wait, end_sequence=end_sequence, again=again, dry_run=dry_run)
 
 
@@ -132,12 +134,17 @@ def status(
 
 @app.command()
 def backtest(
-    file: Path, spec: Spec = None, targets: Targets = None, horizon: Horizon = None, plot: Plot = None
+    file: Path,
+    spec: Spec = None,
+    targets: Targets = None,
+    covariates: Covariates = None,
+    horizon: Horizon = None,
+    plot: Plot = None,
 ) -> None:
     """Score the learner on a file against naive forecasts."""
     from service.cli.backtest import run
 
-    run(file, _spec_fields(spec, targets, horizon), plot)
+    run(file, _spec_fields(spec, targets=targets, covariates=covariates, horizon=horizon), plot)
 
 
 @app.command()
@@ -179,7 +186,7 @@ def ray_head(
     serve.serve_ray_head(host, port)
 
 
-def _spec_fields(spec: str | None, targets: list[str] | None, horizon: int | None) -> dict[str, Any]:
+def _spec_fields(spec: str | None, **flags: Any) -> dict[str, Any]:
     fields: Any = {}
     if spec:
         try:
@@ -188,9 +195,7 @@ def _spec_fields(spec: str | None, targets: list[str] | None, horizon: int | Non
             raise CommandError(f"--spec is not valid JSON: {error}.") from None
         if not isinstance(fields, dict):
             raise CommandError('--spec must be a JSON object, such as {"horizon": 48}.')
-    return fields | {
-        name: value for name, value in (("targets", targets or None), ("horizon", horizon)) if value is not None
-    }
+    return fields | {name: value for name, value in flags.items() if value not in (None, [])}
 
 
 def _explain(error: Exception) -> str | None:

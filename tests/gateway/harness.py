@@ -5,20 +5,11 @@ import socket
 import threading
 
 import httpx
-import numpy as np
 import uvicorn
 
 from service.app import create_app
 from service.settings import Settings
 from tests.support.processes import wait_until
-
-
-def wave(steps, seed=0):
-    return (10 + np.sin(np.arange(steps) * np.pi / 12) + 0.1 * np.random.default_rng(seed).normal(size=steps)).tolist()
-
-
-def hours(steps):
-    return [f"{moment}Z" for moment in np.datetime64("2024-01-01", "s") + 3600 * np.arange(steps)]
 
 
 def ok(response, status=None):

@@ -11,10 +11,11 @@ import pytest
 
 from bptt_engine.data.columns import read_events
 from service.submissions import Submission, apply
-from tests.gateway.harness import hours, ok, refused, serving
+from tests.gateway.harness import ok, refused, serving
 from tests.store.harness import training
 from tests.store.recorder import RAISES
 from tests.support.processes import wait_until
+from tests.support.series import hours
 
 
 def counts(receipt):

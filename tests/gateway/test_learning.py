@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 from bptt_engine import Learner
-from tests.gateway.harness import hours, ok, refused, serving, wave
+from tests.gateway.harness import ok, refused, serving
 from tests.store.harness import training
+from tests.support.series import hours, wave
 
 SMALL = {"horizon": 4, "network": {"hidden_size": 16}}
 FILE = {"content-type": "application/octet-stream"}

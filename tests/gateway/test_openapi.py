@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
-from tests.gateway.harness import hours, ok, wave
+from tests.gateway.harness import ok
 from tests.store.harness import training
+from tests.support.series import hours, wave
 
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
 

@@ -5,8 +5,9 @@ from urllib.parse import quote, urlencode
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.gateway.harness import hours, ok, serving, wave
+from tests.gateway.harness import ok, serving
 from tests.support.processes import require
+from tests.support.series import hours, wave
 
 FLAGS = [
     "--disable-background-networking",

@@ -2,8 +2,9 @@ import pytest
 import redis
 
 from bptt_engine.data.report import ADVICE
-from tests.gateway.harness import ok, serving, wave
+from tests.gateway.harness import ok, serving
 from tests.observe.prometheus import promtool, scrape
+from tests.support.series import wave
 from workers.store import connect
 from workers.store.traffic import Totals
 
