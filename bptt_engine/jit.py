@@ -27,7 +27,17 @@ def revision(folder: Path) -> str:
 
 def kernel(function: Function, **options: Any) -> Function:
     function.__qualname__ += f"_{revision(Path(function.__code__.co_filename).parent)}"
-    return cast(Function, numba.njit(**_OPTIONS, **options)(function))
+    return cast(Function, numba.njit(**_OPTIONS | options)(function))
+
+
+def exact(function: Function) -> Function:
+    """For results that every machine must round alike."""
+    return kernel(function, fastmath=False)
+
+
+def per_row(function: Function) -> Function:
+    """For functions that allocate nothing: counting references to their arrays would be most of their cost."""
+    return kernel(function, _nrt=False)
 
 
 def inlined(function: Function) -> Function:

@@ -1,7 +1,6 @@
 """Settle a clock on a stream's first times: how far apart its steps are, and where they fall."""
 
 import numpy as np
-from numba import njit
 
 from bptt_engine.data.clock import FIRST_MONDAY, MONTH_END, Clock, Zone, month_of, month_start, offset_at
 from bptt_engine.data.intervals import (
@@ -15,6 +14,7 @@ from bptt_engine.data.intervals import (
     MONTHS,
     SECOND,
 )
+from bptt_engine.jit import exact
 
 _MEAN_MONTH = 30.436875 * DAY
 _ROUND_LENGTHS = np.array(
@@ -28,7 +28,7 @@ _ROUNDING = 0.09
 """How far a measured interval may lie from a round one, as a share of it."""
 
 
-@njit(cache=True)
+@exact
 def _median(numbers: np.ndarray) -> int:
     """The lower median. Counting beats sorting for so few numbers, above all in compile time."""
     best = numbers[0]
@@ -42,7 +42,7 @@ def _median(numbers: np.ndarray) -> int:
     return best
 
 
-@njit(cache=True)
+@exact
 def _typical_gap(gaps: np.ndarray) -> int:
     """The median gap, unless that spans missing steps: then several are shorter, and most are their multiples."""
     typical = _median(gaps)
@@ -63,7 +63,7 @@ def _typical_gap(gaps: np.ndarray) -> int:
     return typical
 
 
-@njit(cache=True)
+@exact
 def _day_of_month(wall: int) -> tuple[int, bool]:
     """The day's number in its month, and whether it is the last."""
     day = wall // DAY
@@ -71,7 +71,7 @@ def _day_of_month(wall: int) -> tuple[int, bool]:
     return day - month_start(month) + 1, day + 1 == month_start(month + 1)
 
 
-@njit(cache=True)
+@exact
 def _round_length(measured: float) -> int:
     for length in _ROUND_LENGTHS:
         if abs(measured - length) <= _ROUNDING * length:
@@ -83,7 +83,7 @@ def _round_length(measured: float) -> int:
     return max(1, round(measured / grain) * grain)
 
 
-@njit(cache=True)
+@exact
 def infer_interval(times: np.ndarray, zone: Zone) -> tuple[int, int]:
     """The unit and size of the interval of two or more ascending, distinct times."""
     gaps = np.empty(len(times) - 1, np.int64)
@@ -92,15 +92,15 @@ def infer_interval(times: np.ndarray, zone: Zone) -> tuple[int, int]:
     typical = _typical_gap(gaps)
 
     # Neighbouring gaps share their jitter with opposite signs, so their sum measures better than any one.
-    span = steps = single = exact = 0
+    span = steps = single = equal = 0
     for gap in gaps:
         if 1 <= round(gap / typical) <= 2:
-            span += gap
+            span += int(gap)
             steps += round(gap / typical)
         single += round(gap / typical) == 1
-        exact += gap == typical
-    steady = exact >= 0.8 * single
-    measured = float(typical) if 2 * exact > single else span / steps
+        equal += gap == typical
+    steady = equal >= 0.8 * single
+    measured = float(typical) if 2 * equal > single else span / steps
 
     weekend, same_day, month_ends = False, True, True
     for time in times:
@@ -115,10 +115,10 @@ def infer_interval(times: np.ndarray, zone: Zone) -> tuple[int, int]:
     if days and abs(measured / DAY - days) <= _ROUNDING * days:
         skips_weekends = days == 1 and not weekend and times[-1] - times[0] >= 12 * DAY
         return (BUSINESS_DAYS if skips_weekends else DAYS), days
-    return MICROSECONDS, typical if steady and exact > 1 else _round_length(measured)
+    return MICROSECONDS, typical if steady and equal > 1 else _round_length(measured)
 
 
-@njit(cache=True)
+@exact
 def _usual_phase(times: np.ndarray, length: int, boundary: int) -> int:
     """The time nearest to the first that lies where most do within `length`; on `boundary` if only jitter hides it."""
     deviations = np.empty_like(times)
@@ -139,7 +139,7 @@ def _usual_phase(times: np.ndarray, length: int, boundary: int) -> int:
     return phase + (times[0] - phase + length // 2) // length * length
 
 
-@njit(cache=True)
+@exact
 def settle(clock: Clock, zone: Zone, times: np.ndarray, unit: int, size: int, floor: bool) -> None:
     """Lay the grid through `times`, with index 0 at the first; with `floor`, on round local boundaries."""
     clock.unit, clock.size = unit, size

@@ -6,9 +6,9 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 import numpy as np
-from numba import njit
 
 from bptt_engine.data.intervals import BUSINESS_DAYS, DAY, DAYS, MICROSECONDS, MONTHS, SECOND, WEEK
+from bptt_engine.jit import kernel, per_row
 
 HELD_ROWS = 16
 FIRST_MONDAY = 4 * DAY
@@ -38,10 +38,6 @@ Clock = Any
 """One record of an array of `CLOCK`."""
 Zone = np.ndarray
 """(2, changes) int64 microseconds: when each offset from UTC begins, and that offset."""
-
-
-per_row = njit(cache=True, _nrt=False)
-"""For functions that allocate nothing: counting references to their arrays would be most of their cost."""
 
 
 @lru_cache(maxsize=128)
@@ -76,7 +72,7 @@ def offset_at(zone: Zone, time: int) -> int:
     return zone[1, low]
 
 
-@njit(cache=True)
+@kernel
 def month_start(month: int) -> int:
     """The first day of a month, both counted from January 1970."""
     # Years that begin in March keep the leap day at their end.
@@ -84,7 +80,7 @@ def month_start(month: int) -> int:
     return 365 * year + year // 4 - year // 100 + year // 400 + (153 * since_march + 2) // 5 - 719_468
 
 
-@njit(cache=True)
+@kernel
 def month_of(day: int) -> int:
     month = day * 4800 // 146_097 + 1
     while month_start(month) > day:
@@ -92,7 +88,7 @@ def month_of(day: int) -> int:
     return month
 
 
-@njit(cache=True)
+@kernel
 def business_day_of(day: int) -> int:
     """Weekdays since the first Monday of 1970. A weekend belongs to its Friday."""
     week, weekday = divmod(day - FIRST_MONDAY // DAY, 7)
@@ -113,7 +109,7 @@ def _wall_time(clock: Clock, index: int) -> int:
     return day * DAY + time_of_day
 
 
-@njit(cache=True)
+@kernel
 def time_at(clock: Clock, zone: Zone, index: int) -> int:
     if clock.unit == MICROSECONDS:
         return clock.origin + index * clock.size
@@ -143,7 +139,7 @@ def index_at(clock: Clock, zone: Zone, time: int, floor: bool) -> int:
     return index
 
 
-@njit(cache=True)
+@kernel
 def times_at(clock: Clock, zone: Zone, indexes: np.ndarray) -> np.ndarray:
     times = np.empty_like(indexes)
     for position in range(len(indexes)):

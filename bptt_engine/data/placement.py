@@ -3,11 +3,11 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 
 from bptt_engine.data.cadence import infer_interval, settle
-from bptt_engine.data.clock import HELD_ROWS, Clock, Zone, index_at, per_row
+from bptt_engine.data.clock import HELD_ROWS, Clock, Zone, index_at
 from bptt_engine.data.intervals import MICROSECONDS, MONTHS, UNKNOWN
+from bptt_engine.jit import kernel, per_row
 
 # Rows of the tally, which has a column for each stream.
 PLACED, LATE, SHARED = range(3)
@@ -30,14 +30,14 @@ def _plausible_jump(clock: Clock) -> int:
     return max(least, 2 * clock.widest_gaps[1])
 
 
-@njit(cache=True)
+@kernel
 def _open_step(clock: Clock, step: int) -> None:
     if not clock.in_sequence:
         clock.in_sequence, clock.sequence_start = 1, step
     clock.next_step = step + 1
 
 
-@njit(cache=True)
+@kernel
 def _restart_at(clock: Clock, index: int) -> None:
     """Make `index` the next step, with no row yet to vouch for it."""
     clock.shift, clock.first_step = clock.next_step - index, clock.next_step
@@ -109,7 +109,7 @@ def _hold(clock: Clock, time: int, source: int, held: np.ndarray, tally: np.ndar
     clock.held_times[position], held[position] = time, source
 
 
-@njit(cache=True)
+@kernel
 def _release(clock: Clock, zone: Zone, held: np.ndarray, rules: Rules, out: np.ndarray, tally: np.ndarray) -> None:
     """Settle the grid on the held rows, and place them."""
     times, sources = clock.held_times[: clock.held].copy(), held[: clock.held].copy()
@@ -121,7 +121,7 @@ def _release(clock: Clock, zone: Zone, held: np.ndarray, rules: Rules, out: np.n
         _offer(clock, zone, times[position], sources[position], held, rules, out, tally)
 
 
-@njit(cache=True)
+@kernel
 def _end(clock: Clock, zone: Zone, held: np.ndarray, rules: Rules, out: np.ndarray, tally: np.ndarray) -> None:
     """No later row can speak for the held ones, so they take their steps now."""
     if clock.unit == UNKNOWN and clock.held > 1:
@@ -143,7 +143,7 @@ def _end(clock: Clock, zone: Zone, held: np.ndarray, rules: Rules, out: np.ndarr
     clock.in_sequence = 0
 
 
-@njit(cache=True, nogil=True)
+@kernel
 def place_rows(
     clocks: np.ndarray, zone: Zone, counts: np.ndarray, ends: np.ndarray, times: np.ndarray, packed_rules: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

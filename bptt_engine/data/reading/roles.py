@@ -218,7 +218,7 @@ def settle_roles(survey: Survey) -> dict[str, Any]:
             if survey.kind(source) in ("text", "dates")
             or (survey.kind(source) == "true or false" and name not in spec.covariates)
         ]
-    categorical = fields.get("categorical", spec.categorical)
+    categorical = fields.get("categorical", spec.categorical) or []
     numeric = {name: survey.numerals(source) for name, source in present.items() if name not in categorical}
     guesses = {guessed_mark(table, found) for found in numeric.values() if len(found.undecided)} - {None}
     fields["decimal_mark"] = (

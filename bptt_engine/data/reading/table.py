@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -18,7 +18,7 @@ from bptt_engine.data.errors import DataError, TooLargeError
 MAX_TABLE_COLUMNS = 1024
 CELL_BYTES = 8
 
-Column = list[Any] | np.ndarray | pl.Series | pa.DictionaryArray
+Column: TypeAlias = list[Any] | np.ndarray | pl.Series | pa.DictionaryArray
 """Python values, plain numbers, any typed column, or text with a dictionary."""
 
 
