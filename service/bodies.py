@@ -1,13 +1,18 @@
 """Reading request bodies within their limits, and writing JSON answers."""
 
+import asyncio
+from collections.abc import AsyncIterator
 from typing import Any
 
 import msgspec
-from fastapi import Request, Response
+from fastapi import HTTPException, Request, Response
 
 from bptt_engine.data.errors import DataError, TooLargeError
 
 MAX_DOCUMENT_BYTES = 2**18
+LARGE_BYTES = 2**20
+LARGE_BODIES = 8
+SILENCE_SECONDS = 60
 
 
 class Json(Response):
@@ -19,8 +24,27 @@ class Json(Response):
         return msgspec.json.encode(content)
 
 
-async def read_body(request: Request, max_body_bytes: int) -> bytes:
-    if (body := await _read_at_most(request, max_body_bytes)) is None:
+class Room:
+    """Places for the large bodies that a gateway holds at once. The rest of any other waits with its sender."""
+
+    def __init__(self) -> None:
+        self._free = asyncio.Semaphore(LARGE_BODIES)
+        self._holders: set[Request] = set()
+
+    async def enter(self, request: Request) -> None:
+        if request not in self._holders:
+            await self._free.acquire()
+            self._holders.add(request)
+
+    def leave(self, request: Request) -> None:
+        if request in self._holders:
+            self._holders.remove(request)
+            self._free.release()
+
+
+async def read_body(request: Request, max_body_bytes: int, room: Room | None = None) -> bytes:
+    """A large body takes a place in `room`, which the caller must leave."""
+    if (body := await _read_at_most(request, max_body_bytes, room)) is None:
         raise TooLargeError(
             f"The body is over the limit of {max_body_bytes:,} bytes (BPTT_MAX_BODY_BYTES). Send events in parts, "
             "as `bptt send` does, or as CSV or NDJSON with streaming=true."
@@ -40,14 +64,25 @@ async def read_document(request: Request) -> dict[str, Any]:
         raise DataError(f"The body must be a JSON object. {error}.") from None
 
 
-async def _read_at_most(request: Request, most_bytes: int) -> bytes | None:
+async def _read_at_most(request: Request, most_bytes: int, room: Room | None = None) -> bytes | None:
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > most_bytes:
         return None
-    chunks, size = [], 0
-    async for chunk in request.stream():
+    arriving, chunks, size = request.stream(), [], 0
+    while chunk := await (_in_room(room, request, arriving) if room and size >= LARGE_BYTES else anext(arriving, b"")):
         size += len(chunk)
         if size > most_bytes:
             return None
         chunks.append(chunk)
+    await arriving.aclose()
     return b"".join(chunks)
+
+
+async def _in_room(room: Room, request: Request, arriving: AsyncIterator[bytes]) -> bytes:
+    await room.enter(request)
+    try:
+        async with asyncio.timeout(SILENCE_SECONDS):
+            return await anext(arriving, b"")
+    except TimeoutError:
+        detail = f"The body stopped for {SILENCE_SECONDS} s. Send it again, or with streaming=true, which may pause."
+        raise HTTPException(408, detail, {"connection": "close"}) from None

@@ -11,6 +11,7 @@ from fastapi import Depends, Request
 
 from bptt_engine.data import columns
 from bptt_engine.data.errors import BpttError
+from service.bodies import Room
 from service.ingest import Ingest
 from service.metrics.traffic import Traffic
 from service.settings import Settings
@@ -36,6 +37,7 @@ class Gateway:
         limits = Limits(*(getattr(settings, limit.name) for limit in dataclasses.fields(Limits)))
         self.catalog = Catalog(self._client)
         self.ingest = Ingest(Writer(self._client, limits))
+        self.room = Room()
         self.waiting = Waiting(self._client)
         self.traffic = Traffic(self._client)
         self.warm = False

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 from bptt_engine.data.errors import BpttError
+from service.bodies import LARGE_BYTES
 from service.submissions import Accepted, Submission, apply
 from workers.store.draft import Draft
 from workers.store.errors import RedisError
@@ -17,8 +18,6 @@ T = TypeVar("T")
 
 GROUP_REQUESTS = 1024
 GROUP_BYTES = 4 * 2**20
-LARGE_BYTES = 2**20
-"""A body this large is read before it joins the queue, so that small ones need not wait for that."""
 LARGE_AT_ONCE = 2
 WRITING_THREADS = 32
 
@@ -40,6 +39,7 @@ class Ingest:
         """Returns once the events are durable. A `BpttError` means that nothing was stored."""
         if submission.size < LARGE_BYTES:
             return await self._queue(model, submission)
+        # It is read before it joins the queue, so that small ones need not wait for that.
         async with self._room_for_large:
             spec = await self.change(model, lambda draft: draft.spec)
             # The spec may change before the events' turn, so only a refusal in the queue counts.

@@ -16,11 +16,10 @@ from bptt_engine.data.columns import Reading, read_events
 from bptt_engine.data.errors import DataError, NotFoundError
 from bptt_engine.data.spec import ModelSpec
 from service.answers import Receipt, takes
-from service.bodies import Json, read_body
+from service.bodies import LARGE_BYTES, Json, read_body
 from service.formats import BatchDecoder, decode
 from service.formats.transport import GZIP_MAGIC
 from service.gateway import Gateway, gateway_of
-from service.ingest import LARGE_BYTES
 from service.names import model_from_path, stream_from_path
 from service.problems import EXPECTED, answer_error, describe_faults
 from service.streaming import BATCH_BYTES, Upload
@@ -121,7 +120,10 @@ async def _post(request: Request, stream: str | None) -> Response:
     if options.streaming:
         receipt, ticket = await _stream(gateway, request, model, stream, options)
     else:
-        receipt, ticket = await gateway.ingest.submit(model, await _submission(gateway, request, stream, options))
+        try:
+            receipt, ticket = await gateway.ingest.submit(model, await _submission(gateway, request, stream, options))
+        finally:
+            gateway.room.leave(request)
     if options.dry_run or not options.wait:
         return Json(receipt, 200 if options.dry_run else 202)
     fate = await gateway.waiting.fate(ticket, options.timeout_seconds)
@@ -148,7 +150,7 @@ async def _submission(gateway: Gateway, request: Request, stream: str | None, op
     key = headers.get("idempotency-key")
     if key is not None and not 0 < len(key) <= MAX_KEY_LENGTH:
         raise DataError(f"An Idempotency-Key has 1 to {MAX_KEY_LENGTH} characters, and this one has {len(key):,}.")
-    body = await read_body(request, settings.max_body_bytes)
+    body = await read_body(request, settings.max_body_bytes, gateway.room)
 
     def read(spec: ModelSpec) -> Reading:
         table = decode(body, content_type, encoding=encoding, max_decoded_bytes=settings.max_decoded_bytes)

@@ -10,6 +10,7 @@ from urllib.parse import quote
 import pytest
 
 from bptt_engine.data.columns import read_events
+from service import bodies
 from service.submissions import Submission, apply
 from tests.gateway.harness import ok, refused, serving
 from tests.store.harness import training
@@ -205,6 +206,22 @@ def test_a_broken_streaming_upload_resumes_from_the_next_offset(http, store, rec
         3,
     ]
     assert store.recorded("m", "s") == [0.5, 1.5, 2.5]
+
+
+def test_large_bodies_take_turns_and_a_silent_one_gives_up_its_place(redis_url, monkeypatch):
+    for name, value in {"LARGE_BODIES": 1, "LARGE_BYTES": 100, "SILENCE_SECONDS": 1}.items():
+        monkeypatch.setattr(bodies, name, value)
+    large = b"y\n" + b"1.5\n" * 50
+    with serving(redis_url) as http, socket.create_connection((http.base_url.host, http.base_url.port)) as silent:
+        silent.sendall(
+            b"POST /v1/models/m/streams/s/events HTTP/1.1\r\nhost: localhost\r\n"
+            b"content-type: text/csv\r\ncontent-length: 1000\r\n\r\n" + large
+        )
+        ok(http.send_events("m", "s", {"y": 1.5}))
+        assert ok(http.send_events("m", "s", large))["next_offset"] == 51
+        assert silent.recv(1000, socket.MSG_DONTWAIT).startswith(b"HTTP/1.1 408")
+        refused(http.send_events("m", "s", large + b"oops"), 422)
+        assert ok(http.send_events("m", "s", large))["next_offset"] == 101
 
 
 def test_a_bad_row_in_a_streaming_upload_says_what_was_stored(http):
