@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
+import polars as pl
 
 from bptt_engine.data.columns import sorted_for_upload
 from bptt_engine.data.errors import DataError
@@ -14,8 +16,11 @@ from bptt_engine.learner import Learner
 from bptt_engine.towers.series.audit import audit_stride
 
 WARM_UP_SHARE = 0.25
-MOST_ORIGINS, MOST_STREAMS = 500, 50
-"""Every row is learned from, but only so many forecasts of so many streams are checked."""
+MOST_ORIGINS, MOST_STREAMS, MOST_SEQUENCES = 500, 50, 2000
+"""Every row is learned from, but only so many forecasts of so many streams are checked; more without numeric
+targets, which need no forecasts."""
+LEAST_HISTORY_STEPS, HISTORY_STEPS_A_ROW = 100_000, 10
+"""Gaps take steps too, and a long one must not cost gigabytes."""
 
 
 class Score(NamedTuple):
@@ -41,6 +46,7 @@ class Track:
 
     forecasts: list[dict[str, Any]]
     scores: dict[str, Any]
+    first_checked_step: int
     season: int
 
 
@@ -57,51 +63,66 @@ def backtest(
     data: Any, spec: ModelSpec, on_progress: Callable[[int, int], None] = lambda done, total: None
 ) -> Backtest:
     """The first quarter of the rows only trains. `on_progress` gets the rows done and the rows in all."""
-    wanted = {"quantiles": sorted({*spec.quantiles, *BAND}), "history_steps": MAX_HISTORY_STEPS}
-    spec, table = sorted_for_upload(data, spec.model_copy(update=wanted))
+    spec, table = sorted_for_upload(data, spec)
+    history_steps = min(MAX_HISTORY_STEPS, LEAST_HISTORY_STEPS + HISTORY_STEPS_A_ROW * len(table))
+    spec = spec.model_copy(update={"quantiles": sorted({*spec.quantiles, *BAND}), "history_steps": history_steps})
     many = spec.stream_column in table.columns and spec.stream_column not in spec.columns
-    names = table[spec.stream_column].unique(maintain_order=True).to_list() if many else ["stream"]
-    steps = len(table) / len(names)
-    stride = audit_stride(int(steps / MOST_ORIGINS)) if steps > 4 * MOST_ORIGINS else 1 if steps < 200 else 5
+    streams = table[spec.stream_column] if many else pl.repeat("stream", len(table), eager=True)
+    forecasting = bool(set(spec.targets or []) - set(spec.categorical or []))
+    if not forecasting and spec.time_column is None:  # One after another, so that early ones teach later ones.
+        _, first_rows, members = np.unique(streams.rank("dense").to_numpy(), return_index=True, return_inverse=True)
+        order = np.argsort(first_rows[members], kind="stable")
+        table, streams = table[order], streams[order]
+    finishing = streams.is_last_distinct().to_numpy()
 
-    learner = Learner(spec)
-    forecasts: dict[str, list[dict[str, Any]]] = {name: [] for name in names[:MOST_STREAMS]}
-    done = 0
-    for part in table.iter_slices(stride * len(names)):
-        learner.observe(None if many else names[0], part)
-        moved = forecasts.keys() & (part[spec.stream_column].unique().to_list() if many else names)
-        done += len(part)
-        for name in moved if done >= WARM_UP_SHARE * len(table) else ():
+    warm_up = int(WARM_UP_SHARE * len(table))
+    checked = streams[warm_up:].unique(maintain_order=True)[: MOST_STREAMS if forecasting else MOST_SEQUENCES]
+    forecasts: dict[str, list[dict[str, Any]]] = {name: [] for name in checked}
+    learner, first_steps = Learner(spec), dict.fromkeys(forecasts, 0)
+    count = streams.n_unique()
+    size = count * _stride(len(table) / count) if forecasting else max(1, len(table) // MOST_ORIGINS)
+    for first, stop in pairwise(sorted({*range(0, len(table), size), warm_up, len(table)})):
+        part, names = table[first:stop], streams[first:stop]
+        # A stream that is over has its sequence ended, or one shorter than a window would teach nothing.
+        over = names.is_in(names.filter(finishing[first:stop]).implode())
+        for rows, ending in ((part.filter(~over), False), (part.filter(over), True)):
+            if len(rows):
+                learner.observe(None if many else "stream", rows, end_sequence=ending)
+        if stop == warm_up:
+            first_steps |= {name: learner.status(name)["steps"] for name in forecasts.keys() & set(streams[:stop])}
+        for name in forecasts.keys() & set(names) if forecasting and stop >= warm_up else ():
             forecasts[name].append(learner.forecast(name))
-        on_progress(done, len(table))
+        on_progress(stop, len(table))
 
     tracks = {
-        name: Track(issued, learner.scores(name, 0, MAX_HISTORY_STEPS), [*learner.status(name)["seasons"], 0][0])
+        name: Track(
+            issued, learner.scores(name, 0, history_steps), first_steps[name], [*learner.status(name)["seasons"], 0][0]
+        )
         for name, issued in forecasts.items()
-        if issued
     }
     predicted = [*(spec.targets or []), *spec.outcomes]
     scores = [score for name in predicted if (score := _score(spec, name, list(tracks.values())))]
     if not scores:
         raise DataError(f"No forecast could be checked against these {len(table)} rows. Use a longer file.")
-    return Backtest(spec, len(table), len(names), tracks, scores)
+    return Backtest(spec, len(table), count, tracks, scores)
+
+
+def _stride(steps: float) -> int:
+    """Steps between forecasts. A prime, so that they start from every phase of a season."""
+    return audit_stride(int(steps / MOST_ORIGINS)) if steps > 4 * MOST_ORIGINS else 1 if steps < 200 else 5
 
 
 def _score(spec: ModelSpec, column: str, tracks: list[Track]) -> Score | None:
     categorical = column in (spec.categorical or [])
-    whole_horizon = not categorical and column not in spec.outcomes
-    parts = [
-        _horizon_errors(track, column) if whole_horizon else _step_errors(track, column, categorical)
-        for track in tracks
-    ]
-    errors = np.concatenate([np.empty((4, 0)), *parts], axis=1)
+    if categorical or column in spec.outcomes:
+        errors = _step_errors(tracks, column, categorical)
+    else:
+        errors = np.concatenate([_horizon_errors(track, column) for track in tracks], axis=1)
     errors = errors[:, ~np.isnan(errors[:2]).any(axis=0)]
     if not errors.size:
         return None
-    model, last_value, last_season, coverage = errors.mean(axis=1).tolist()
-    if not whole_horizon:
-        return Score(column, model, last_value)
-    return Score(column, model, last_value, last_season if any(track.season for track in tracks) else None, coverage)
+    score = Score(column, *errors.mean(axis=1).tolist())
+    return score if any(track.season for track in tracks) else score._replace(last_season=None)
 
 
 def _horizon_errors(track: Track, column: str) -> np.ndarray:
@@ -124,12 +145,15 @@ def _horizon_errors(track: Track, column: str) -> np.ndarray:
     return np.concatenate(errors, axis=1)
 
 
-def _step_errors(track: Track, column: str, categorical: bool) -> np.ndarray:
-    """The same rows for a column that is predicted a step at a time; the last two do not apply."""
-    cells = track.scores["columns"][column]
-    actual, expected = np.array(cells["actual"], object), np.array(cells["expected"], object)
-    steps = np.flatnonzero([value is not None for value in cells["actual"]])
-    checked = steps[1:] >= WARM_UP_SHARE * len(actual)
-    truth, guesses = actual[steps[1:][checked]], np.stack([expected[steps[1:][checked]], actual[steps[:-1][checked]]])
+def _step_errors(tracks: list[Track], column: str, categorical: bool) -> np.ndarray:
+    """(2, known steps), for a column predicted a step at a time. A stream's first naive guess is the previous one's."""
+    known = [
+        (step >= track.first_checked_step, cells["actual"][index], cells["expected"][index])
+        for track, cells in ((track, track.scores["columns"][column]) for track in tracks)
+        for index, step in enumerate(track.scores["step"])
+        if cells["actual"][index] is not None
+    ]
+    checked, actual, expected = np.array(known, object).reshape(-1, 3).T
+    truth, guesses = actual[1:], np.stack([expected[1:], actual[:-1]])
     missed = guesses != truth if categorical else np.abs(guesses.astype(float) - truth.astype(float))
-    return np.vstack([missed, np.zeros_like(missed)]).astype(float)
+    return missed[:, checked[1:].astype(bool)].astype(float)
