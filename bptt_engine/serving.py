@@ -10,7 +10,7 @@ import torch
 from bptt_engine import anomaly
 from bptt_engine.data.events import spans
 from bptt_engine.data.layout import SCORE_STEPS
-from bptt_engine.data.report import COUNT, Report, smoothed
+from bptt_engine.data.report import COUNT, READY_AFTER_UPDATES, Report, smoothed
 from bptt_engine.data.results import describe_steps
 from bptt_engine.data.vocabulary import Vocabulary
 from bptt_engine.model import Model
@@ -20,8 +20,10 @@ from bptt_engine.towers.base import Predictions, Tower, Windows
 BLOCK_FLOATS = 2**19
 """Streams advance in blocks of about this many floats of network output, which stay in the processor's cache."""
 MOST_ANOMALIES = 1000
-QUALITY_AUDITS, QUALITY_STEPS = 200, 5000
+QUALITY_AUDITS, QUALITY_STEPS = 200.0, 5000.0
 """How many checked forecasts, or steps of events, a model's skill looks back over."""
+GROWN_UPDATES = 2000
+"""A model with fewer looks back less far, or the errors of its first hours would long hide what it can do now."""
 
 
 class Server:
@@ -36,7 +38,7 @@ class Server:
     def claim(self, rows: np.ndarray, counts: np.ndarray) -> Callable[[], None]:
         """Count the next steps in these streams' rings as theirs, and return the work of scoring them."""
         cache, spec = self.cache, self.model.spec
-        first, ready = cache["steps"][rows], self.report.status == "ready"
+        first, maturity = cache["steps"][rows], self.report.maturity
         if len(starting := rows[first == cache["sequence_start"][rows]]):
             self.report.open_sequences += len(starting)
             for tower in self.model.towers:
@@ -49,19 +51,21 @@ class Server:
         @torch.no_grad()
         def advance() -> None:
             for block in (np.s_[start : start + size] for start in range(0, len(rows), size)):
-                self._advance(rows[block], first[block], counts[block], ready)
+                self._advance(rows[block], first[block], counts[block], maturity)
 
         return advance
 
-    def _advance(self, rows: np.ndarray, first: np.ndarray, counts: np.ndarray, ready: bool) -> None:
+    def _advance(self, rows: np.ndarray, first: np.ndarray, counts: np.ndarray, maturity: int) -> None:
+        """`maturity` is as it was at the claim, since learning may go on beside this."""
         cache = self.cache
         predictions = Predictions(*np.full((2, counts.sum(), len(cache.layout.predicted)), np.nan))
         for tower in self.model.towers:
             tally = self._run(tower, rows, first, counts, predictions)
             if tower is self.model.towers[0] and tally.any():
                 checked, memory = (tally[COUNT], QUALITY_AUDITS) if tally[COUNT] else (counts.sum(), QUALITY_STEPS)
+                memory *= min(max(maturity / GROWN_UPDATES, 0.1), 1) ** 2 if self.model.spec.learning else 1
                 self.report.note_quality(tally, np.exp(-checked / max(memory, self.report.open_sequences)))
-        self._score(rows, first, counts, predictions, ready)
+        self._score(rows, first, counts, predictions, maturity >= READY_AFTER_UPDATES)
 
     def _run(
         self, tower: Tower, rows: np.ndarray, first: np.ndarray, counts: np.ndarray, predictions: Predictions

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from bptt_engine.data.layout import NEXT_CHOICES, Layout
 from bptt_engine.data.spec import ModelSpec
-from bptt_engine.data.vocabulary import MISSING
+from bptt_engine.data.vocabulary import END, MISSING
 from bptt_engine.jit import kernel
 from bptt_engine.streams.cache import StreamCache
 from bptt_engine.towers.base import (
@@ -20,10 +20,13 @@ from bptt_engine.towers.base import (
     TowerNetwork,
     Windows,
 )
-from bptt_engine.towers.series.features import INPUT_BOUND, LARGEST
+from bptt_engine.towers.series.features import INPUT_BOUND
+from bptt_engine.towers.series.rows import LARGEST, SMALLEST
 
 MOMENTS_MEMORY = 100_000
 ERROR_RATE = 1 / 500
+OPENING_STATE = 0.5
+"""What a readout sees before a sequence's first step. From zeros, only its bias could learn how sequences open."""
 
 
 class EventNetwork(TowerNetwork):
@@ -46,12 +49,13 @@ class EventNetwork(TowerNetwork):
     def units(self, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Centre and scale. They are the model's, not a stream's: here a level means the same in every stream."""
         count, mean, spread = self.stats.moments[columns].T
-        return np.where(count > 0, mean, np.nan), np.where(spread > 0, spread, np.maximum(np.abs(mean) * 1e-6, 1e-100))
+        scale = np.where(spread > 0, spread, np.abs(mean) * 1e-6)
+        return np.where(count > 0, mean, np.nan), np.maximum(scale, SMALLEST)
 
     def standardized(self, rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
         centre, scale = self.units(columns)
         values = np.clip(rows[..., columns].transpose(1, 0, 2), -LARGEST, LARGEST)
-        return np.clip((values - centre) / scale, -INPUT_BOUND, INPUT_BOUND)
+        return np.clip(values - centre, -INPUT_BOUND * scale, INPUT_BOUND * scale) / scale
 
     def _embed(self, rows: np.ndarray) -> Tensor:
         dense = np.empty((rows.shape[1], len(rows), 0))
@@ -66,9 +70,8 @@ class EventNetwork(TowerNetwork):
 
     def log_probabilities(self, index: int, hidden: Tensor, inputs: Tensor) -> Tensor:
         """Over a classified column's ids from `END` on: `MISSING` is no class."""
-        return self.classifiers[index](hidden, inputs)[..., 1 : self.stats.known[self.classified[index]]].log_softmax(
-            -1
-        )
+        known = self.stats.known[self.classified[index]]
+        return self.classifiers[index](hidden, inputs)[..., END:known].log_softmax(-1)
 
     def classify(
         self, rows: np.ndarray, inputs: Tensor, initial: Tensor, outputs: Tensor
@@ -77,7 +80,8 @@ class EventNetwork(TowerNetwork):
         targets = len(self.layout.categorical_targets)
         readings = [(outputs, inputs)] * len(self.classified)
         if targets:  # A target is predicted before it is read; an outcome is never read.
-            hidden = torch.cat([self.core.hidden(initial)[None], outputs[:-1]])
+            before = self.core.hidden(initial)
+            hidden = torch.cat([(before + OPENING_STATE * ~before.any(1, keepdim=True))[None], outputs[:-1]])
             readings[:targets] = [(hidden, torch.cat([self._embed(rows[:, :1]), inputs[:-1]]))] * targets
         return [
             (
@@ -95,12 +99,9 @@ class EventNetwork(TowerNetwork):
             for predicted, actual in self.classify(windows.rows, inputs, initial, outputs)
         ]
         if self.regressor is not None:
-            actual = torch.from_numpy(self.standardized(windows.rows[:, 1:], self.layout.numeric_outcomes)).to(
-                self.dtype
-            )
-            errors = nn.functional.smooth_l1_loss(
-                self.regressor(outputs, inputs), actual.nan_to_num(), reduction="none"
-            )
+            guesses = self.regressor(outputs, inputs)
+            actual = torch.from_numpy(self.standardized(windows.rows[:, 1:], self.layout.numeric_outcomes)).to(guesses)
+            errors = nn.functional.smooth_l1_loss(guesses, actual.nan_to_num(), reduction="none")
             terms += zip(errors.unbind(2), (counted[..., None] & ~actual.isnan()).unbind(2), strict=True)
         by_lane = sum(loss.where(known, 0).sum(0) for loss, known in terms)
         assert isinstance(by_lane, Tensor)
@@ -174,24 +175,35 @@ class EventTower(Tower):
             expected[:, outcomes] = (
                 centre + units[outcomes] * network.regressor(outputs, inputs).numpy().swapaxes(0, 1)[real]
             )
-            deviation[:, outcomes] = (actual[:, outcomes] - expected[:, outcomes]) / units[outcomes]
+            with np.errstate(over="ignore"):  # The anomaly detector bounds what it reads.
+                deviation[:, outcomes] = (actual[:, outcomes] - expected[:, outcomes]) / units[outcomes]
 
-        last = (torch.from_numpy(lengths - 1), torch.arange(len(rows)))
-        for index in range(len(layout.categorical_targets)):
-            following = network.log_probabilities(index, outputs[last], inputs[last]).exp().nan_to_num()
+        if len(layout.categorical_targets):
+            self._list_next(network, cache, rows, windows, inputs, outputs)
+        actual, expected = np.ascontiguousarray(actual), expected.copy()
+        return _tally_errors(rows, lengths, actual, expected, units, cache["last_known"], cache["event_errors"])
+
+    def _list_next(
+        self,
+        network: EventNetwork,
+        cache: StreamCache,
+        rows: np.ndarray,
+        windows: Windows,
+        inputs: Tensor,
+        outputs: Tensor,
+    ) -> None:
+        """Keep the likeliest next categories. After an end, those are the ones that open a sequence."""
+        targets, lanes = self.layout.categorical_targets, np.arange(len(rows))
+        hidden, newest = outputs[windows.lengths - 1, lanes], inputs[windows.lengths - 1, lanes]
+        if (ended := windows.rows[lanes, windows.lengths, targets[0]] == END).any():
+            hidden[ended] = OPENING_STATE
+            newest[ended] = network.read(np.full((1, 2, windows.rows.shape[2]), np.nan))[0]
+        for index in range(len(targets)):
+            following = network.log_probabilities(index, hidden, newest).exp().nan_to_num()
             likeliest = following.topk(min(NEXT_CHOICES, following.shape[1]))
             cache["next_ids"][rows, index], listed = MISSING, np.s_[: likeliest.indices.shape[1]]
             cache["next_ids"][rows, index, listed] = likeliest.indices.numpy() + 1
             cache["next_probabilities"][rows, index, listed] = likeliest.values.numpy()
-        return _tally_errors(
-            rows,
-            lengths,
-            np.ascontiguousarray(actual),
-            expected.copy(),
-            units,
-            cache["last_known"],
-            cache["event_errors"],
-        )
 
 
 @kernel

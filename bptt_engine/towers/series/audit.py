@@ -12,18 +12,20 @@ from bptt_engine.towers.series.head import PATH_BOUND
 from bptt_engine.towers.series.rows import bounded, clipped
 
 # An audit's paths: the rival forecasts, and then what was issued.
-NETWORK, LINEAR, LAST_VALUE, LAST_SEASON, TREND, USUAL_SEASON, USUAL_LEVEL, ISSUED, WIDTH, AUDIT_PATHS = range(10)
+NETWORK, LINEAR, LAST_VALUE, LAST_SEASON, TREND, USUAL_SEASON, USUAL_LEVEL, ZERO, ISSUED, WIDTH, AUDIT_PATHS = range(11)
 RIVALS = ISSUED
 # An audit's notes: the share of each rival, less the network's first share of one; then these.
-DUE, AUDIT_LEVEL, AUDIT_UNIT, AUDITS, PRODUCTS = range(RIVALS, RIVALS + 5)
+DUE, AUDIT_LEVEL, AUDIT_UNIT, AUDITS, BEHIND, PRODUCTS = range(RIVALS, RIVALS + 6)
 AUDIT_NOTES = PRODUCTS + RIVALS**2
-"""`PRODUCTS` begins a matrix of the recent products of the rivals' errors."""
+"""While `BEHIND` is at least one, the blend has lost to the naive forecast, which is issued in its place.
+`PRODUCTS` begins a matrix of the recent products of the rivals' errors."""
 
 RECORD_AUDITS, BLEND_AUDITS = 64, 200
 PRIOR_AUDITS = 0.5
 _PRIOR_SHARES = np.array([0.7, 0.3] + [0.0] * (RIVALS - 2))
 FIRST_CALIBRATION_RATE, CALIBRATION_RATE, OWN_SHARE = 0.3, 0.03, 0.3
 FIRST_STRETCH_RATE = 1.2
+FAR_BEHIND_TIMES, STILL_BEHIND_TIMES, STUCK_ERROR = 4.0, 1.5, 1e-4
 MEAN_ERROR_IN_BAND = 0.31
 """The mean absolute error over the 80% band's width, for normal and Laplace errors alike."""
 
@@ -66,7 +68,7 @@ def settle(
     notes[AUDITS] += 1
 
     for index in range(len(record)):
-        record[index] *= 1 - 1 / RECORD_AUDITS
+        record[index] *= 1 - 1 / min(RECORD_AUDITS, 1 + notes[AUDITS] / 4)  # The warm-up soon fades.
     for h in range(horizon):
         error = errors[ISSUED, h]
         if not np.isnan(error):
@@ -76,6 +78,7 @@ def settle(
             _count(record, tally, COVERED, covered / horizon)
             _count(record, tally, COUNT, 1 / horizon)
 
+    _note_lag(notes, errors, present)
     _stretch(calibration, band, errors, audit, FIRST_STRETCH_RATE / (notes[AUDITS] + 2))
     pace = max(FIRST_CALIBRATION_RATE / np.sqrt(notes[AUDITS]), CALIBRATION_RATE)
     for index, level in enumerate(levels):
@@ -89,6 +92,22 @@ def settle(
 def _count(record: np.ndarray, tally: np.ndarray, index: int, amount: float) -> None:
     record[index] += amount
     tally[index] += amount
+
+
+@inlined
+def _note_lag(notes: np.ndarray, errors: np.ndarray, present: int) -> None:
+    """The shares follow hundreds of audits, too slowly for a series that changed at once. This follows the last few."""
+    blended = naive = 0.0
+    for h in range(errors.shape[1]):
+        error = errors[NETWORK, h]
+        for rival in range(RIVALS):
+            error += notes[rival] * errors[rival, h]
+        blended += abs(bounded(error, PATH_BOUND))
+        naive += abs(bounded(errors[LAST_SEASON, h], PATH_BOUND))
+    tolerated = STILL_BEHIND_TIMES if notes[BEHIND] >= 1 else FAR_BEHIND_TIMES
+    evidence = min(np.sqrt(present) / 9, 0.34)  # Three audits in a row, or more of a short horizon.
+    # A stuck sensor is repeated without error, which says nothing of how it will go on.
+    notes[BEHIND] = notes[BEHIND] + evidence if blended > tolerated * naive > STUCK_ERROR * blended else 0
 
 
 @inlined
@@ -138,7 +157,10 @@ def _note_products(notes: np.ndarray, errors: np.ndarray, typical: float) -> Non
 @inlined
 def _reweigh(notes: np.ndarray) -> None:
     """Least squares over the rivals' shares, a pair at a time, drawn towards the prior while the evidence is thin."""
-    prior = PRIOR_AUDITS * notes[PRODUCTS] / min(notes[AUDITS], BLEND_AUDITS) + 1e-12
+    least = notes[PRODUCTS] / 2  # The prior yields to a rival that is far better than the network.
+    for rival in range(RIVALS):
+        least = min(least, notes[PRODUCTS + (RIVALS + 1) * rival])
+    prior = PRIOR_AUDITS * 2 * least / min(notes[AUDITS], BLEND_AUDITS) + 1e-12
     notes[NETWORK] += 1
     for _ in range(2):
         for one in range(RIVALS):
@@ -147,7 +169,7 @@ def _reweigh(notes: np.ndarray) -> None:
                 slope = prior * (notes[one] - notes[other] - _PRIOR_SHARES[one] + _PRIOR_SHARES[other])
                 for rival in range(RIVALS):
                     slope += (notes[ones + rival] - notes[others + rival]) * notes[rival]
-                curve = notes[ones + one] - 2 * notes[ones + other] + notes[others + other] + 2 * prior
+                curve = max(notes[ones + one] - 2 * notes[ones + other] + notes[others + other], 0) + 2 * prior
                 moved = min(max(-slope / curve, -notes[one]), notes[other])
                 notes[one] += moved
                 notes[other] -= moved

@@ -8,6 +8,7 @@ from bptt_engine.towers.series.rows import (
     DRIFT,
     FAST,
     JITTER,
+    LARGEST,
     LEVEL,
     PHASE,
     SCALE,
@@ -38,10 +39,23 @@ TRUSTED_AFTER = 8
 """Values seen before the scale is trusted to call another one wild."""
 RESCALE_AFTER = 32
 """Changes in a row, all negligible beside the usual one, that show the scale to be out of date."""
-LARGEST = 1e150
 
 _TURN = 1024
 _SINES = np.sin(np.arange(_TURN + _TURN // 4) * 2 * np.pi / _TURN)
+
+
+@inlined
+def _track_wild(state: np.ndarray, value: float) -> None:
+    """One wild value only widens the scale a little. A second in a row is a new level, and many are a new scale."""
+    if state[WILD] >= 1:
+        state[FAST] += value - state[LEVEL]
+        state[SLOW] += value - state[LEVEL]
+        state[LEVEL] = value
+    growth = max(1 / state[COUNT], SCALE_RATE) * WILD_SCALES
+    state[SCALE] *= 1 + growth
+    state[JITTER] *= 1 + growth
+    state[WILD] += 1.25
+    state[COUNT] = 1 if state[WILD] > 6 else state[COUNT] + 1
 
 
 @inlined
@@ -52,31 +66,22 @@ def _track(state: np.ndarray, value: float) -> float:
     state[SEEN] = 1
     change, limit = value - state[LEVEL], WILD_SCALES * max(state[SCALE], state[JITTER])
     if state[COUNT] >= TRUSTED_AFTER and abs(change) > limit > 0:
-        # One wild value barely counts. A second in a row is a new level, and many are a new scale.
-        capped = np.copysign(limit, change)
-        if state[WILD] >= 1:
-            state[LEVEL] += change - capped
-            state[FAST] += change - capped
-            state[SLOW] += change - capped
-        change = capped
-        state[WILD] += 1.25
-        if state[WILD] > 6:
-            state[COUNT] = 1
-    else:
-        state[WILD] *= 0.5
-    level = state[LEVEL] = value if change == value - state[LEVEL] else state[LEVEL] + change
+        _track_wild(state, value)
+        return 0.0
+    state[WILD] *= 0.5
+    state[LEVEL] = value
 
     if change != 0:
         state[CALM] = state[CALM] + 1 if abs(change) < 1e-3 * state[JITTER] else 0
     if state[CALM] >= RESCALE_AFTER:
-        state[CALM], state[COUNT], state[FAST], state[SLOW] = 0, 1, level, level
+        state[CALM], state[COUNT], state[FAST], state[SLOW] = 0, 1, value, value
     young = 1 / max(state[COUNT], 1)
     state[COUNT] += 1
     state[JITTER] += max(young, SCALE_RATE) * (abs(change) - state[JITTER])
-    state[SCALE] += max(young, SCALE_RATE) * (abs(level - state[FAST]) - state[SCALE])
-    state[DRIFT] += max(young, FAST_RATE) * (change - state[DRIFT])
-    state[FAST] += max(1 / state[COUNT], FAST_RATE) * (level - state[FAST])
-    state[SLOW] += max(1 / state[COUNT], SLOW_RATE) * (level - state[SLOW])
+    state[SCALE] += max(young, SCALE_RATE) * (abs(value - state[FAST]) - state[SCALE])
+    state[DRIFT] += max(young, FAST_RATE) * (bounded(change, WILD_SCALES * state[JITTER]) - state[DRIFT])
+    state[FAST] += max(1 / state[COUNT], FAST_RATE) * (value - state[FAST])
+    state[SLOW] += max(1 / state[COUNT], SLOW_RATE) * (value - state[SLOW])
     return change
 
 

@@ -16,6 +16,9 @@ ANALOGS = 4
 """Similar seasons are chosen anew every few steps, and each choice reaches a horizon ahead, so this many overlap.
 One lies in the first season's `CLOSE` trace, and the others after all the traces."""
 
+SMALLEST, LARGEST = 1e-290, 1e300
+"""Bounds on units and values, which leave room in float64 for sums and inverses."""
+
 
 @inlined
 def first_trace(season_slots: int) -> int:
@@ -51,5 +54,5 @@ def clipped(value: float, bound: float) -> float:
 
 @inlined
 def unit_of(level: float, scale: float) -> float:
-    """A constant lane has no scale; its unit is then too small to move a forecast."""
-    return max(scale, 1e-13 * abs(level), 1e-100)
+    """A constant lane has no scale, but still needs a unit to divide by."""
+    return max(scale, 1e-13 * abs(level), SMALLEST)

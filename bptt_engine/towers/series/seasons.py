@@ -3,6 +3,7 @@
 import numpy as np
 
 from bptt_engine.jit import kernel
+from bptt_engine.towers.series.rows import LARGEST, SMALLEST
 
 CHANCE = 1.5
 """How far a wandering series seems to repeat by chance, over the root of the number of cycles."""
@@ -13,7 +14,7 @@ CLEARLY_BETTER = 0.4
 
 def autocorrelations(values: np.ndarray) -> np.ndarray:
     """(streams, columns, steps) to (streams, steps // 2), robust to holes, wild values and trends."""
-    steps = values.shape[2]
+    steps, values = values.shape[2], np.clip(values, -LARGEST, LARGEST)
     ordered = np.sort(values, axis=2)  # NaN sorts last.
     present = np.count_nonzero(~np.isnan(values), axis=2, keepdims=True)
     low, middle, high = (
@@ -22,11 +23,10 @@ def autocorrelations(values: np.ndarray) -> np.ndarray:
     )
     second_low, second_high = ordered[..., 1:2], np.take_along_axis(ordered, np.maximum(present - 2, 0), 2)
     centred = np.nan_to_num(np.clip(values, np.maximum(low, second_low), np.minimum(high, second_high)) - middle)
-    centred /= np.abs(centred).max(axis=2, keepdims=True) + 1e-300
+    centred /= np.abs(centred).max(axis=2, keepdims=True) + SMALLEST
     ramp = np.linspace(-1, 1, steps)
-    centred -= centred.mean(axis=2, keepdims=True) + np.einsum("sct,t->sc", centred, ramp)[..., None] * ramp / (
-        ramp @ ramp
-    )
+    slopes = np.einsum("sct,t->sc", centred, ramp) / (ramp @ ramp)
+    centred -= centred.mean(axis=2, keepdims=True) + slopes[..., None] * ramp
     power = np.abs(np.fft.rfft(centred, 2 * steps)) ** 2
     covariance = np.fft.irfft(power)[..., : steps // 2] / np.arange(steps, steps - steps // 2, -1)
     return np.ascontiguousarray((covariance / (covariance[..., :1] + 1e-12)).mean(axis=1))

@@ -13,6 +13,7 @@ from bptt_engine.towers.series.rows import (
     PHASE,
     SEASON_WIDTH,
     SEASONS,
+    SMALLEST,
     TRACES_A_SEASON,
     analog_trace,
     first_trace,
@@ -154,7 +155,7 @@ def _fill_analogs(
             if len(periods) > 1 and periods[1] and back * period % periods[1] == 0:
                 distance *= SAME_LONG_PHASE_BONUS
             if distance < np.inf:
-                lags[found], distances[found] = lag, distance + 1e-100
+                lags[found], distances[found] = lag, distance + SMALLEST
                 found += 1
         if not found:
             continue
