@@ -9,7 +9,7 @@ import numpy as np
 
 from bptt_engine.data import snapshot
 from bptt_engine.data.admission import LEDGER, admit
-from bptt_engine.data.errors import NotFoundError
+from bptt_engine.data.errors import ConflictError, NotFoundError
 from bptt_engine.data.events import Events
 from bptt_engine.data.layout import VOCABULARY_FILE, WEIGHTS_FILE, Layout
 from bptt_engine.data.report import REPORT_FILE, Report
@@ -76,7 +76,7 @@ class Learner:
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         device: str = "auto",
     ) -> None:
-        self.spec = spec or ModelSpec()
+        self.spec = ModelSpec.parse(spec or {})
         self._memory = MemoryStorage()
         self._storage = storage or self._memory
         self._cache_bytes, self._device = cache_bytes, device
@@ -149,6 +149,8 @@ class Learner:
 
     def restore(self, data: bytes) -> None:
         """Roll the weights and the optimizer back to a snapshot. Streams keep their place."""
+        if not self.spec.settled:
+            raise ConflictError("This learner has had no events, so it has no weights to replace. Use Learner.load.")
         parts = self._parts
         weights, parts.vocabulary = snapshot.fit_snapshot(data, self.spec, parts.vocabulary)
         parts.vocabulary.changed = True

@@ -123,6 +123,8 @@ class Layout:
     def decode_history(self, ranges: list[Range], parts: list[bytes]) -> np.ndarray:
         padded = (part.ljust(length or 0, b"\0") for (_, _, length), part in zip(ranges, parts, strict=True))
         steps = np.frombuffer(bytearray().join(padded), self.step)
-        unwritten = steps["score"] == 0
-        steps["actual"][unwritten] = steps["expected"][unwritten] = steps["surprise"][unwritten] = np.nan
+        skipped = steps["score"] == 0  # By a long gap. Late rows may have filled in values since.
+        steps["expected"][skipped] = steps["surprise"][skipped] = np.nan
+        steps["actual"][skipped[:, None] & (steps["actual"].view(np.int64) == 0)] = np.nan
+        steps["actual"] += 0.0  # A late zero was stored with a sign.
         return steps

@@ -173,12 +173,12 @@ def _aggregate(
                 open_step[row], out = 0, out + 1
             if ending:
                 break
-            if steps[source] < max(closed, open_step[row] - 1):
-                if steps[source] < closed:  # Late: it may still fill a missing step.
-                    out_steps[out] = steps[source]
-                    for column in range(len(how)):
-                        out_values[out, column] = np.nan if how[column] == COUNT else values[source, column]
-                    out += 1
+            if steps[source] < max(closed, open_step[row] - 1):  # Late: it may still fill a missing step.
+                out_steps[out], closed = steps[source], max(closed, steps[source] + 1)
+                for column, method in enumerate(how):
+                    value = values[source, column]
+                    out_values[out, column] = (0.0 if np.isnan(value) else 1.0) if method == COUNT else value
+                out += 1
             else:
                 for column, method in enumerate(how):
                     if not open_step[row]:

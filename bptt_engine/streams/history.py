@@ -26,7 +26,7 @@ class HistoryWriter:
         self.nbytes += records.nbytes
 
     def revise(self, slot: int, step: int, column: int, value: float) -> None:
-        self._revisions[slot, step, column] = value
+        self._revisions[slot, step, column] = value or -0.0  # Zero bytes would read as never written.
         self.nbytes += 64
 
     def forget(self, slots: np.ndarray, stored: np.ndarray) -> None:
