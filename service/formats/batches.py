@@ -1,5 +1,8 @@
 """Decode an upload that stays open, batch by batch and in flat memory."""
 
+import re
+from functools import cache
+
 from bptt_engine.data.errors import DataError, UnknownFormatError
 from bptt_engine.data.reading.table import Table, too_large
 from service.formats.delimited import read_rows
@@ -61,11 +64,15 @@ class BatchDecoder:
         """Up to the last line end that is not inside quotes."""
         pending = self._pending
         size = pending.rfind(b"\n") + 1 or pending.rfind(b"\r", 0, -1) + 1
-        if self._format == "csv" and pending.count(b'"', 0, size) % 2:
-            start = pending.rfind(b'"', 0, size)
-            # A quote in the middle of a cell, as in 5" nail, opens nothing.
-            while start > 0 and pending[start - 1] == ord('"'):
-                start = pending.rfind(b'"', 0, start - 1)
-            if start <= 0 or pending[start - 1] in b",;\t|\n ":
-                size = pending.rfind(b"\n", 0, max(start, 0)) + 1
-        return size
+        if self._format != "csv" or pending.find(b'"', 0, size) < 0:
+            return size
+        rows = _whole_rows(self._layout.separator if self._layout else ",;\t|").match(pending, 0, size)
+        return rows.end() if rows else 0
+
+
+@cache
+def _whole_rows(separators: str) -> re.Pattern[bytes]:
+    """Only a quote that begins a cell opens anything; one in the middle, as in 5" nail, does not."""
+    separators = re.escape(separators)
+    cell = rf' *+(?:"(?:[^"]++|"")*+"|(?!"))[^{separators}\r\n]*+'
+    return re.compile(rf"(?:{cell}(?:[{separators}]{cell})*+(?:\r\n?+|\n))*+".encode())

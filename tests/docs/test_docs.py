@@ -30,6 +30,7 @@ def newcomer(service, tmp_path, monkeypatch):
     """A folder with the files that the docs name, and an environment that leads to the service."""
     rows = zip(hours(300), wave(300), wave(300, seed=1), strict=True)
     (tmp_path / "load.csv").write_text("time,load,temperature\n" + "".join(f"{t},{a},{b}\n" for t, a, b in rows))
+    (tmp_path / "nyc_taxi.csv").symlink_to("load.csv")
     (tmp_path / "readings.ndjson").write_text('{"pressure": 1.5}\n')
     (tmp_path / ".curlrc").write_text('fail-with-body\nsilent\nnoproxy = "*"\n')
     (tmp_path / ".venv").symlink_to(sys.prefix)

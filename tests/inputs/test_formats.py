@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import xlsxwriter
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from bptt_engine.data.admission import admit, ledger_dtype
@@ -138,6 +138,7 @@ UPLOADS = [
 
 
 @given(st.sampled_from(UPLOADS), st.lists(st.integers(0, 130), max_size=8), st.booleans())
+@example(UPLOADS[0], list(range(70)), False)
 @settings(deadline=None, max_examples=60)
 def test_a_streamed_upload_may_be_cut_anywhere(upload, cuts, zipped):
     content_type, body = upload
