@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 from bptt_client._errors import DataError
@@ -148,6 +149,8 @@ def _json(value: Any) -> bytes:
 
 def _plain(value: Any) -> Any:
     """The same value in JSON's own types. NaN is null; infinity goes as text, for the service to judge."""
+    if type(value) is datetime:
+        return value.isoformat()
     if isinstance(value, Mapping):
         return {str(name): _plain(cell) for name, cell in value.items()}
     if isinstance(value, list | tuple):

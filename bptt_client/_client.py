@@ -60,6 +60,7 @@ class Client:
             headers=_authorization(token),
             timeout=httpx.Timeout(timeout_seconds, connect=10),
             transport=transport,
+            verify=address.scheme == "https",  # Plain HTTP has no use for certificates, which are slow to load.
             trust_env=not local,  # A proxy cannot reach this machine's loopback, and must not see its token.
         )
 

@@ -72,7 +72,8 @@ def _coded(table: Table, name: str) -> tuple[np.ndarray, list[str | None]]:
     if not isinstance(column, pa.DictionaryArray):
         column = as_text(table, name).to_arrow(compat_level=pl.CompatLevel.oldest()).dictionary_encode()
     size, indices = len(column.dictionary), column.indices
-    codes = (indices.cast(pa.int64()).fill_null(size) if indices.null_count else indices).to_numpy().astype(np.intp)
+    # Not by pyarrow's own `to_numpy`, which first imports pandas.
+    codes = np.from_dlpack(indices.cast(pa.int64()).fill_null(size) if indices.null_count else indices).astype(np.intp)
     used = np.zeros(size + 1, bool)
     used[codes] = True
     dictionary = column.dictionary

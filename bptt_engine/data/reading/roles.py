@@ -49,6 +49,7 @@ class Survey:
     spec: ModelSpec
     scanned: dict[str, Numerals] = field(default_factory=dict)
     kinds: dict[str, str] = field(default_factory=dict)
+    samples: dict[str, pl.Series] = field(default_factory=dict)
 
     def numerals(self, name: str) -> Numerals:
         if name not in self.scanned:
@@ -57,9 +58,14 @@ class Survey:
 
     def sample(self, name: str) -> pl.Series:
         """Some cells from all over the column, tidied."""
-        text = as_text(self.table, name).drop_nulls()
-        text = tidied(text.gather_every(max(1, len(text) // _SAMPLE_ROWS)))
-        return text.filter(text != "")
+        if name not in self.samples:
+            column = self.table.columns[name]
+            # Spelling out every typed time would cost more than reading the whole table.
+            is_time = isinstance(column, pl.Series) and column.dtype in (pl.Datetime, pl.Date)
+            cells = (pl.Series(column) if is_time else as_text(self.table, name)).drop_nulls()
+            text = tidied(cells.gather_every(max(1, len(cells) // _SAMPLE_ROWS)).cast(pl.String))
+            self.samples[name] = text.filter(text != "")
+        return self.samples[name]
 
     def kind(self, name: str) -> str:
         """`numbers`, `true or false`, `text`, `dates`, `nested` or `empty`. Some bad cells leave numbers numbers."""
@@ -132,8 +138,10 @@ def find_time_columns(survey: Survey, free: list[str]) -> list[str]:
     dated = [name for name in free if _holds_dates(survey, name)]
     parts = [next((name for name in free if survey.is_part(name, part)), None) for part in _PARTS]
     if dated:
-        table = survey.table
-        best = max(dated, key=lambda name: (_has_clock(survey, name), _named_like_time(name), _variety(table, name)))
+        ranks = {name: (_has_clock(survey, name), _named_like_time(name)) for name in dated}
+        best, *tied = (name for name in dated if ranks[name] == max(ranks.values()))
+        if tied:
+            best = max(best, *tied, key=lambda name: _variety(survey.table, name))
         if _has_clock(survey, best):
             return [best]
         clocks = [name for name in free if name != best and _holds_times_of_day(survey, name)]
