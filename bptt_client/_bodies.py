@@ -37,15 +37,16 @@ class Table:
             self.rows = len(self._data)
 
     def sort_by(self, column: str) -> bool:
-        """Sort, if the column holds times as such. The order of text or numbers would take interpreting."""
+        """Sort, if the column holds times or numbers. The order of text would take interpreting."""
         data = self._data
         if _library(data) == "polars":
-            if (kind := data.schema.get(column)) is not None and kind.is_temporal():
+            if (kind := data.schema.get(column)) is not None and (kind.is_temporal() or kind.is_numeric()):
                 self._data = data.sort(column, maintain_order=True)
         elif _library(data) == "pyarrow" and column in data.schema.names:
             from pyarrow import types
 
-            if types.is_temporal(data.schema.field(column).type):
+            kind = data.schema.field(column).type
+            if types.is_temporal(kind) or types.is_integer(kind) or types.is_floating(kind):
                 self._data = data.sort_by(column)
         return self._data is not data
 

@@ -88,9 +88,10 @@ def test_parts_and_lost_answers_end_where_one_request_does(service, client, mode
 
 
 @pytest.mark.parametrize("library", [pd, pl])
-def test_a_split_frame_arrives_in_time_order(service, model, library):
+@pytest.mark.parametrize("times", [TIMES, [int(time.timestamp()) for time in TIMES]], ids=["datetimes", "epochs"])
+def test_a_split_frame_arrives_in_time_order(service, model, library, times):
     with Client(service.url, part_bytes=600) as client:
-        receipt = client.send(model, "s", library.DataFrame({"time": TIMES[::-1], "y": FLOATS[::-1]}), wait=True)
+        receipt = client.send(model, "s", library.DataFrame({"time": times[::-1], "y": FLOATS[::-1]}), wait=True)
         assert (receipt.accepted, receipt.late) == (40, 0)
         assert client.scores(model, "s").to_columns()["y"] == VALUES
 
