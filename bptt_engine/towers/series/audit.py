@@ -161,12 +161,16 @@ def _reweigh(notes: np.ndarray) -> None:
     for rival in range(RIVALS):
         least = min(least, notes[PRODUCTS + (RIVALS + 1) * rival])
     prior = PRIOR_AUDITS * 2 * least / min(notes[AUDITS], BLEND_AUDITS) + 1e-12
+    # Between bursts, an intermittent series' last value is zero. Zero must win that tie, for the steps of a burst.
+    zero, last = notes[PRODUCTS + (RIVALS + 1) * ZERO], notes[PRODUCTS + (RIVALS + 1) * LAST_VALUE]
+    tied = abs(zero - last) <= 1e-9 * last
     notes[NETWORK] += 1
     for _ in range(2):
         for one in range(RIVALS):
             for other in range(one):
                 ones, others = PRODUCTS + RIVALS * one, PRODUCTS + RIVALS * other
                 slope = prior * (notes[one] - notes[other] - _PRIOR_SHARES[one] + _PRIOR_SHARES[other])
+                slope -= prior * (tied and one == ZERO)
                 for rival in range(RIVALS):
                     slope += (notes[ones + rival] - notes[others + rival]) * notes[rival]
                 curve = max(notes[ones + one] - 2 * notes[ones + other] + notes[others + other], 0) + 2 * prior

@@ -153,7 +153,7 @@ def _lane_loss(
             error, width = median[h] - truth, band_width(raw)
             pull = BAND_WEIGHT * present * ((abs(error) <= width) - BAND_SHARE)
             loss += present * abs(error) + pull * (width - abs(error))
-            known += present
+            known += float(present)
             d_outputs[step, lane, horizon + h] = pull * width / (2 * width - raw)
             # From here on, each forecast's array holds its gradient.
             linear[h] = present * _sign(linear[h] - truth)

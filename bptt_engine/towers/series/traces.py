@@ -44,6 +44,12 @@ def _era(calendar: np.ndarray, zone: np.ndarray, step: int) -> tuple[int, int, i
     return offset, jump, began, ends
 
 
+@inlined
+def _a_season_or_more(lag: int, period: int) -> int:
+    """Where clocks went forward, the same time of day lies nearer than a season, and so could be the future."""
+    return lag if lag >= period else period + lag % period
+
+
 @kernel
 def fill_seasons(
     rows: np.ndarray,
@@ -74,10 +80,11 @@ def fill_seasons(
                 _clear(sums, done, stop)
                 for back in range(1, (MANY_LONG_SEASONS if slot else MANY_SHORT_SEASONS) + 1):
                     lag = back * period + echo * periods[slot - 1]
-                    if lag + abs(jump) <= lookback and begin + stop - lag > start:
+                    earlier = _a_season_or_more(lag - jump, period)
+                    if lag <= lookback and begin + stop - lag > start:
                         crossing = min(max(jumped_at + lag - begin, done), stop)
-                        earlier = max(lag - jump, period)  # Never nearer than a season, or it could be the future.
-                        _gather(values, begin - earlier, max(done, start + earlier - begin), crossing, sums)
+                        if earlier <= lookback:
+                            _gather(values, begin - earlier, max(done, start + earlier - begin), crossing, sums)
                         _gather(values, begin - lag, max(crossing, start + lag - begin), stop, sums)
                     if not echo and back == (FEW_LONG_SEASONS if slot else 1):
                         _write_means(sums, done, stop, rows, trace + (CLOSE if slot else LAST))
@@ -143,13 +150,15 @@ def _fill_analogs(
         np.empty(CANDIDATE_SEASONS),
     )
     for anchor in range(begin - begin % stride, begin + length, stride):
-        _, jump, jumped_at, _ = _era(calendar, zone, anchor)
+        _, jump, jumped_at, next_jump_at = _era(calendar, zone, anchor)
+        next_jump = _era(calendar, zone, next_jump_at)[1] if next_jump_at < anchor + stride + ahead else 0
         opening, found = anchor - CONTEXT_STEPS + 1, 0
         for index in range(CONTEXT_STEPS):
             context[index] = values[(opening + index) & (size - 1)]
         for back in range(1, CANDIDATE_SEASONS + 1):
-            lag = max(back * period - jump * (anchor - back * period < jumped_at), period)
-            if lag + CONTEXT_STEPS + stride > lookback or opening - lag < start:
+            lag = _a_season_or_more(back * period - jump * (anchor - back * period < jumped_at), period)
+            reach = max(lag, _a_season_or_more(lag - next_jump, period))
+            if reach + CONTEXT_STEPS + stride > lookback or opening - reach < start:
                 break
             distance = _distance(context, values, (opening - lag) & (size - 1)) * (1 + AGE_PENALTY * back)
             if len(periods) > 1 and periods[1] and back * period % periods[1] == 0:
@@ -162,11 +171,13 @@ def _fill_analogs(
 
         first, stop = max(anchor - begin, 0), min(anchor + stride - begin, length)
         _clear(sums, first, stop + ahead)
-        nearest = distances[:found].min()
+        nearest, crossing = distances[:found].min(), min(max(next_jump_at - begin, first), stop + ahead)
         for candidate in range(found):
             weight = (nearest / distances[candidate]) ** 4
             if weight > 0.05:
-                _weigh_in(values, begin - lags[candidate], first, stop + ahead, weight, sums)
+                lag, later = lags[candidate], _a_season_or_more(lags[candidate] - next_jump, period)
+                _weigh_in(values, begin - lag, first, crossing, weight, sums)
+                _weigh_in(values, begin - later, crossing, stop + ahead, weight, sums)
         trace = analog_trace(len(periods), anchor // stride % ANALOGS)
         for index in range(first, stop + ahead):
             rows[index, first_trace(len(periods)) + trace] = sums[_MIDDLE, index] / sums[_FOUND, index]
