@@ -8,6 +8,7 @@ import shutil
 import sys
 import tempfile
 import time
+from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,14 +48,16 @@ class Plan:
     stream: str | None
     rows: pl.DataFrame
     first_stream: str
-    closing_rows: int
-    """The last rows, one a stream, that go with `end_sequence`."""
+    ends: list[int]
+    """With `end_sequence`: where each stream's rows, which then lie together, stop."""
 
     def parts(self, start: int, part_rows: int) -> Iterator[tuple[int, pl.DataFrame, bool]]:
-        closing = len(self.rows) - self.closing_rows
+        """Each part's first row, its rows, and whether it ends its streams."""
         while start < len(self.rows):
-            stop = min(start + part_rows, closing if start < closing else len(self.rows))
-            yield start, self.rows[start:stop], start >= closing
+            fitting = bisect_right(self.ends, start + part_rows)
+            closing = fitting > 0 and self.ends[fitting - 1] > start
+            stop = self.ends[fitting - 1] if closing else start + part_rows
+            yield start, self.rows[start:stop], closing
             start = stop
 
 
@@ -149,12 +152,13 @@ def _plan(model: str, stream: str | None, source: Source, ends: bool) -> Plan:
             raise CommandError(f"Column {column!r} names {count:,} streams. Leave --stream out to send them all.")
         rows = rows.drop(column)
     if stream is not None:
-        return Plan(model, stream, rows, stream, int(ends))
+        return Plan(model, stream, rows, stream, [len(rows)] if ends else [])
     if not ends:
-        return Plan(model, None, rows, rows[column][0], 0)
-    last = rows[column].is_last_distinct()
-    rows = pl.concat([rows.filter(~last), rows.filter(last)])
-    return Plan(model, None, rows, rows[column][0], int(last.sum()))
+        return Plan(model, None, rows, rows[column][0], [])
+    # Sequences go whole, in the order that they ended: a short one teaches nothing until its end has come.
+    streams = pl.DataFrame({"name": rows[column]}).with_row_index()
+    rows = rows.sort(streams.select(pl.col("index").max().over("name")).to_series(), maintain_order=True)
+    return Plan(model, None, rows, rows[column][0], (rows[column].is_last_distinct().arg_true() + 1).to_list())
 
 
 def _describe(source: Source) -> str:
@@ -194,7 +198,7 @@ def _stream_id(client: Client, plan: Plan) -> str | None:
 def _upload(client: Client, plan: Plan, source: Source, again: bool, progress: Progress) -> tuple[Receipt, int]:
     """Returns the receipt, and the number of rows that an earlier run had sent."""
     total = len(plan.rows)
-    record = UploadRecord(source.digest, plan.model, plan.stream, plan.closing_rows, stream_id=_stream_id(client, plan))
+    record = UploadRecord(source.digest, plan.model, plan.stream, len(plan.ends), stream_id=_stream_id(client, plan))
     upload = None if again else record.load()
     if upload is None or (upload.rows_done == total and upload.modified_ns != source.modified_ns):
         # A file that has grown is cut in the same places, so the service knows its earlier parts.

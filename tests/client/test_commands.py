@@ -150,6 +150,18 @@ def test_each_sequence_of_a_split_file_ends_once(command, client, model, tmp_pat
     assert "next y" in command("forecast", model, "job0").out
 
 
+def test_sequences_are_learned_as_they_end_and_a_resent_log_adds_nothing(command, client, model, tmp_path):
+    jobs = [(f"job{job}", ["open", "read", "close"] * (30 if job == 5 else 1)) for job in range(600)]
+    rows = sorted(
+        (job + 7 * step, name, event) for job, (name, events) in enumerate(jobs) for step, event in enumerate(events)
+    )
+    (tmp_path / "log.csv").write_text("time,stream,y\n" + "".join(f"{1_700_000_000 + t},{s},{y}\n" for t, s, y in rows))
+    command("send", tmp_path / "log.csv", "--model", model, "--end-sequence")
+    assert actual(client, model, "job5") == [*jobs[5][1], None]
+    assert client.scores(model, "job599")["surprise"][1] < client.scores(model, "job0")["surprise"][1] / 2
+    assert "Sent 0 events" in command("send", tmp_path / "log.csv", "--model", model, "--end-sequence", "--again").out
+
+
 @pytest.mark.parametrize(
     ("text", "options", "cause"),
     [
