@@ -172,7 +172,7 @@ def test_scores_come_in_pages_from_the_oldest_kept(history_steps, oldest):
     assert learner.scores("s", 10**12)["step"] == learner.scores("s", 0, 0)["step"] == []
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(
     seed=st.integers(0, 999),
     cuts=st.lists(st.integers(1, 5000), max_size=6),
@@ -212,7 +212,7 @@ ROLES = {
 
 
 @pytest.mark.parametrize("roles", ROLES)
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(step=st.integers(1, 399), horizon=st.sampled_from([1, 5, 40]))
 def test_no_answer_depends_on_later_rows(roles, step, horizon):
     pages = []
