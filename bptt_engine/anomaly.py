@@ -20,7 +20,7 @@ MARGIN = 1.25
 MOST_GROWTH = 2.0
 """A block lifts a record to at most this many bars, so that a huge incident must recur often to become normal."""
 SMOOTH_RATE, BIAS_RATE = 1 / 16, 1 / 64
-USUAL_BLOCKS, CENTRE_BLOCKS, MEMORY_STEPS = 16, 32, 20_000
+USUAL_BLOCKS, CENTRE_BLOCKS, MEMORY_STEPS = 16, 32, 10_000
 BLOCK_STEPS, QUIET_STEPS, REBOUND_STEPS = 24, 60, 8
 SETTLING, WARM_UP = 16, 100
 """Values that only place the centre, and values before the first alarm."""
@@ -165,7 +165,7 @@ def _keep_blocks(detector: np.void, alarming: bool, early: bool, crowd_nats: flo
     if detector["length"] >= BLOCK_STEPS + detector["extension"]:
         _close_block(detector)
         if detector["seen"] >= WARM_UP:
-            _set_bars(detector, (1 + 100 / detector["seen"]) * (2 if early else 1), crowd_nats)
+            _set_bars(detector, (1 + 60 / detector["seen"]) * (2 if early else 1), crowd_nats)
 
 
 @inlined
