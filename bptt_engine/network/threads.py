@@ -5,7 +5,7 @@ import os
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -21,11 +21,13 @@ REST_SECONDS = 0.25
 
 _last_wasted = -math.inf
 _taken_from_torch = ContextVar("taken_from_torch", default=0)
+_work_beside: ContextVar[Future[None] | None] = ContextVar("work_beside", default=None)
 
 
 def thread_count() -> int:
-    """Kernels use as many threads as torch is allowed."""
-    return _taken_from_torch.get() or torch.get_num_threads()
+    """Kernels use as many threads as torch is allowed, less one while other work goes on `beside` them."""
+    work = _work_beside.get()
+    return (_taken_from_torch.get() or torch.get_num_threads()) - (work is not None and not work.done())
 
 
 @contextmanager
@@ -68,11 +70,11 @@ def beside(work: Callable[[], None]) -> Iterator[None]:
         yield
         return
     done = _helpers(os.getpid()).submit(work)
-    token = _taken_from_torch.set(thread_count() - 1)
+    token = _work_beside.set(done)
     try:
         yield
     finally:
-        _taken_from_torch.reset(token)
+        _work_beside.reset(token)
         done.result()
 
 
