@@ -43,8 +43,8 @@ def path_count(season_slots: int) -> int:
 
 
 def output_count(season_slots: int, horizon: int) -> int:
-    """A direct output and a width for each horizon; for each path, a gate for near steps and one for far."""
-    return 2 * horizon + 2 * path_count(season_slots)
+    """A direct output and a width for each horizon; for each path, a gate, and one more for near steps if any are far."""
+    return 2 * horizon + min(horizon, 2) * path_count(season_slots)
 
 
 @inlined
@@ -97,7 +97,9 @@ def mix(
         linear[h], median[h] = 0, outputs[step, lane, h]
     for path in range(count):
         gate = np.float32(GATE_GAIN) * outputs[step, lane, 2 * horizon + path]
-        near_gate = np.float32(GATE_GAIN) * outputs[step, lane, 2 * horizon + count + path]
+        near_gate = np.float32(0)
+        if horizon > 1:
+            near_gate = np.float32(GATE_GAIN) * outputs[step, lane, 2 * horizon + count + path]
         for h in range(ahead):
             linear[h] += np.float32(LINEAR_GAIN) * weights[path, h] * paths[path, h]
             median[h] += (gate + near_gate * near[h]) * paths[path, h]
@@ -165,7 +167,8 @@ def _lane_loss(
                 total += median[h] * paths[path, h]
                 near_total += median[h] * paths[path, h] * near[h]
             d_outputs[step, lane, 2 * horizon + path] = np.float32(GATE_GAIN) * total
-            d_outputs[step, lane, 2 * horizon + count + path] = np.float32(GATE_GAIN) * near_total
+            if horizon > 1:
+                d_outputs[step, lane, 2 * horizon + count + path] = np.float32(GATE_GAIN) * near_total
     return loss, known
 
 
