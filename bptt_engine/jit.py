@@ -40,6 +40,11 @@ def per_row(function: Function) -> Function:
     return kernel(function, _nrt=False)
 
 
-def inlined(function: Function) -> Function:
+def inlined(function: Function, **options: Any) -> Function:
     """For helpers of hot loops. They may not allocate, and so need not count references to their arrays."""
-    return kernel(function, forceinline=True, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+    return kernel(function, forceinline=True, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)
+
+
+def inlined_exactly(function: Function) -> Function:
+    """For a helper that is inlined in several places, each of which must round alike."""
+    return inlined(function, fastmath=False)

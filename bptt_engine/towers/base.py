@@ -193,8 +193,8 @@ class Tower(ABC):
     def build(self, stats: ColumnStats, generator: torch.Generator) -> TowerNetwork: ...
 
     @abstractmethod
-    def replay_rate(self, lanes: int) -> float:
-        """What `"replay": "auto"` comes to while this many lanes are in a sequence."""
+    def replay_rate(self, streams: int) -> float:
+        """What `"replay": "auto"` comes to while this many streams are in a sequence."""
 
     def carried_fields(self) -> list[Field]:
         """What a pass through a sequence carries besides the hidden state. Serving and training each have a copy."""

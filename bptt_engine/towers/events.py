@@ -115,8 +115,8 @@ class EventTower(Tower):
     def build(self, stats: ColumnStats, generator: torch.Generator) -> EventNetwork:
         return EventNetwork(self.spec, self.layout, stats, generator)
 
-    def replay_rate(self, lanes: int) -> float:
-        return min(8, 32 / lanes**0.5)
+    def replay_rate(self, streams: int) -> float:
+        return min(8, 32 / streams**0.5)
 
     def serving_fields(self) -> list[Field]:
         return [("last_known", "f8", (len(self.layout.predicted) - self.layout.lanes,))]

@@ -148,7 +148,7 @@ class Coach:
         training = self.model.spec.training
         if training.replay != "auto":
             return training.replay
-        rate = tower.replay_rate(max(1, self.report.open_sequences) * tower.lanes)
+        rate = tower.replay_rate(max(1, self.report.open_sequences))
         return rate if rate >= 0.5 and training.method != "rtrl" else 0
 
     def _recall(self, wanted: dict[Tower, int]) -> dict[Tower, Windows]:

@@ -20,7 +20,9 @@ class _Ring:
     def append(self, records: np.ndarray) -> None:
         needed = min(self.count + len(records), self.capacity)
         if needed > len(self.records):
-            self.records = np.resize(self.records, min(2 * needed, self.capacity))
+            grown = np.zeros(min(2 * needed, self.capacity), self.file.dtype)
+            grown.view(np.uint8)[: self.records.nbytes] = self.records.view(np.uint8)  # Bytes copy faster.
+            self.records = grown
         self.records[(self.count + np.arange(len(records))) % self.capacity] = records
         self.count += len(records)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bptt_engine.data.spec import TrainingSpec
 
-AVERAGE_RATE = 0.02
+AVERAGE_RATE = 0.03
 LBFGS_ITERATIONS = 4
 _ALIGNMENT = 16
 

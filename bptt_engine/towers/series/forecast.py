@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from bptt_engine.jit import inlined, kernel
+from bptt_engine.jit import inlined, inlined_exactly, kernel
 from bptt_engine.towers.series import audit as audits
 from bptt_engine.towers.series.audit import (
     BEHIND,
@@ -158,7 +158,7 @@ def _restore_spikes(
             forecast[lane, 0, h] = bounded(height / unit_of(level, rows[index, at, SCALE]), MOST_UNITS)
 
 
-@inlined
+@inlined_exactly
 def _blend(
     index: int, at: int, lane: int, ahead: int, outputs: np.ndarray, weights: np.ndarray, rows: np.ndarray,
     traces: np.ndarray, near: np.ndarray, paths: np.ndarray, linear: np.ndarray, median: np.ndarray,

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from bptt_engine.jit import inlined, kernel
+from bptt_engine.jit import inlined, inlined_exactly, kernel
 from bptt_engine.towers.series.rows import (
     CHANGE,
     DRIFT,
@@ -58,7 +58,7 @@ def lay_out(rows: np.ndarray, lane: int, count: int, slots: int, traces: np.ndar
         traces[-1, step] = rows[lane, step, VALUE]
 
 
-@inlined
+@inlined_exactly
 def fill_paths(rows: np.ndarray, lane: int, step: int, traces: np.ndarray, ahead: int, paths: np.ndarray) -> None:
     level = rows[lane, step, LEVEL]
     inverse = 1 / unit_of(level, rows[lane, step, SCALE])
@@ -87,7 +87,7 @@ def nearness(horizon: int) -> np.ndarray:
     return np.exp(-np.arange(horizon) * (4 / horizon)).astype(np.float32)
 
 
-@inlined
+@inlined_exactly
 def mix(
     outputs: np.ndarray, step: int, lane: int, weights: np.ndarray, near: np.ndarray, paths: np.ndarray, ahead: int,
     linear: np.ndarray, median: np.ndarray,
@@ -107,7 +107,7 @@ def mix(
         median[h] += linear[h]
 
 
-@inlined
+@inlined_exactly
 def band_width(output: Any) -> Any:
     """Positive and smooth, like softplus, but without an exponential."""
     return np.float32(0.5) * (output + np.sqrt(output * output + np.float32(1)))

@@ -81,8 +81,8 @@ class SeriesTower(Tower):
     def build(self, stats: ColumnStats, generator: torch.Generator) -> SeriesNetwork:
         return SeriesNetwork(self.spec, self.layout, stats, generator)
 
-    def replay_rate(self, lanes: int) -> float:
-        return 32 / lanes**0.5
+    def replay_rate(self, streams: int) -> float:
+        return 32 / self.lanes / streams**0.5
 
     def carried_fields(self) -> list[Field]:
         size = features.TRACKER + features.COVARIATE_TRACKER * len(self.layout.numeric_covariates)
