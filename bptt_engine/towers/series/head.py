@@ -43,7 +43,7 @@ def path_count(season_slots: int) -> int:
 
 
 def output_count(season_slots: int, horizon: int) -> int:
-    """A direct output and a width for each horizon; for each path, a gate, and one more for near steps if any are far."""
+    """A direct output and a width for each horizon; for each path a gate, and past one step a second for near ones."""
     return 2 * horizon + min(horizon, 2) * path_count(season_slots)
 
 
