@@ -10,10 +10,10 @@ from collections.abc import Callable
 import numpy as np
 import polars as pl
 
-from bptt_engine.data.admission import admit, ledger_dtype
-from bptt_engine.data.columns import read_events, warm_up
-from bptt_engine.data.spec import ModelSpec
-from service.formats import decode
+from bptt_engine.spec import ModelSpec
+from bptt_engine.tables.columns import read_events, warm_up
+from bptt_engine.tables.formats import decode
+from bptt_engine.timeline.admission import admit, ledger_dtype
 
 ROWS = 20_000
 ARROW = "application/vnd.apache.arrow.stream"

@@ -21,7 +21,7 @@ import torch
 from matplotlib.figure import Figure
 
 from bptt_engine import Learner, ModelSpec
-from bptt_engine.data.report import Report
+from bptt_engine.state.report import Report
 from bptt_engine.training import gradients
 from bptt_engine.training.update import Updater
 

@@ -4,8 +4,8 @@ import subprocess
 import tempfile
 import time
 
-from tests.gateway.harness import ok, serving
-from tests.observe.prometheus import series, write_request
+from tests.monitoring.prometheus import series, write_request
+from tests.service.harness import ok, serving
 from tests.support.processes import wait_until
 from workers.store import connect
 from workers.store.errors import RedisError

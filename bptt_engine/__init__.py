@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from bptt_engine.data.spec import ModelSpec
     from bptt_engine.learner import Learner
     from bptt_engine.network.recurrent import Recurrent
+    from bptt_engine.spec import ModelSpec
 
 __all__ = ["Learner", "ModelSpec", "Recurrent"]
 
-# Resolved on first use, so that a gateway can import `bptt_engine.data` without loading torch.
-_HOMES = {"Learner": "learner", "ModelSpec": "data.spec", "Recurrent": "network.recurrent"}
+# Resolved on first use, so that a gateway can read tables and results without loading torch.
+_HOMES = {"Learner": "learner", "ModelSpec": "spec", "Recurrent": "network.recurrent"}
 
 
 def __getattr__(name: str) -> Any:

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
-from bptt_engine.data.columns import sorted_for_upload
-from bptt_engine.data.errors import DataError
-from bptt_engine.data.layout import BAND
-from bptt_engine.data.spec import MAX_HISTORY_STEPS, ModelSpec
+from bptt_engine.errors import DataError
 from bptt_engine.learner import Learner
+from bptt_engine.spec import MAX_HISTORY_STEPS, ModelSpec
+from bptt_engine.state.layout import BAND
+from bptt_engine.tables.columns import sorted_for_upload
 from bptt_engine.towers.series.audit import audit_stride
 
 WARM_UP_SHARE = 0.25

@@ -7,22 +7,22 @@ from typing import Any, NamedTuple, Self
 import msgspec
 import numpy as np
 
-from bptt_engine.data import snapshot
-from bptt_engine.data.admission import LEDGER, admit
-from bptt_engine.data.errors import ConflictError, NotFoundError
-from bptt_engine.data.events import Events
-from bptt_engine.data.layout import VOCABULARY_FILE, WEIGHTS_FILE, Layout
-from bptt_engine.data.report import REPORT_FILE, Report
-from bptt_engine.data.results import Results
-from bptt_engine.data.spec import ModelSpec
-from bptt_engine.data.storage import Changes, MemoryStorage, RecordFile, Storage
-from bptt_engine.data.vocabulary import Vocabulary
+from bptt_engine.errors import ConflictError, NotFoundError
+from bptt_engine.events import Events
 from bptt_engine.model import Model
 from bptt_engine.network.threads import beside, kernels_only
 from bptt_engine.serving import Server
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state import snapshot
+from bptt_engine.state.layout import VOCABULARY_FILE, WEIGHTS_FILE, Layout
+from bptt_engine.state.report import REPORT_FILE, Report
+from bptt_engine.state.results import Results
+from bptt_engine.state.storage import Changes, MemoryStorage, RecordFile, Storage
+from bptt_engine.state.vocabulary import Vocabulary
 from bptt_engine.streams.cache import StreamCache
 from bptt_engine.streams.feed import GAP, GOES_ON, Feed
 from bptt_engine.streams.state import private_files
+from bptt_engine.timeline.admission import LEDGER, admit
 from bptt_engine.training.coach import Coach
 
 DEFAULT_CACHE_BYTES = 2**30
@@ -181,7 +181,7 @@ class Learner:
 
     def observe(self, stream: str | None, data: Any, *, end_sequence: bool = False) -> None:
         """Learn from columns, rows or a data frame. With `stream=None`, the spec's `stream_column` names each row's."""
-        from bptt_engine.data.columns import as_frame, read_events  # Trainers never read tables.
+        from bptt_engine.tables.columns import as_frame, read_events  # Trainers never read tables.
 
         reading = read_events(as_frame(data), self.spec, stream=stream, end_sequence=end_sequence)
         newcomers = [name for name in reading.names if name not in self._slots]

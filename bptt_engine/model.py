@@ -5,9 +5,9 @@ import safetensors.numpy
 import torch
 from torch import nn
 
-from bptt_engine.data.layout import Layout
-from bptt_engine.data.spec import ModelSpec
-from bptt_engine.data.vocabulary import OTHER
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.layout import Layout
+from bptt_engine.state.vocabulary import OTHER
 from bptt_engine.towers.base import ColumnStats, Tower, TowerNetwork
 from bptt_engine.towers.events import EventNetwork, EventTower
 from bptt_engine.towers.series.tower import SeriesTower

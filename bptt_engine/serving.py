@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from bptt_engine import anomaly
-from bptt_engine.data.events import spans
-from bptt_engine.data.layout import SCORE_STEPS
-from bptt_engine.data.report import COUNT, READY_AFTER_UPDATES, Report, smoothed
-from bptt_engine.data.results import describe_steps
-from bptt_engine.data.vocabulary import Vocabulary
+from bptt_engine.events import spans
 from bptt_engine.model import Model
+from bptt_engine.state.layout import SCORE_STEPS
+from bptt_engine.state.report import COUNT, READY_AFTER_UPDATES, Report, smoothed
+from bptt_engine.state.results import describe_steps
+from bptt_engine.state.vocabulary import Vocabulary
 from bptt_engine.streams.cache import StreamCache
 from bptt_engine.towers.base import Predictions, Tower, Windows
 

@@ -17,6 +17,6 @@ USER 10001
 WORKDIR /home/bptt
 ENV PATH=/opt/env/bin:$PATH NUMBA_CACHE_DIR=/home/bptt/.cache/numba PYTHONUNBUFFERED=1
 # Kernels are compiled for this processor. On another kind, each container compiles them again as it starts.
-RUN python -c "from bptt_engine import learner; from bptt_engine.data import columns; learner.warm_up(); columns.warm_up()"
+RUN python -c "from bptt_engine import learner; from bptt_engine.tables import columns; learner.warm_up(); columns.warm_up()"
 EXPOSE 8000
 CMD ["bptt", "gateway", "--host=0.0.0.0"]

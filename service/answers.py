@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from bptt_engine.data.spec import ModelSpec
+from bptt_engine.spec import ModelSpec
 
 Status = Literal["warming_up", "ready"]
 

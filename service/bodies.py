@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from fastapi import HTTPException, Request, Response
 
-from bptt_engine.data.errors import DataError, TooLargeError
+from bptt_engine.errors import DataError, TooLargeError
 
 MAX_DOCUMENT_BYTES = 2**18
 LARGE_BYTES = 2**20

@@ -9,8 +9,8 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from bptt_engine.data import columns
-from bptt_engine.data.errors import BpttError
+from bptt_engine.errors import BpttError
+from bptt_engine.tables import columns
 from service.bodies import Room
 from service.ingest import Ingest
 from service.metrics.traffic import Traffic

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
-from bptt_engine.data.errors import BpttError
+from bptt_engine.errors import BpttError
 from service.bodies import LARGE_BYTES
 from service.submissions import Accepted, Submission, apply
 from workers.store.draft import Draft

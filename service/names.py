@@ -7,8 +7,8 @@ from fastapi import Path
 from pydantic import AfterValidator
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from bptt_engine.data.errors import DataError
-from bptt_engine.data.reading.labels import check_stream_name
+from bptt_engine.errors import DataError
+from bptt_engine.tables.labels import check_stream_name
 from service.problems import problem
 
 MAX_MODEL_NAME = 200

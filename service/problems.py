@@ -11,7 +11,7 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from bptt_engine.data.errors import BpttError, ConflictError, NotFoundError, TooLargeError, UnknownFormatError
+from bptt_engine.errors import BpttError, ConflictError, NotFoundError, TooLargeError, UnknownFormatError
 from workers.store.errors import BacklogFullError, RedisError, ResponseError, StoreFormatError, StoreFullError
 
 MEDIA_TYPE = "application/problem+json"

@@ -11,7 +11,7 @@ from platformdirs import user_data_path
 from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
-from bptt_engine.data.spec import ModelSpec
+from bptt_engine.spec import ModelSpec
 
 MIB = 2**20
 PREFIX = "BPTT_"

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from bptt_engine.data.columns import Reading, Table, read_events
-from bptt_engine.data.errors import BpttError
-from bptt_engine.data.spec import ModelSpec
-from service.formats import BatchDecoder
+from bptt_engine.errors import BpttError
+from bptt_engine.spec import ModelSpec
+from bptt_engine.tables.columns import Reading, Table, read_events
+from bptt_engine.tables.formats import BatchDecoder
 from service.ingest import Ingest
 from service.submissions import Accepted, Submission
 from workers.store.errors import BacklogFullError, RedisError, StoreFullError

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from bptt_engine.data.admission import Admission
-from bptt_engine.data.columns import Reading, read_events
-from bptt_engine.data.errors import BpttError, ConflictError
-from bptt_engine.data.spec import ModelSpec
+from bptt_engine.errors import BpttError, ConflictError
+from bptt_engine.spec import ModelSpec
+from bptt_engine.tables.columns import Reading, read_events
+from bptt_engine.timeline.admission import Admission
 from workers.store.draft import Draft
 from workers.store.progress import Ticket
 

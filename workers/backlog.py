@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from bptt_engine.data.events import Events, spans, starts
-from bptt_engine.data.spec import ModelSpec
+from bptt_engine.events import Events, spans, starts
+from bptt_engine.spec import ModelSpec
 from workers.store.entries import FINISHED, share_labels, unpack_rows
 from workers.store.log import Entry, Outcome
 

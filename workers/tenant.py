@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 import msgspec
 import redis
 
-from bptt_engine.data.errors import DataError
-from bptt_engine.data.spec import ModelSpec
-from bptt_engine.data.storage import Changes, Storage
+from bptt_engine.errors import DataError
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.storage import Changes, Storage
 from workers.backlog import Backlog
 from workers.store.catalog import parse_spec
 from workers.store.files import ANOMALIES

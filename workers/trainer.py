@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
-from bptt_engine.data.spec import ModelSpec
-from bptt_engine.data.storage import Storage
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.storage import Storage
 from workers.balance import plan_handover
 from workers.rehearsal import kills_a_stand_in
 from workers.store import connect

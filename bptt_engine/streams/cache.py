@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from bptt_engine.data.layout import Layout
-from bptt_engine.data.storage import Changes, RecordFile, Storage
+from bptt_engine.state.layout import Layout
+from bptt_engine.state.storage import Changes, RecordFile, Storage
 from bptt_engine.streams.history import HistoryWriter
 
 FREE = -1

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from bptt_engine.data import grid
-from bptt_engine.data.events import Events, starts
-from bptt_engine.data.spec import ModelSpec
-from bptt_engine.data.vocabulary import END
+from bptt_engine.events import Events, starts
 from bptt_engine.jit import kernel
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.vocabulary import END
 from bptt_engine.streams.cache import StreamCache
+from bptt_engine.timeline import grid
 
 LAST, MEAN, SUM, MIN, MAX, COUNT = range(6)
 AGGREGATES = {"last": LAST, "mean": MEAN, "sum": SUM, "min": MIN, "max": MAX, "count": COUNT}

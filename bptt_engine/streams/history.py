@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from bptt_engine.data.events import spans, starts
-from bptt_engine.data.layout import Layout
-from bptt_engine.data.storage import Changes
+from bptt_engine.events import spans, starts
+from bptt_engine.state.layout import Layout
+from bptt_engine.state.storage import Changes
 
 
 class HistoryWriter:

@@ -3,9 +3,9 @@
 import numpy as np
 
 from bptt_engine import anomaly
-from bptt_engine.data.layout import Layout
-from bptt_engine.data.storage import RecordFile
 from bptt_engine.model import Model
+from bptt_engine.state.layout import Layout
+from bptt_engine.state.storage import RecordFile
 from bptt_engine.towers.base import Field
 from bptt_engine.training import rtrl
 

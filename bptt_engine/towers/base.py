@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bptt_engine.data.layout import Layout
-from bptt_engine.data.spec import ModelSpec
-from bptt_engine.data.vocabulary import FIRST_LABEL, MISSING, OTHER
 from bptt_engine.network.linear import linear
 from bptt_engine.network.recurrent import Recurrent
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.layout import Layout
+from bptt_engine.state.vocabulary import FIRST_LABEL, MISSING, OTHER
 from bptt_engine.streams.cache import StreamCache
 
 Field = tuple[str, str | np.dtype, tuple[int, ...]]

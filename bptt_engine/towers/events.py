@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bptt_engine.data.layout import NEXT_CHOICES, Layout
-from bptt_engine.data.spec import ModelSpec
-from bptt_engine.data.vocabulary import END, MISSING
 from bptt_engine.jit import kernel
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.layout import NEXT_CHOICES, Layout
+from bptt_engine.state.vocabulary import END, MISSING
 from bptt_engine.streams.cache import StreamCache
 from bptt_engine.towers.base import (
     ColumnStats,

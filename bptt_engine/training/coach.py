@@ -5,9 +5,9 @@ import math
 import numpy as np
 from torch import Tensor
 
-from bptt_engine.data.report import Report
-from bptt_engine.data.storage import Changes, Storage
 from bptt_engine.model import Model
+from bptt_engine.state.report import Report
+from bptt_engine.state.storage import Changes, Storage
 from bptt_engine.streams.cache import StreamCache
 from bptt_engine.towers.base import Tower, Windows
 from bptt_engine.training import bptt, gradients

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bptt_engine.data.report import Report, smoothed
-from bptt_engine.data.spec import ModelSpec
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.report import Report, smoothed
 from bptt_engine.towers.base import TowerNetwork, Windows
 from bptt_engine.training import bptt
 

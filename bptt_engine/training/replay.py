@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from bptt_engine.data.events import spans, starts
-from bptt_engine.data.storage import Changes, RecordFile, Storage
+from bptt_engine.events import spans, starts
+from bptt_engine.state.storage import Changes, RecordFile, Storage
 from bptt_engine.towers.base import Windows
 
 POOL_BYTES = 32 * 2**20

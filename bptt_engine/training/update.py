@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bptt_engine.data.spec import TrainingSpec
+from bptt_engine.spec import TrainingSpec
 
 AVERAGE_RATE = 0.03
 LBFGS_ITERATIONS = 4

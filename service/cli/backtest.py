@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.progress import Progress
 
 from bptt_engine.backtest import WARM_UP_SHARE, Backtest, backtest
-from bptt_engine.data.layout import BAND
-from bptt_engine.data.spec import ModelSpec
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.layout import BAND
+from bptt_engine.tables.formats import read_file
 from service.cli import plots
 from service.cli.terminal import print_table, printable
-from service.formats import read_file
 
 PLOTTED_HORIZONS = 10
 

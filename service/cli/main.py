@@ -201,7 +201,7 @@ def _spec_fields(spec: str | None, **flags: Any) -> dict[str, Any]:
 def _explain(error: Exception) -> str | None:
     """One line for a failure that the user can mend; None for a fault of ours, which keeps its traceback."""
     import bptt_client
-    from bptt_engine.data.errors import BpttError
+    from bptt_engine.errors import BpttError
     from workers.supervisor import StartError
 
     if isinstance(error, OSError) and error.strerror:

@@ -19,12 +19,12 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 from bptt_client import BpttError, Client, DataError, NotFoundError, Receipt, UnavailableError
-from bptt_engine.data.columns import Table, read_events, sorted_for_upload
-from bptt_engine.data.reading.table import CELL_BYTES, find_column
-from bptt_engine.data.spec import ModelSpec
+from bptt_engine.spec import ModelSpec
+from bptt_engine.tables.columns import Table, read_events, sorted_for_upload
+from bptt_engine.tables.formats import read_blocks
+from bptt_engine.tables.table import CELL_BYTES, find_column
 from service.cli.terminal import CommandError, printable
 from service.cli.uploads import Upload, UploadRecord
-from service.formats import read_blocks
 
 PART_BYTES = 4 * 2**20
 

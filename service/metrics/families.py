@@ -13,7 +13,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.utils import floatToGoString
 
-from bptt_engine.data.report import ADVICE, NORM_BOUNDS
+from bptt_engine.state.report import ADVICE, NORM_BOUNDS
 from workers.store.catalog import ModelState, Survey
 
 # Name: where a model's state holds the figure, and what it means.

@@ -4,9 +4,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from bptt_engine.data.errors import ConflictError, DataError
-from bptt_engine.data.events import Events
-from bptt_engine.data.spec import ModelSpec
+from bptt_engine.errors import ConflictError, DataError
+from bptt_engine.events import Events
+from bptt_engine.spec import ModelSpec
 from service.remote_write.rates import advance, unseen
 from service.remote_write.wire import Refusal, Samples
 from workers.store import samples as stored

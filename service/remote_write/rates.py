@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from bptt_engine.data.events import Events, starts
-from bptt_engine.data.intervals import SECOND
+from bptt_engine.events import Events, starts
+from bptt_engine.intervals import SECOND
 
 
 def unseen(events: Events, last: np.ndarray) -> Events:

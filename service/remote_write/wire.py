@@ -14,10 +14,10 @@ from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message import DecodeError
 from google.protobuf.message_factory import GetMessages
 
-from bptt_engine.data.errors import DataError, TooLargeError
-from bptt_engine.data.events import Events
-from bptt_engine.data.intervals import DAY, MILLISECOND
-from bptt_engine.data.reading.labels import MAX_LABEL_LENGTH
+from bptt_engine.errors import DataError, TooLargeError
+from bptt_engine.events import Events
+from bptt_engine.intervals import DAY, MILLISECOND
+from bptt_engine.tables.labels import MAX_LABEL_LENGTH
 from service.names import check_model_name
 
 MAX_REQUEST_BYTES = 32 * 2**20

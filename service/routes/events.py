@@ -12,13 +12,13 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from bptt_engine.data.columns import Reading, read_events
-from bptt_engine.data.errors import DataError, NotFoundError
-from bptt_engine.data.spec import ModelSpec
+from bptt_engine.errors import DataError, NotFoundError
+from bptt_engine.spec import ModelSpec
+from bptt_engine.tables.columns import Reading, read_events
+from bptt_engine.tables.formats import BatchDecoder, decode
+from bptt_engine.tables.formats.transport import GZIP_MAGIC
 from service.answers import Receipt, takes
 from service.bodies import LARGE_BYTES, Json, read_body
-from service.formats import BatchDecoder, decode
-from service.formats.transport import GZIP_MAGIC
 from service.gateway import Gateway, gateway_of
 from service.names import model_from_path, stream_from_path
 from service.problems import EXPECTED, answer_error, describe_faults

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Path, Request, Response
 
-from bptt_engine.data.errors import ConflictError
-from bptt_engine.data.spec import ModelSpec
+from bptt_engine.errors import ConflictError
+from bptt_engine.spec import ModelSpec
 from service import answers
 from service.bodies import Json, read_document
 from service.gateway import Gateway, GatewayDependency

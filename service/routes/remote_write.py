@@ -5,7 +5,7 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from bptt_engine.data.errors import BpttError, UnknownFormatError
+from bptt_engine.errors import BpttError, UnknownFormatError
 from service.answers import takes
 from service.bodies import read_body
 from service.gateway import Gateway, GatewayDependency

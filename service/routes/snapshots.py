@@ -5,8 +5,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from bptt_engine.data.errors import BpttError, ConflictError, DataError, NotFoundError
-from bptt_engine.data.snapshot import check_restorable, snapshot_spec, take_snapshot
+from bptt_engine.errors import BpttError, ConflictError, DataError, NotFoundError
+from bptt_engine.state.snapshot import check_restorable, snapshot_spec, take_snapshot
 from service import answers
 from service.bodies import Json, read_body, read_document
 from service.gateway import Gateway, GatewayDependency

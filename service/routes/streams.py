@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import numpy as np
 from fastapi import APIRouter, Query, Response
 
-from bptt_engine.data.errors import NotFoundError
-from bptt_engine.data.results import Results
+from bptt_engine.errors import NotFoundError
+from bptt_engine.state.results import Results
 from service import answers
 from service.bodies import Json
 from service.gateway import GatewayDependency

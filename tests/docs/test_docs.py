@@ -18,7 +18,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(sh|bash|console|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 OWN_ADDRESS = re.compile(r"(?:localhost|127\.0\.0\.1):8000")
-# These install, start servers or take minutes; tests/system and tests/observe cover the servers.
+# These install, start servers or take minutes; tests/system and tests/monitoring cover the servers.
 NOT_RUN = re.compile(
     r"^(?:git|cd|make|docker|source)\b|\b(?:pip|pytest|venv|prometheus) |benchmarks|examples/"
     r"|bptt (?:serve|demo|gateway|workers|ray-head)"

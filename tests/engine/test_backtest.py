@@ -5,7 +5,7 @@ import pytest
 
 from bptt_engine import ModelSpec
 from bptt_engine.backtest import backtest
-from bptt_engine.data.errors import DataError
+from bptt_engine.errors import DataError
 from service.cli.backtest import run
 
 

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from bptt_engine import Learner, ModelSpec
-from bptt_engine.data.report import ADVICE, PATIENCE_UPDATES, Report
-from bptt_engine.data.snapshot import take_snapshot
+from bptt_engine.state.report import ADVICE, PATIENCE_UPDATES, Report
+from bptt_engine.state.snapshot import take_snapshot
 
 ECHO = {"targets": [], "covariates": ["x"], "outcomes": ["y"]}
 WORDS = {"targets": ["y"], "categorical": ["y"]}

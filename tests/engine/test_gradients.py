@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from bptt_engine import Learner, ModelSpec
-from bptt_engine.data.report import Report
-from bptt_engine.data.snapshot import take_snapshot
+from bptt_engine.state.report import Report
+from bptt_engine.state.snapshot import take_snapshot
 from bptt_engine.towers.base import Windows
 from bptt_engine.towers.series import head
 from bptt_engine.training import bptt, gradients, rtrl

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bptt_engine import Learner, ModelSpec
-from bptt_engine.data.errors import DataError
-from bptt_engine.data.storage import Changes, MemoryStorage
+from bptt_engine.errors import DataError
+from bptt_engine.state.storage import Changes, MemoryStorage
 from bptt_engine.towers.base import Windows
 from bptt_engine.training import replay
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from bptt_engine import Learner, ModelSpec
-from bptt_engine.data.errors import DataError
-from bptt_engine.data.spec import MAX_CATEGORIES
+from bptt_engine.errors import DataError
+from bptt_engine.spec import MAX_CATEGORIES
 
 pytestmark = pytest.mark.filterwarnings("error")
 

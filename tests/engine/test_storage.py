@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 import bptt_engine.learner
 from bptt_engine import Learner, ModelSpec
-from bptt_engine.data import snapshot
-from bptt_engine.data.errors import ConflictError, DataError, NotFoundError
-from bptt_engine.data.events import Events
-from bptt_engine.data.layout import WEIGHTS_FILE
-from bptt_engine.data.results import Results
-from bptt_engine.data.storage import Changes, MemoryStorage, RecordFile
+from bptt_engine.errors import ConflictError, DataError, NotFoundError
+from bptt_engine.events import Events
+from bptt_engine.state import snapshot
+from bptt_engine.state.layout import WEIGHTS_FILE
+from bptt_engine.state.results import Results
+from bptt_engine.state.storage import Changes, MemoryStorage, RecordFile
 from bptt_engine.training import replay
 
 SMALL = {"targets": ["y"], "categorical": [], "interval": "event", "horizon": 2, "network": {"hidden_size": 4}}

@@ -8,9 +8,9 @@ import msgspec
 import numpy as np
 import redis
 
-from bptt_engine.data.errors import NotFoundError
-from bptt_engine.data.report import REPORT_FILE, Report
-from bptt_engine.data.spec import ModelSpec
+from bptt_engine.errors import NotFoundError
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.report import REPORT_FILE, Report
 from workers.store.connection import run_script
 from workers.store.files import ANOMALIES, BIRTHS, Files, ledger_file
 from workers.store.keys import EXPIRING, Keys

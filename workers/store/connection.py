@@ -14,7 +14,7 @@ from redis.backoff import NoBackoff
 from redis.exceptions import NoScriptError, ResponseError
 from redis.retry import Retry
 
-from bptt_engine.data.storage import FORMAT_VERSION, Changes
+from bptt_engine.state.storage import FORMAT_VERSION, Changes
 from workers.store.errors import LeaseLostError, StoreFormatError
 from workers.store.keys import Keys
 

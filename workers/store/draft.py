@@ -15,11 +15,11 @@ import msgspec
 import numpy as np
 import redis
 
-from bptt_engine.data.admission import Admission, admit, ledger_dtype
-from bptt_engine.data.errors import NotFoundError, TooLargeError
-from bptt_engine.data.events import Events
-from bptt_engine.data.spec import ModelSpec
-from bptt_engine.data.storage import Changes, RecordFile
+from bptt_engine.errors import NotFoundError, TooLargeError
+from bptt_engine.events import Events
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.storage import Changes, RecordFile
+from bptt_engine.timeline.admission import Admission, admit, ledger_dtype
 from workers.store import entries
 from workers.store.catalog import parse_spec, unknown_model, unknown_stream
 from workers.store.connection import Commands

@@ -7,8 +7,8 @@ from typing import Literal
 import msgspec
 import numpy as np
 
-from bptt_engine.data.events import Events
-from bptt_engine.data.spec import ModelSpec
+from bptt_engine.events import Events
+from bptt_engine.spec import ModelSpec
 
 ENTRY_BYTES = 256 * 1024
 ENTRY_STREAMS = 4096

@@ -2,7 +2,7 @@
 
 from redis import RedisError, ResponseError
 
-from bptt_engine.data.errors import BpttError
+from bptt_engine.errors import BpttError
 
 __all__ = ["BacklogFullError", "LeaseLostError", "RedisError", "ResponseError", "StoreFormatError", "StoreFullError"]
 

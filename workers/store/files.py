@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import redis
 
-from bptt_engine.data.admission import ledger_dtype
-from bptt_engine.data.errors import NotFoundError
-from bptt_engine.data.spec import ModelSpec
-from bptt_engine.data.storage import Range, RecordFile
+from bptt_engine.errors import NotFoundError
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.storage import Range, RecordFile
+from bptt_engine.timeline.admission import ledger_dtype
 from workers.store.connection import Argument, run_script
 
 LAST_SEEN = RecordFile("store/last_seen", np.dtype("<f8"))

@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 import redis
 
-from bptt_engine.data.spec import ModelSpec
-from bptt_engine.data.storage import Changes, Range
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.storage import Changes, Range
 from workers.store.connection import Commands, run_script
 from workers.store.entries import PROGRESS, Head
 from workers.store.errors import LeaseLostError

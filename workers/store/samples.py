@@ -3,7 +3,7 @@
 import numpy as np
 import redis
 
-from bptt_engine.data.storage import Changes, RecordFile
+from bptt_engine.state.storage import Changes, RecordFile
 from workers.store.connection import run_script
 from workers.store.draft import NO_SLOT, Draft
 

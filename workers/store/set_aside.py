@@ -5,8 +5,8 @@ from typing import Any, cast
 import msgspec
 import numpy as np
 
-from bptt_engine.data.errors import ConflictError, NotFoundError
-from bptt_engine.data.grid import format_times
+from bptt_engine.errors import ConflictError, NotFoundError
+from bptt_engine.timeline.grid import format_times
 from workers.store.catalog import Model
 from workers.store.draft import Draft
 from workers.store.entries import PROGRESS, Head, unpack_rows

@@ -6,9 +6,9 @@ from typing import cast
 
 import msgspec
 
-from bptt_engine.data.errors import NotFoundError, TooLargeError
-from bptt_engine.data.report import REPORT_FILE, Report
-from bptt_engine.data.storage import Changes
+from bptt_engine.errors import NotFoundError, TooLargeError
+from bptt_engine.state.report import REPORT_FILE, Report
+from bptt_engine.state.storage import Changes
 from workers.store.catalog import Model
 from workers.store.draft import Draft
 

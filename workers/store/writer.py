@@ -14,7 +14,7 @@ from typing import Any, TypeVar, cast
 import msgspec
 import redis
 
-from bptt_engine.data.errors import BpttError, TooLargeError
+from bptt_engine.errors import BpttError, TooLargeError
 from workers.store.connection import run_script
 from workers.store.draft import Draft, Limits, Pending
 from workers.store.errors import BacklogFullError, StoreFullError

@@ -6,8 +6,8 @@ records skill and coverage, adjusts the lane's quantiles, and sets the blend of 
 
 import numpy as np
 
-from bptt_engine.data.report import COUNT, COVERED, NAIVE_ERROR
 from bptt_engine.jit import inlined, kernel
+from bptt_engine.state.report import COUNT, COVERED, NAIVE_ERROR
 from bptt_engine.towers.series.head import PATH_BOUND
 from bptt_engine.towers.series.rows import bounded, clipped
 

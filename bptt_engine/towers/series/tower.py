@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from bptt_engine.data import grid
-from bptt_engine.data.layout import BAND, Layout
-from bptt_engine.data.spec import ModelSpec
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.layout import BAND, Layout
 from bptt_engine.streams.cache import StreamCache
+from bptt_engine.timeline import grid
 from bptt_engine.towers.base import (
     ColumnStats,
     Embeddings,

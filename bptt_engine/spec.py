@@ -1,0 +1,267 @@
+"""A model's settings. Every field is optional; the first events settle the columns left open."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from bptt_engine.errors import DataError
+from bptt_engine.intervals import parse_interval
+
+MAX_COLUMNS = 64
+MAX_CATEGORIES = 4096
+MAX_HISTORY_STEPS = 10_000_000
+MAX_RTRL_ELMAN_SIZE = 64
+MAX_BATCH_ACTIVATIONS = 2**27
+TIME_FORMATS = (
+    "iso8601",
+    "day_first",
+    "month_first",
+    "year_first",
+    "epoch_s",
+    "epoch_ms",
+    "epoch_us",
+    "epoch_ns",
+    "excel",
+)
+LIVE_FIELDS = (
+    "learning",
+    "anomaly_threshold",
+    "time_format",
+    "decimal_mark",
+    "units",
+    "missing_values",
+    "training.learning_rate",
+    "training.momentum",
+    "training.clip_norm",
+)
+
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+Names = Annotated[list[Name], Field(max_length=MAX_COLUMNS)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class NetworkSpec(Settings):
+    cell: Literal["lstm", "gru", "elman", "lru", "reservoir"] = "lstm"
+    """`lru` is a diagonal recurrence; a `reservoir` is fixed, and only its readout learns."""
+    hidden_size: int = Field(64, ge=1, le=1024)
+    layers: int = Field(1, ge=1, le=4)
+    readout: Literal["mealy", "moore"] = "moore"
+    """`moore` reads the state alone; `mealy` also reads the current input."""
+
+
+class TrainingSpec(Settings):
+    method: Literal["truncated", "full", "rtrl"] = "truncated"
+    window_steps: int = Field(32, ge=1, le=1024)
+    """Steps between updates."""
+    backprop_steps: Annotated[int, Field(ge=1, le=16_384)] | Literal["auto"] | None = None
+    """How far gradients reach; null means the window."""
+    batch_size: int = Field(32, ge=1, le=1024)
+    """Most fresh windows in one update."""
+    replay: Annotated[int, Field(ge=0, le=256)] | Literal["auto"] = "auto"
+    """Past windows learned again for each fresh one."""
+    optimizer: Literal["adamw", "sgd", "rprop", "lbfgs"] = "adamw"
+    learning_rate: float = Field(0.003, gt=0, le=10)
+    momentum: float = Field(0.9, ge=0, lt=1)
+    clip_norm: float = Field(1.0, gt=0)
+    recompute_steps: int | None = Field(None, ge=1, le=16_384)
+    """Keep every Nth state and recompute the rest in the backward pass."""
+    max_sequence_steps: int = Field(10_000, ge=1, le=100_000)
+    """The longest sequence that `full` accepts."""
+
+    @property
+    def chooses_steps(self) -> bool:
+        return self.optimizer in ("rprop", "lbfgs")
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        if self.chooses_steps and self.method != "full":
+            raise ValueError(f"{self.optimizer} needs the exact gradient of whole sequences: set method to 'full'")
+        if self.backprop_steps is not None and self.method != "truncated":
+            raise ValueError(f"method {self.method!r} does not truncate gradients: leave backprop_steps out")
+        if isinstance(self.backprop_steps, int) and self.backprop_steps < self.window_steps:
+            raise ValueError(
+                f"backprop_steps ({self.backprop_steps}) cannot be shorter than window_steps ({self.window_steps}): "
+                "raise the first or lower the second"
+            )
+        if self.method == "rtrl" and self.recompute_steps:
+            raise ValueError("rtrl keeps no long past to recompute: leave recompute_steps out")
+        if self.method == "rtrl" and self.replay not in (0, "auto"):
+            raise ValueError("rtrl carries sensitivities forward and cannot revisit past windows: leave replay out")
+        return self
+
+    @property
+    def longest_pass(self) -> int:
+        """The most steps that one backward pass can cover."""
+        if self.method == "full":
+            return self.max_sequence_steps
+        return 8 * self.window_steps if self.backprop_steps == "auto" else self.backprop_steps or self.window_steps
+
+
+class ModelSpec(Settings):
+    targets: Names | None = None
+    """Columns that are read and forecast."""
+    covariates: Names = []
+    """Columns that are only read."""
+    outcomes: Names = []
+    """Columns that are predicted for the current step and never read."""
+    categorical: Annotated[list[Name], Field(max_length=3 * MAX_COLUMNS)] | None = None
+    """Which of those columns hold categories."""
+    time_column: Name | Annotated[list[Name], Field(min_length=1, max_length=6)] | None = None
+    """One column, or several that spell a time together."""
+    stream_column: Name = "stream"
+    time_format: Name | None = None
+    """A name such as `iso8601`, `day_first` or `epoch_ms`, or a pattern such as `%d/%m/%Y %H:%M`."""
+    decimal_mark: Literal[".", ","] | None = None
+    """Decides numbers such as 1,234 that could be read either way."""
+    units: Annotated[dict[Name, Annotated[str, Field(max_length=16)]], Field(max_length=3 * MAX_COLUMNS)] = {}
+    """For a column, the unit that its cells may carry, such as `kWh` or `%`."""
+    missing_values: Annotated[list[Annotated[str, Field(max_length=256)] | float], Field(max_length=64)] = []
+    interval: Annotated[str, Field(max_length=32)] | None = None
+    """The time between steps, such as `15m`; `event` makes each event a step. Null infers it per stream."""
+    aggregate: Literal["mean", "sum", "min", "max", "last", "count"] | None = None
+    timezone: Name = "UTC"
+    seasons: Annotated[list[Annotated[int, Field(ge=2, le=20_000)]], Field(max_length=3)] | None = None
+    """Cycle lengths in steps. Null takes them from the interval or finds them in the data."""
+    horizon: int = Field(24, ge=1, le=1024)
+    quantiles: Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Field(max_length=21)] = [0.05, 0.1, 0.5, 0.9, 0.95]
+    anomaly_threshold: float = Field(0.5, gt=0, le=1)
+    history_steps: int = Field(4096, ge=1, le=MAX_HISTORY_STEPS)
+    """Steps of scores that stay readable, at least."""
+    expire_after_seconds: float | None = Field(None, ge=1, le=1e10)
+    """Delete a stream that gets no event for this long."""
+    learning: bool = True
+    """False scores and forecasts without changing the weights."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    network: NetworkSpec = NetworkSpec()
+    training: TrainingSpec = TrainingSpec()
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (ZoneInfoNotFoundError, ValueError, OSError):
+            raise ValueError(f"{name!r} is not a time zone: use a name such as 'Europe/Berlin'") from None
+        return name
+
+    @field_validator("interval")
+    @classmethod
+    def _known_interval(cls, text: str | None) -> str | None:
+        return text if text in (None, "event") else str(parse_interval(text))
+
+    @field_validator("time_format")
+    @classmethod
+    def _known_time_format(cls, text: str | None) -> str | None:
+        if text is not None and text not in TIME_FORMATS and "%" not in text:
+            raise ValueError(f"use a pattern such as '%d/%m/%Y %H:%M', or one of {', '.join(TIME_FORMATS)}")
+        return text
+
+    @model_validator(mode="after")
+    def _aggregate_has_steps(self) -> Self:
+        if self.aggregate and self.interval == "event":
+            raise ValueError("with interval 'event' no rows share a step: give an interval or leave aggregate out")
+        return self
+
+    @field_validator("quantiles", "seasons")
+    @classmethod
+    def _ascending(cls, numbers: list[float] | None) -> list[float] | None:
+        return numbers and sorted(set(numbers))
+
+    @model_validator(mode="after")
+    def _columns_have_one_role(self) -> Self:
+        named = [*(self.targets or []), *self.covariates, *self.outcomes]
+        if repeated := sorted({name for name in named if named.count(name) > 1}):
+            raise ValueError(f"{repeated[0]!r} is named twice: give each column one role")
+        if self.targets == [] and not self.outcomes:
+            raise ValueError("there is nothing to predict: name targets or outcomes")
+        if self.targets == [] and not self.covariates:
+            raise ValueError("outcomes are never read, so the network has no input: name covariates or targets")
+        if self.targets is not None and (stray := set(self.categorical or []) - set(named)):
+            raise ValueError(
+                f"categorical column {min(stray)!r} has no role: add it to targets, covariates or outcomes"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _method_suits_network(self) -> Self:
+        network, training = self.network, self.training
+        if training.method == "rtrl":
+            if network.cell not in ("elman", "lru") or network.layers > 1:
+                raise ValueError("rtrl is exact and affordable only for one elman or lru layer: choose one of those")
+            if network.cell == "elman" and network.hidden_size > MAX_RTRL_ELMAN_SIZE:
+                raise ValueError(
+                    f"dense rtrl costs the fourth power of hidden_size: use at most {MAX_RTRL_ELMAN_SIZE}, or 'lru'"
+                )
+        if network.cell == "reservoir" and (training.backprop_steps or training.recompute_steps):
+            raise ValueError("no gradient passes through a reservoir: leave backprop_steps and recompute_steps out")
+        if training.longest_pass * max(network.hidden_size * network.layers, self.horizon) > MAX_BATCH_ACTIVATIONS:
+            raise ValueError(
+                "one backward pass would need gigabytes: lower max_sequence_steps, backprop_steps or hidden_size"
+            )
+        return self
+
+    @classmethod
+    def parse(cls, fields: Any) -> Self:
+        """Validate a user's fields, with a one-line error that names each field at fault."""
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            faults = [
+                f"{'.'.join(map(str, fault['loc']))[:80] or 'spec'}: {fault['msg'].removeprefix('Value error, ')}"
+                for fault in error.errors()[:5]
+            ]
+            raise DataError("; ".join(faults) + ".") from None
+
+    def patched(self, changes: Mapping[str, Any]) -> Self:
+        """Return the spec with live changes applied."""
+        fields = self.model_dump()
+        for section, change in changes.items():
+            nested = section == "training" and isinstance(change, Mapping)
+            for name in [f"{section}.{name}" for name in change] if nested else [section]:
+                if name not in LIVE_FIELDS:
+                    raise DataError(
+                        f"{name[:80]!r} cannot change in a live model; these can: {', '.join(LIVE_FIELDS)}. "
+                        "For other changes, create a new model."
+                    )
+                if name in ("training.learning_rate", "training.momentum") and self.training.chooses_steps:
+                    raise DataError(
+                        f"{self.training.optimizer} chooses its own steps, so changing {name} would do nothing. "
+                        "To set them yourself, create a model with optimizer 'adamw' or 'sgd'."
+                    )
+            fields[section] = fields[section] | dict(change) if nested else change
+        return self.parse(fields)
+
+    @property
+    def settled(self) -> bool:
+        """Whether every column's role and kind, and the source of steps, are known."""
+        has_steps = self.time_column is not None or self.interval == "event"
+        has_buckets = self.aggregate is None or self.interval is not None
+        return self.targets is not None and self.categorical is not None and has_steps and has_buckets
+
+    @property
+    def columns(self) -> list[str]:
+        """The value columns, in the order that arrays hold them."""
+        return [*(self.targets or []), *self.covariates, *self.outcomes]
+
+    @property
+    def time_columns(self) -> list[str]:
+        return [self.time_column] if isinstance(self.time_column, str) else self.time_column or []
+
+    @property
+    def on_grid(self) -> bool:
+        """Whether steps lie on an interval, rather than one to an event."""
+        if self.time_column is None or self.interval == "event":
+            return False
+        # Logs keep irregular times, so categories alone lie on a grid only when asked to.
+        only_categories = self.categorical and self.targets and set(self.targets) <= set(self.categorical)
+        return bool(self.interval or self.aggregate or not only_categories)
+
+    @property
+    def ends_take_a_step(self) -> bool:
+        """Whether the end of a sequence is itself predicted, as one more step."""
+        return any(name in (self.categorical or []) for name in self.targets or [])

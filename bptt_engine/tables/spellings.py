@@ -1,0 +1,143 @@
+"""Dates and times written as text, read into the time on a wall clock and, where one is given, its offset."""
+
+import re
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from bptt_engine.intervals import DAY, HOUR, MINUTE, SECOND
+
+# English, then German, French, Spanish, Italian, Dutch and Portuguese where they differ.
+_MONTH_NAMES = (
+    "jan january januar jän jänner janv janvier ene enero gen gennaio januari janeiro",
+    "feb february februar févr février febrero febbraio februari fev fevereiro",
+    "mar march mär märz mrz mars marzo mrt maart março",
+    "apr april avr avril abr abril aprile",
+    "may mai mayo mag maggio mei maio",
+    "jun june juni juin junio giu giugno junho",
+    "jul july juli juil juillet julio lug luglio julho",
+    "aug august août ago agosto augustus",
+    "sep sept september septembre septiembre set settembre setembro",
+    "oct october okt oktober octobre octubre ott ottobre out outubro",
+    "nov november novembre noviembre novembro",
+    "dec december dez dezember déc décembre dic diciembre dicembre dezembro",
+)
+_MONTHS = {
+    name: number
+    for number, names in enumerate(_MONTH_NAMES, 1)
+    for name in (*names.split(), str(number), f"{number:02}")
+}
+# Abbreviations with several meanings, such as CST, BST and IST, are left out and so refused.
+_ZONE_HOURS = {
+    **dict.fromkeys(["z", "utc", "gmt", "wet"], 0),
+    **{"west": 1, "cet": 1, "cest": 2, "mez": 1, "mesz": 2, "eet": 2, "eest": 3, "jst": 9, "aest": 10, "aedt": 11},
+    **{"est": -5, "edt": -4, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7},
+}
+
+_NAME = "(?:" + "|".join(name for name in _MONTHS if not name.isdigit()) + ")"
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
+_DAY = r"(?P<day>[0-9]{1,2})(?:st|nd|rd|th)?"
+_YEAR, _SHORT_YEAR = r"(?P<year>[0-9]{4})", r"(?P<year>[0-9]{4}|[0-9]{2})"
+_JOIN = r"(?:[-/.] ?| )"
+_TIME = (
+    r"(?P<hour>[0-9]{1,2})(?:[:.h]?(?P<minute>[0-9]{2})(?:[:.]?(?P<second>[0-9]{2})(?:[.,](?P<fraction>[0-9]+))?)?)?"
+    r"(?: ?(?P<half>[ap])\.? ?m\.?)?"
+)
+_ZONE = (
+    rf" ?(?P<zone>{'|'.join(_ZONE_HOURS)})?"
+    r"(?:(?P<sign>[-+])(?P<zone_hours>[0-9]{1,2})(?::?(?P<zone_minutes>[0-5][0-9]))?(?: ?\(?[a-z ]+\)?|\[[a-z_/]+\])?)?"
+)
+_CLOCK = rf"(?:(?:[t_:]|,? (?:at |- )?){_TIME}{_ZONE})?"
+_MONTH_NUMBER = r"(?P<month>[0-9]{1,2})"
+_ONE_READING = (
+    rf"{_YEAR}{_JOIN}(?P<month>[0-9]{{1,2}}|{_NAME}){_JOIN}{_DAY}\.?{_CLOCK}",
+    rf"{_YEAR}年{_MONTH_NUMBER}月{_DAY}日{_CLOCK}",
+    rf"{_YEAR}(?P<month>[0-9]{{2}})(?P<day>[0-9]{{2}})(?:[t_ :-]?{_TIME}{_ZONE})?",
+    rf"{_DAY}{_JOIN}?(?P<month>{_NAME})[.,]?{_JOIN}?{_SHORT_YEAR}{_CLOCK}",
+    rf"(?P<month>{_NAME})\.?{_JOIN}{_DAY},?{_JOIN}{_SHORT_YEAR}{_CLOCK}",
+    rf"(?P<month>{_NAME}) {_DAY} {_TIME}{_ZONE} {_YEAR}",
+    rf"{_YEAR}(?:[-/ ]| ?m)(?P<month>[0-9]{{1,2}}|{_NAME})",
+    rf"(?P<month>{_NAME})\.?{_JOIN}?{_YEAR}",
+    rf"{_MONTH_NUMBER}[-/]{_YEAR}",
+    rf"{_YEAR}[-/ ]?q(?P<quarter>[1-4])",
+    rf"q(?P<quarter>[1-4])[-/ ]?{_YEAR}",
+)
+_DIGITS_ALONE = (_YEAR, rf"{_YEAR}(?P<month>[0-9]{{2}})")
+_BY_ORDER = {
+    "day_first": rf"{_DAY}{_JOIN}{_MONTH_NUMBER}{_JOIN}{_SHORT_YEAR}{_CLOCK}",
+    "month_first": rf"{_MONTH_NUMBER}{_JOIN}{_DAY}{_JOIN}{_SHORT_YEAR}{_CLOCK}",
+    "year_first": rf"(?P<year>[0-9]{{2}}){_JOIN}{_MONTH_NUMBER}{_JOIN}{_DAY}{_CLOCK}",
+}
+_ANY_DATE = "|".join(re.sub(r"\?P<\w+>", "?:", pattern) for pattern in (*_ONE_READING, *_BY_ORDER.values()))
+
+
+class WallTimes(NamedTuple):
+    walls: np.ndarray
+    """Microseconds since 1970 on the writer's clock."""
+    offsets: np.ndarray
+    """Microseconds ahead of UTC; NaN where the text names no zone."""
+    readable: np.ndarray
+
+
+def tidied(text: pl.Series) -> pl.Series:
+    """The form that the other functions here expect."""
+    return text.str.normalize("NFKC").str.to_lowercase().str.strip_chars().str.replace_all(r"\s{2,}", " ")
+
+
+def look_like_dates(text: pl.Series) -> pl.Series:
+    return text.str.contains(f"^{_WEEKDAY}(?:{_ANY_DATE})$")
+
+
+def needs_order(text: pl.Series) -> pl.Series:
+    """Which cells, such as 01/02/2024, leave it open what the day is."""
+    return text.str.contains(f"^{_WEEKDAY}{_BY_ORDER['day_first']}$")
+
+
+def read_spelled(text: pl.Series, order: str | None) -> WallTimes:
+    """Read every cell that has one reading, and those that need it in the given order."""
+    found = WallTimes(np.zeros(len(text), np.int64), np.full(len(text), np.nan), np.zeros(len(text), bool))
+    rows = np.arange(len(text))
+    for pattern in (*([_BY_ORDER[order]] if order else []), *_ONE_READING, *_DIGITS_ALONE):
+        if not len(rows):
+            break
+        pattern = f"^{_WEEKDAY}{pattern}$"
+        matches = text.str.contains(pattern).fill_null(False)
+        if matches.any():
+            parts = text.filter(matches).str.extract_groups(pattern).struct.unnest()
+            for whole, part in zip(found, _assembled(parts), strict=True):
+                whole[rows[matches.to_numpy()]] = part
+            text, rows = text.filter(~matches), rows[~matches.to_numpy()]
+    return found
+
+
+def _assembled(parts: pl.DataFrame) -> WallTimes:
+    def number(name: str, default: int = 0) -> np.ndarray:
+        if name not in parts.columns:
+            return np.full(len(parts), default)
+        return parts[name].cast(pl.Int64).fill_null(default).to_numpy()
+
+    def looked_up(name: str, meanings: dict[str, int], default: float) -> np.ndarray:
+        if name not in parts.columns or parts[name].null_count() == len(parts):
+            return np.full(len(parts), default)
+        return parts[name].replace_strict(meanings, default=None).fill_null(default).to_numpy()
+
+    year, day, hour, minute, second = number("year"), number("day", 1), *map(number, ("hour", "minute", "second"))
+    year = np.where(parts["year"].str.len_bytes().to_numpy() == 2, year + np.where(year < 69, 2000, 1900), year)
+    month = looked_up("month", _MONTHS, 0) if "month" in parts.columns else 3 * number("quarter", 1) - 2
+    months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
+    first_day, next_first_day = ((months + ahead).astype("datetime64[D]").astype(np.int64) for ahead in (0, 1))
+    readable = (month > 0) & (day > 0) & (day <= next_first_day - first_day) & (minute < 60) & (second <= 60)
+
+    afternoon = looked_up("half", {"a": 0, "p": 1}, -1)
+    readable &= (afternoon < 0) | (hour <= 12)
+    hour = np.where(afternoon < 0, hour, hour % 12 + 12 * afternoon)
+    time_of_day = hour * HOUR + minute * MINUTE + second * SECOND
+    if "fraction" in parts.columns:
+        time_of_day += parts["fraction"].str.pad_end(6, "0").str.slice(0, 6).cast(pl.Int64).fill_null(0).to_numpy()
+    readable &= (time_of_day <= DAY) & (number("zone_hours") <= 14)
+
+    sign = looked_up("sign", {"+": 1, "-": -1}, 0)
+    named = looked_up("zone", _ZONE_HOURS, np.nan) * HOUR
+    offsets = np.where(sign, sign * (number("zone_hours") * HOUR + number("zone_minutes") * MINUTE), named)
+    return WallTimes((first_day + day - 1) * DAY + time_of_day, offsets, readable)

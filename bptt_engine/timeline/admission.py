@@ -1,0 +1,151 @@
+"""Decide what a request adds to its streams: skip what was sent before, count late rows, and refuse gaps."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from bptt_engine.errors import ConflictError, DataError
+from bptt_engine.events import Events
+from bptt_engine.spec import ModelSpec
+from bptt_engine.timeline.grid import CLOCK, Placement, describe_interval, place
+from bptt_engine.timeline.resends import SENT, count_resent
+
+FEW_REPEATS = 8
+"""Rows that may share steps however short the stream is."""
+CROWDED_SHARE = 0.25
+CROWDING_MEMORY_ROWS = 512
+
+_COUNTS = [("next_offset", "<i8"), ("sequence_rows", "<i8")]
+_GRID = [("recent_rows", "<f4"), ("recent_shared", "<f4"), ("clock", CLOCK)]
+_SENT = [("sent", SENT)]
+LEDGER = np.dtype([*_COUNTS, *_GRID, *_SENT])
+"""What admission remembers of a stream; all zeros when it is new."""
+_UNTIMED_LEDGER = np.dtype(_COUNTS)
+_GRID_LEDGER = np.dtype([*_COUNTS, *_GRID])
+_EVENT_LEDGER = np.dtype([*_COUNTS, *_SENT])
+
+
+class Admission(NamedTuple):
+    events: Events
+    """The same streams, without the rows that were sent before."""
+    ledgers: np.ndarray
+    accepted: int
+    """The rows of `events`, late ones included."""
+    duplicates: int
+    late: int
+
+
+def ledger_dtype(spec: ModelSpec) -> np.dtype:
+    """The smallest ledger that serves a settled model."""
+    if spec.on_grid:
+        return LEDGER if spec.aggregate else _GRID_LEDGER
+    return _UNTIMED_LEDGER if spec.time_column is None else _EVENT_LEDGER
+
+
+def admit(
+    spec: ModelSpec, ledgers: np.ndarray, names: list[str], events: Events, *, offset: int | None = None
+) -> Admission:
+    """Admit events against their streams' ledgers, changing neither."""
+    offered, ledgers, late = len(events), _copy(ledgers), 0
+    if offset is not None:
+        events = _from_offset(ledgers, names, events, offset)
+    elif events.times is not None and (spec.aggregate or not spec.on_grid):
+        events = _without_resent_rows(spec, ledgers, events, events.times)
+    if spec.on_grid:
+        clocks = ledgers["clock"]
+        if offset is None and events.times is not None and events.ends.any():
+            events = _without_stale_ends(clocks, events, events.times)
+        placement = place(spec, clocks, events)
+        late = int(placement.late.sum())
+        _refuse_crowding(spec, ledgers, names, events, placement if late else None)
+    if spec.training.method == "full":
+        _refuse_long_sequences(spec, ledgers, names, events)
+    ledgers["next_offset"] += events.counts
+    return Admission(events, ledgers, len(events), offered - len(events), late)
+
+
+def _copy(ledgers: np.ndarray) -> np.ndarray:
+    """NumPy copies records field by field, many times slower than it copies their bytes."""
+    return np.ascontiguousarray(ledgers).view(np.uint8).copy().view(ledgers.dtype)
+
+
+def _from_offset(ledgers: np.ndarray, names: list[str], events: Events, offset: int) -> Events:
+    if len(names) != 1:
+        raise DataError(
+            f"An offset counts one stream's events, but this body has {len(names)} streams. "
+            "Send an Idempotency-Key header instead."
+        )
+    expected = int(ledgers["next_offset"][0])
+    if not 0 <= offset <= expected:
+        raise ConflictError(
+            f"Stream {names[0]!r} expects offset {expected}, but this chunk starts at {offset}. "
+            f"Nothing was stored. Resend from offset {expected}."
+        )
+    if offset == expected:
+        return events
+    known = min(expected - offset, len(events))
+    # An end that lies behind the newest event is a resent one. At the newest, it is new or ends nothing.
+    return replace(
+        events.select(np.array([0]), np.array([known]), events.counts - known),
+        ends=events.ends & (offset + len(events) >= expected),
+    )
+
+
+def _without_resent_rows(spec: ModelSpec, ledgers: np.ndarray, events: Events, times: np.ndarray) -> Events:
+    resent = count_resent(spec, ledgers["sent"], events, times)
+    if not np.count_nonzero(resent):
+        return events
+    rest = events.select(np.arange(len(resent)), resent, events.counts - resent)
+    return replace(rest, ends=rest.ends & ((rest.counts > 0) | (resent == 0)))
+
+
+def _without_stale_ends(clocks: np.ndarray, events: Events, times: np.ndarray) -> Events:
+    """A chunk that lies wholly behind its stream must not end the sequence that has begun since."""
+    if not len(events):
+        return events
+    last_times = times[np.maximum(np.cumsum(events.counts) - 1, 0)]
+    reached = np.where(clocks["held"] > 0, last_times <= clocks["newest_time"], last_times < clocks["newest_time"])
+    vouched = clocks["trusted_index"] >= clocks["newest_index"]
+    stale = (events.counts > 0) & (clocks["next_step"] > 0) & reached & (vouched | (clocks["held"] > 0))
+    return replace(events, ends=events.ends & ~stale)
+
+
+def _refuse_crowding(
+    spec: ModelSpec, ledgers: np.ndarray, names: list[str], events: Events, placement: Placement | None
+) -> None:
+    rows, shared = ledgers["recent_rows"], ledgers["recent_shared"]
+    rows += events.counts
+    if placement is None or spec.aggregate:
+        return
+    # Older rows fade only when there is something to weigh them against, which keeps the usual request cheap.
+    earlier = rows - events.counts
+    kept = CROWDING_MEMORY_ROWS / np.maximum(earlier, CROWDING_MEMORY_ROWS)
+    rows[:] = earlier * kept + events.counts
+    shared[:] = shared * kept + placement.shared
+    crowded = (placement.shared > 0) & (shared > FEW_REPEATS) & (shared > CROWDED_SHARE * rows)
+    if crowded.any():
+        stream = int(crowded.argmax())
+        interval = describe_interval(spec, ledgers["clock"][stream])
+        raise DataError(
+            f"Rows of stream {names[stream]!r} keep sharing a {f'step of {interval}' if interval else 'time'}: "
+            f"{shared[stream]:.0f} of the last {rows[stream]:.0f} would replace another. Create the model with "
+            "aggregate (mean, sum, min, max, last or count) to combine them, or with interval 'event' to make each "
+            "row a step. If clocks went back, give it a timezone."
+        )
+
+
+def _refuse_long_sequences(spec: ModelSpec, ledgers: np.ndarray, names: list[str], events: Events) -> None:
+    if spec.on_grid:
+        clocks = ledgers["clock"]
+        ended = (clocks["in_sequence"] == 0) & spec.ends_take_a_step
+        lengths = clocks["next_step"] - clocks["sequence_start"] - ended
+    else:
+        lengths = ledgers["sequence_rows"] + events.counts
+        ledgers["sequence_rows"] = np.where(events.ends, 0, lengths)
+    if len(lengths) and lengths.max() > spec.training.max_sequence_steps:
+        raise DataError(
+            f"The sequence of stream {names[lengths.argmax()]!r} would have {lengths.max()} steps, but method 'full' "
+            f"keeps at most training.max_sequence_steps ({spec.training.max_sequence_steps}). End sequences sooner "
+            "with end_sequence=true, or create the model with a higher limit or method 'truncated'."
+        )

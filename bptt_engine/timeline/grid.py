@@ -1,0 +1,198 @@
+"""Times to steps and back. The gateway runs this for exact receipts, and the learner on its own copy of the clocks."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from bptt_engine.events import Events
+from bptt_engine.intervals import (
+    BUSINESS_DAYS,
+    DAY,
+    DAYS,
+    HOUR,
+    MICROSECONDS,
+    MILLISECOND,
+    MINUTE,
+    MONTHS,
+    SECOND,
+    UNKNOWN,
+    WEEK,
+    Interval,
+    parse_interval,
+)
+from bptt_engine.spec import ModelSpec
+from bptt_engine.timeline.cadence import infer_interval, settle
+from bptt_engine.timeline.clock import CLOCK, FIRST_MONDAY, HELD_ROWS, Clock, index_at, times_at, zone_table
+from bptt_engine.timeline.placement import LATE, PLACED, SHARED, place_rows
+
+__all__ = [
+    "CLOCK",
+    "HELD_ROWS",
+    "Placement",
+    "calendar_origins",
+    "calendar_seasons",
+    "describe_interval",
+    "format_times",
+    "place",
+    "regular_interval",
+    "step_times",
+    "sub_day_grid",
+    "times_after_held",
+    "utc_offsets",
+    "warm_up",
+]
+
+_NO_TIMES = np.empty(0, np.int64)
+# Each cycle, with the most steps in which it is worth following.
+_CYCLES = ((MINUTE, 4096), (HOUR, 4096), (DAY, 20_000), (WEEK, 4096))
+
+
+class Placement(NamedTuple):
+    """Rows with their steps, grouped by stream, in the order to apply them. Every array is int64."""
+
+    counts: np.ndarray
+    """(streams,)"""
+    sources: np.ndarray
+    """(placed,): a row of the events or, as `-1 - i`, the stream's i-th row held from earlier calls."""
+    steps: np.ndarray
+    """(placed,): they may skip, and a late row's is not past the newest."""
+    held_sources: np.ndarray
+    """(streams, HELD_ROWS): the first `clock["held"]` are the rows that wait after this call."""
+    late: np.ndarray
+    """(streams,): rows for a step that had one, and rows left out."""
+    shared: np.ndarray
+    """(streams,): late rows that crowd into their neighbour's step, as opposed to resent or delayed ones."""
+
+
+def place(spec: ModelSpec, clocks: np.ndarray, events: Events) -> Placement:
+    """Give rows their steps, and move `clocks`, one for each stream of `events`, in place."""
+    rules = _rules(spec.on_grid, spec.interval, spec.aggregate is not None, spec.ends_take_a_step)
+    times = events.times if events.times is not None else _NO_TIMES
+    if len(clocks) != len(events.counts) or (spec.on_grid and len(times) != len(events)):
+        raise ValueError("each stream needs a clock, and on a grid each row needs a time")
+    packed = _plain(clocks)
+    placed, held_sources, tallies = place_rows(
+        packed, zone_table(spec.timezone), _plain(events.counts), _plain(events.ends), _plain(times), rules
+    )
+    if packed is not clocks:
+        clocks[:] = packed
+    return Placement(tallies[:, PLACED], placed[0], placed[1], held_sources, tallies[:, LATE], tallies[:, SHARED])
+
+
+@lru_cache(maxsize=1024)
+def _rules(on_grid: bool, interval: str | None, aggregate: bool, ends_take_a_step: bool) -> np.ndarray:
+    unit, size = parse_interval(interval) if on_grid and interval else (UNKNOWN, 0)
+    return np.array([on_grid, unit, size, aggregate, ends_take_a_step], np.int64)
+
+
+def _plain(array: np.ndarray) -> np.ndarray:
+    """Numba would compile the loop again for each strided or read-only argument."""
+    return array if array.flags.carray else array.copy()
+
+
+def _record(clock: Clock) -> Clock:
+    return np.array(clock, CLOCK).reshape(1)[0]
+
+
+def step_times(spec: ModelSpec, clock: Clock, steps: np.ndarray) -> np.ndarray:
+    """The times of one stream's steps, past or future. Those before `clock["first_step"]` may have had others."""
+    clock = _record(clock)
+    return times_at(clock, zone_table(spec.timezone), np.asarray(steps, np.int64) - clock["shift"])
+
+
+def times_after_held(spec: ModelSpec, clock: Clock, count: int) -> np.ndarray | None:
+    """The best guess at the times that follow the newest held row."""
+    clock, zone = _record(clock), zone_table(spec.timezone)
+    times = clock["held_times"][: clock["held"]].copy()
+    if len(times) < (2 if clock["unit"] == UNKNOWN else 1):
+        return None
+    if clock["unit"] == UNKNOWN:
+        settle(clock, zone, times, *infer_interval(times, zone), False)
+    newest = index_at(clock, zone, times[-1], spec.aggregate is not None)
+    return times_at(clock, zone, newest + np.arange(1, count + 1))
+
+
+def regular_interval(times: np.ndarray, spec: ModelSpec) -> str | None:
+    """The interval of a stream's first distinct times, if most of them keep to one."""
+    times = np.unique(times)[:HELD_ROWS].copy()
+    gaps = np.diff(times)
+    if len(gaps) < 2 or np.mean(np.abs(gaps / np.median(gaps) - 1) < 0.15) < 0.7:
+        return None
+    return str(Interval(*infer_interval(times, zone_table(spec.timezone))))
+
+
+def describe_interval(spec: ModelSpec, clock: Clock) -> str | None:
+    """Such as `1h`, `1mo` or `event`; None while it is unknown."""
+    if not spec.on_grid:
+        return "event"
+    clock = _record(clock)
+    return spec.interval if clock["unit"] == UNKNOWN else str(Interval(int(clock["unit"]), int(clock["size"])))
+
+
+def calendar_seasons(spec: ModelSpec, clocks: np.ndarray) -> np.ndarray:
+    """(streams, 2): the cycles that the calendar suggests, in steps and ascending; 0 where there are fewer."""
+    seasons = np.zeros((len(clocks), 2), np.int64)
+    if spec.on_grid:
+        kinds, members = np.unique(clocks["size"] * 8 + clocks["unit"], return_inverse=True)
+        for position, kind in enumerate(kinds.tolist()):
+            found = _seasons(Interval(kind % 8, kind // 8))
+            seasons[members == position, : len(found)] = found
+    return seasons
+
+
+def _seasons(interval: Interval) -> list[int]:
+    unit, size = interval
+    if unit == MICROSECONDS:
+        return [cycle // size for cycle, most in _CYCLES if cycle % size == 0 and 2 <= cycle // size <= most][-2:]
+    if unit == DAYS:
+        return {1: [7, 365], 7: [52], 14: [26], 28: [13]}.get(size, [])
+    if unit == MONTHS:
+        return [12 // size] if size in (1, 2, 3, 4, 6) else []
+    return [5] if unit == BUSINESS_DAYS else []
+
+
+def calendar_origins(spec: ModelSpec, clocks: np.ndarray) -> np.ndarray:
+    """(streams,): whole intervals from a fixed Monday, or January, to step 0, so that streams share phases."""
+    unit, size, origin = clocks["unit"], np.maximum(clocks["size"], 1), clocks["origin"]
+    days = (origin - FIRST_MONDAY) // DAY
+    counted = np.select(
+        [unit == MICROSECONDS, unit == DAYS, unit == BUSINESS_DAYS, unit == MONTHS],
+        [
+            origin - FIRST_MONDAY,
+            days,
+            days // 7 * 5 + np.minimum(days % 7, 4),
+            origin.astype("datetime64[us]").astype("datetime64[M]").astype(np.int64),
+        ],
+    )
+    return np.where(spec.on_grid & (unit != UNKNOWN), counted // size - clocks["shift"], 0)
+
+
+def sub_day_grid(spec: ModelSpec, clocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The time of step 0 and the interval, in microseconds. The interval is 0 unless it is fixed and under a day."""
+    interval = np.where(spec.on_grid & (clocks["unit"] == MICROSECONDS) & (clocks["size"] < DAY), clocks["size"], 0)
+    return clocks["origin"] - clocks["shift"] * interval, interval
+
+
+def utc_offsets(timezone: str) -> tuple[np.ndarray, np.ndarray]:
+    """When each offset from UTC begins, the first at the dawn of time, and the offsets; in microseconds."""
+    zone = zone_table(timezone)
+    return zone[0], zone[1]
+
+
+def format_times(times: np.ndarray) -> list[str]:
+    """ISO 8601 in UTC, with a fraction of a second only if some time has one."""
+    times = np.asarray(times, np.int64)
+    moments = times.astype("datetime64[us]")
+    if (times % SECOND).any():
+        moments = moments if (times % MILLISECOND).any() else moments.astype("datetime64[ms]")
+    else:
+        moments = moments.astype("datetime64[s]")
+    return np.datetime_as_string(moments, timezone="UTC").tolist()
+
+
+def warm_up() -> None:
+    """Load or compile the loops, so that no request waits for that."""
+    spec, clocks, times = ModelSpec(time_column="time"), np.zeros(1, CLOCK), np.arange(2)
+    place(spec, clocks, Events(np.array([2]), np.array([False]), np.zeros((2, 1)), times))
+    times_after_held(spec, clocks[0], 1)

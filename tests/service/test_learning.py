@@ -1,0 +1,112 @@
+"""The promises, results and snapshots, with the real learner."""
+
+import numpy as np
+import pytest
+
+from bptt_engine import Learner
+from tests.service.harness import ok, refused, serving
+from tests.support.series import hours, wave
+from tests.workers.harness import training
+
+SMALL = {"horizon": 4, "network": {"hidden_size": 16}}
+FILE = {"content-type": "application/octet-stream"}
+
+
+def answers(http, model):
+    scores, forecast = http.read(f"{model}/streams/s/scores"), http.read(f"{model}/streams/s/forecast")
+    return np.array(scores["columns"]["y"]["expected"][1:] + forecast["columns"]["y"]["median"], float)
+
+
+def test_chunks_resends_reads_and_restarts_do_not_matter(http, store):
+    values, times = wave(400), hours(400)
+    edges = [0, 1, 2, 9, 40, 41, 100, 170, 171, 260, 333, 400]
+    for part in range(0, len(edges) - 1, 4):
+        with training(store.url, make_learner=None, lease_seconds=4):
+            for start, stop in zip(edges[part : part + 4], edges[part + 1 :], strict=False):
+                chunk = {"time": times[start:stop], "y": values[start:stop]}
+                ok(http.send_events("rough", "s", chunk, offset=start))
+                assert http.learn("rough", "s", chunk, offset=start)["duplicates"] == stop - start
+                answers(http, "rough")
+            if not part:
+                http.learn("calm", "s", {"time": times, "y": values})
+    assert http.read("rough")["events_processed"] == 400 and http.read("rough")["updates"] > 0
+    np.testing.assert_allclose(answers(http, "rough"), answers(http, "calm"), atol=1e-3)
+
+
+def test_later_values_do_not_change_earlier_forecasts(http, trainer):
+    for model, future in (("a", wave(100)), ("b", [50.0] * 100)):
+        http.learn(model, "s", {"y": wave(300) + future})
+    np.testing.assert_allclose(answers(http, "a")[:300], answers(http, "b")[:300], atol=1e-5)
+
+
+def test_reading_writes_nothing(http, store):
+    with training(store.url, make_learner=None, lease_seconds=4):
+        http.learn("m", "s", {"y": wave(200)})
+    before = store.contents()
+    for path in ("", "/gradients", "/anomalies", "/snapshots", "/streams", "/streams/s", "/streams/s/forecast"):
+        http.read(f"m{path}")
+    assert http.read("m/streams/s/scores", limit=3, newest=True)["step"] == [197, 198, 199]
+    assert store.contents() == before
+
+
+def test_anomalies_name_their_stream_and_go_with_it(http, store, trainer):
+    values = wave(900)
+    values[850] += 30
+    http.learn("m", None, {"stream": ["calm"] * 900 + ["a/b"] * 900, "y": wave(900, 1) + values})
+    listed = http.read("m/anomalies")["anomalies"]
+    assert ("a/b", 850) in [(anomaly["stream"], anomaly["step"]) for anomaly in listed]
+    ok(http.delete("/v1/models/m/streams/a%2Fb"))
+    store.drain()
+    http.learn("m", "heir", {"y": 1.5})
+    assert {anomaly["stream"] for anomaly in http.read("m/anomalies")["anomalies"]} <= {"calm"}
+    assert http.read("m/streams/heir/scores")["columns"]["y"]["actual"] == [1.5]
+    ok(http.delete("/v1/models/m"))
+    assert store.model_keys() == set()
+
+
+def test_a_streams_stored_size_levels_off(http, store, trainer):
+    ok(http.put("/v1/models/m", json={**SMALL, "history_steps": 500, "training": {"replay": 0}}))
+    sizes = []
+    for _ in range(3):
+        http.learn("m", "s", {"y": wave(4096)})
+        sizes.append(sum(map(store.client.strlen, store.client.keys("*:file:*"))))
+    assert sizes[-1] < 1.02 * sizes[1]
+
+
+def test_snapshots_are_saved_moved_and_restored_while_events_arrive(http, store, trainer, tmp_path):
+    def save(model):
+        saved = ok(http.post(f"/v1/models/{model}/snapshots"), 201)
+        return saved["id"], http.get(f"/v1/models/{model}/snapshots/{saved['id']}").content
+
+    ok(http.put("/v1/models/m", json=SMALL))
+    refused(http.post("/v1/models/m/snapshots"), 409, "no weights")
+    http.learn("m", "s", {"y": wave(300)})
+    first, data = save("m")
+    (tmp_path / "saved").write_bytes(data)
+    assert Learner.load(tmp_path / "saved").spec.horizon == 4
+
+    ok(http.post("/v1/models/copy/restore", content=data, headers=FILE), 200)
+    assert http.read("copy")["spec"] == http.read("m")["spec"]
+    ok(http.send_events("m", "s", {"y": wave(500, 1)}))
+    ok(http.post("/v1/models/m/restore", json={"snapshot": first}, params={"timeout_seconds": 0}))
+    ok(http.patch("/v1/models/m", json={"learning": False}))
+    assert http.learn("m", "s", {"y": wave(100)})["next_offset"] == 900
+    ok(http.patch("/v1/models/copy", json={"learning": False}))
+    for model in ("m", "copy"):
+        http.learn(model, "new", {"y": wave(60, 2)})
+    rolled_back, copied = (http.read(f"{model}/streams/new/forecast")["columns"]["y"] for model in ("m", "copy"))
+    assert rolled_back["median"] == pytest.approx(copied["median"], abs=1e-4)
+
+    second, _ = save("m")
+    assert [snapshot["id"] for snapshot in http.read("m/snapshots")["snapshots"]] == [first, second]
+    with serving(store.url, max_snapshots=2) as strict:
+        refused(strict.post("/v1/models/m/snapshots"), 413, "BPTT_MAX_SNAPSHOTS")
+    ok(http.delete(f"/v1/models/m/snapshots/{first}"), 204)
+    refused(http.post("/v1/models/m/restore", json={"snapshot": first}), 404, first)
+    refused(http.post("/v1/models/m/restore", content=data[:-1], headers=FILE), 422, "damaged")
+    refused(http.post("/v1/models/m/restore", content=data[:5000]), 422, "octet-stream")
+    http.learn("other", "s", {"y": 1.5})
+    refused(http.post("/v1/models/other/restore", content=data, headers=FILE), 422, "horizon")
+    for model in ("m", "copy", "other"):
+        ok(http.delete(f"/v1/models/{model}"))
+    assert store.model_keys() == set()

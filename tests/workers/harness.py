@@ -1,0 +1,82 @@
+"""Writing to a store and running trainers on it, without HTTP."""
+
+import contextlib
+import threading
+from dataclasses import replace
+
+import numpy as np
+
+from bptt_engine.events import Events
+from bptt_engine.spec import ModelSpec
+from tests.support.processes import wait_until
+from tests.workers.recorder import Recorder, recorded
+from workers.store import connect
+from workers.store.catalog import Catalog
+from workers.store.draft import Limits
+from workers.store.writer import Writer
+from workers.trainer import Trainer
+
+SPEC = ModelSpec(targets=["y"], categorical=[], interval="event")
+LIMITS = Limits(2**28, 100_000, 10_000, 0.7, 1000, 3600)
+POOL_KEYS = {b"bptt:format", b"bptt:trainers", b"bptt:loads"}
+
+
+def events_of(streams, end=False):
+    """Events from {name: values}; text values become categories."""
+    cells = [cell for values in streams.values() for cell in values]
+    labels = {"y": sorted(set(cells))} if cells and isinstance(cells[0], str) else {}
+    codes = {label: code for code, label in enumerate(labels.get("y", []))}
+    values = np.array([codes.get(cell, cell) for cell in cells], float).reshape(-1, 1)
+    return Events(np.array([len(rows) for rows in streams.values()]), np.full(len(streams), end), values, None, labels)
+
+
+class Store:
+    def __init__(self, url, **limits):
+        self.url, self.client = url, connect(url)
+        self.catalog, self.writer = Catalog(self.client), Writer(self.client, replace(LIMITS, **limits))
+
+    def send(self, model, streams, *, spec=SPEC, end=False, awaited=False, offset=None):
+        def edit(draft):
+            settled, names = draft.spec or spec, list(streams)
+            slots, admission = draft.review(settled, names, events_of(streams, end), offset)
+            return draft.append(settled, names, slots, admission, awaited=awaited, shared=False)
+
+        return self.writer.change(model, edit)
+
+    def drain(self):
+        wait_until(lambda: not self.client.exists("bptt:pending"), 30, pause=0.005)
+
+    def recorded(self, model, stream):
+        return recorded(self.client, model, stream)
+
+    def model_keys(self):
+        return {key for key in self.client.scan_iter(count=10_000) if not key.startswith(b"bptt:traffic")} - POOL_KEYS
+
+    def contents(self):
+        read = {b"hash": self.client.hgetall, b"set": self.client.smembers}
+        return {key: read.get(self.client.type(key), self.client.dump)(key) for key in self.model_keys()}
+
+
+@contextlib.contextmanager
+def training(url, make_learner=Recorder, cache_bytes=2**28, lease_seconds=0.4):
+    """A trainer in a thread, replaced whenever it dies. Yields the list of all that there have been."""
+    stop, trainers = threading.Event(), []
+
+    def supervise():
+        while not stop.is_set():
+            options = {"cache_bytes": cache_bytes, "lease_seconds": lease_seconds, "make_learner": make_learner}
+            trainers.append(Trainer(url, **options))
+            try:
+                trainers[-1].run(stop)
+                return
+            except SystemExit:
+                pass
+
+    thread = threading.Thread(target=supervise)
+    thread.start()
+    try:
+        wait_until(lambda: trainers, pause=0.001)
+        yield trainers
+    finally:
+        stop.set()
+        thread.join()
