@@ -18,11 +18,23 @@ class Receipt:
     """Columns that were sent and that the model does not read."""
     absent_columns: list[str] = field(default_factory=list)
     """Columns that the model reads and that were not sent; they count as missing."""
+    dropped: int = 0
+    """Rows that could not be used."""
+    notes: list[str] = field(default_factory=list)
+    """Why rows were dropped, and what else was skipped or assumed."""
 
     def __add__(self, later: "Receipt") -> "Receipt":
-        counts = (self.accepted + later.accepted, self.duplicates + later.duplicates, self.late + later.late)
-        notices = (self.ignored_columns or later.ignored_columns, self.absent_columns or later.absent_columns)
-        return Receipt(*counts, later.next_offset, self.read or later.read, *notices)
+        return Receipt(
+            accepted=self.accepted + later.accepted,
+            duplicates=self.duplicates + later.duplicates,
+            late=self.late + later.late,
+            next_offset=later.next_offset,
+            read=self.read or later.read,
+            ignored_columns=self.ignored_columns or later.ignored_columns,
+            absent_columns=self.absent_columns or later.absent_columns,
+            dropped=self.dropped + later.dropped,
+            notes=list(dict.fromkeys([*self.notes, *later.notes])),
+        )
 
 
 class _Document(dict[str, Any]):

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,8 @@ class Reading:
     table: Table
     sources: dict[str, str]
     """For each column that the spec names and the table has, the table's spelling of it."""
+    notes: list[str] = field(default_factory=list)
+    """What was skipped or assumed, in sentences for the receipt."""
 
     @property
     def notices(self) -> dict[str, list[str]]:
