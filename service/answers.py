@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from bptt_engine.spec import ModelSpec
+from service.concerns import Concern
 
 Status = Literal["warming_up", "ready"]
 
@@ -65,9 +66,16 @@ class ModelStatus(Quality):
     loss: float | None
     trainer: str | None
     set_aside: list[SetAside]
+    concerns: list[Concern]
+    """What is wrong with the model, gravest first."""
 
 
-class ModelList(Answer):
+class Page(Answer):
+    total: int
+    next_cursor: int | None
+
+
+class ModelPage(Page):
     models: list[ModelStatus]
 
 
@@ -80,11 +88,6 @@ class StreamStatus(Quality):
     interval: str | None
     seasons: list[int]
     hidden_norm: float | None
-
-
-class Page(Answer):
-    total: int
-    next_cursor: int | None
 
 
 class StreamPage(Page):

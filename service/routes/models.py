@@ -1,17 +1,18 @@
 """Models: their specs, status, gradients and anomalies."""
 
 import asyncio
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Path, Request, Response
+from fastapi import APIRouter, Path, Query, Request, Response
 
 from bptt_engine.errors import ConflictError
 from bptt_engine.spec import ModelSpec
 from service import answers
 from service.bodies import Json, read_document
+from service.concerns import concerns, gravest_first
 from service.gateway import Gateway, GatewayDependency
 from service.names import ModelName
-from service.routes.paging import Cursor, Limit, page
+from service.routes.paging import Cursor, Limit, Search, page
 from workers.store import set_aside
 from workers.store.catalog import ModelState
 from workers.store.draft import Draft
@@ -32,6 +33,7 @@ def describe(model: ModelState) -> dict[str, Any]:
         **model.report.summary(),
         "trainer": model.trainer,
         "set_aside": model.set_aside,
+        "concerns": concerns(model),
     }
 
 
@@ -39,9 +41,21 @@ async def answer_with_status(gateway: Gateway, model: str, status_code: int = 20
     return Json(describe(await asyncio.to_thread(gateway.catalog.state, model)), status_code)
 
 
-@router.get("", response_model=answers.ModelList)
-def list_models(gateway: GatewayDependency) -> Response:
-    return Json({"models": [describe(model) for model in gateway.catalog.survey().models]})
+@router.get("", response_model=answers.ModelPage)
+def list_models(
+    gateway: GatewayDependency,
+    cursor: Cursor = 0,
+    limit: Annotated[int | None, Query(ge=1, le=1000, description="Without it, all of them.")] = None,
+    search: Search = "",
+    sort: Annotated[Literal["name", "concerns"], Query(description="`concerns` puts the gravest first.")] = "name",
+) -> Response:
+    catalog = gateway.catalog
+    names = catalog.names(search)
+    if sort == "concerns":
+        names = gravest_first(catalog.states(names))
+    limit = limit or len(names)
+    shown = catalog.states(names[cursor : cursor + limit])
+    return page("models", [describe(model) for model in shown], cursor, limit, len(names))
 
 
 @router.get("/{model}", response_model=answers.ModelStatus)
@@ -79,7 +93,7 @@ async def create_model(model: ModelName, request: Request, gateway: GatewayDepen
 @router.patch(
     "/{model}",
     response_model=answers.ModelStatus,
-    openapi_extra=answers.takes({"application/json": {"type": "object", "examples": [{"learning": False}]}}),
+    openapi_extra=answers.takes({"application/json": {"type": "object"}}),
 )
 async def change_model(model: ModelName, request: Request, gateway: GatewayDependency) -> Response:
     """Change a live model. The change applies to the events accepted after it."""
@@ -101,10 +115,21 @@ def get_gradients(model: ModelName, gateway: GatewayDependency) -> Response:
 
 
 @router.get("/{model}/anomalies", response_model=answers.AnomalyPage)
-def list_anomalies(model: ModelName, gateway: GatewayDependency, cursor: Cursor = 0, limit: Limit = 100) -> Response:
-    """The recent anomalies of all streams, newest first."""
-    opened = gateway.catalog.open(model)
+def list_anomalies(
+    model: ModelName,
+    gateway: GatewayDependency,
+    cursor: Cursor = 0,
+    limit: Limit = 100,
+    stream: Annotated[str, Query(max_length=1024, description="Only those of the stream of this name.")] = "",
+    sort: Annotated[Literal["newest", "score"], Query(description="`score` puts the worst first.")] = "newest",
+) -> Response:
+    """The model's recent anomalies."""
+    opened = gateway.catalog.open(model, stream)
     recent = opened.anomalies()
+    if stream:
+        recent = [anomaly for anomaly in recent if anomaly["slot"] == opened.files.slot]
+    if sort == "score":
+        recent.sort(key=lambda anomaly: (anomaly["anomaly_score"], anomaly["surprise"] or 0), reverse=True)
     shown = recent[cursor : cursor + limit]
     names = opened.names({anomaly["slot"] for anomaly in shown})
     named = [{"stream": names[anomaly.pop("slot")], **anomaly} for anomaly in shown if anomaly["slot"] in names]

@@ -1,6 +1,6 @@
 """Streams: their status, forecasts and scores."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from fastapi import APIRouter, Query, Response
@@ -11,7 +11,7 @@ from service import answers
 from service.bodies import Json
 from service.gateway import GatewayDependency
 from service.names import ModelName, StreamName
-from service.routes.paging import Cursor, Limit, page
+from service.routes.paging import Cursor, Limit, Search, page
 from workers.store.catalog import Model
 
 router = APIRouter(prefix="/v1/models/{model}/streams", tags=["streams"])
@@ -30,16 +30,30 @@ def _describe(model: Model, streams: dict[str, int]) -> list[dict[str, Any]]:
     ]
 
 
+def _worst_first(model: Model, slots: np.ndarray) -> np.ndarray:
+    if not len(slots):
+        return slots
+    skills = np.array([stream["skill"] for stream in Results(model.spec, model.files).streams(slots)], float)
+    return slots[np.argsort(skills, kind="stable")]
+
+
 @router.get("", response_model=answers.StreamPage)
 def list_streams(
     model: ModelName,
     gateway: GatewayDependency,
     cursor: Cursor = 0,
     limit: Limit = 100,
-    search: Annotated[str, Query(max_length=1024, description="Part of a name, in any case.")] = "",
+    search: Search = "",
+    sort: Annotated[Literal["skill"] | None, Query(description="Worst first, and unknown last.")] = None,
 ) -> Response:
     opened = gateway.catalog.open(model)
-    streams, total = opened.streams(cursor, limit, search)
+    if sort == "skill":
+        ranked = _worst_first(opened, opened.slots(search))
+        shown = ranked[cursor : cursor + limit].tolist()
+        names = opened.names(set(shown))
+        streams, total = {names[slot]: slot for slot in shown if slot in names}, len(ranked)
+    else:
+        streams, total = opened.streams(cursor, limit, search)
     return page("streams", _describe(opened, streams), cursor, limit, total)
 
 

@@ -1,5 +1,6 @@
 """Reading models, their streams and their results; and deleting models."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, cast
@@ -18,6 +19,7 @@ from workers.store.leases import live_trainers, sweep_trash
 from workers.store.log import SetAside
 
 SEARCH_PAGE = 10_000
+SURVEYED_AT_ONCE = 200
 SWEEP_ROUNDS = 50
 
 
@@ -82,11 +84,19 @@ class Model:
         """A page of names with their slots, in the order of the slots, and how many match in all."""
         if not search:
             return self._page(first, count), cast(int, self.files.client.zcard(self.keys.streams))
-        wanted, found, start = search.casefold(), list[tuple[str, int]](), 0
-        while page := self._page(start, SEARCH_PAGE):
-            found += [(name, slot) for name, slot in page.items() if wanted in name.casefold()]
-            start += SEARCH_PAGE
+        found = list(self._matching(search))
         return dict(found[first : first + count]), len(found)
+
+    def slots(self, search: str = "") -> np.ndarray:
+        """Ascending, of the streams whose names contain the text."""
+        if not search:
+            with self.files.client.pipeline() as pipeline:
+                pipeline.zcard(self.keys.streams)
+                pipeline.zrange(self.keys.streams, -1, -1, withscores=True)
+                count, last = pipeline.execute()
+            if not count or last[0][1] == count - 1:  # No slot is free, so no name need be read.
+                return np.arange(count)
+        return np.fromiter((slot for _, slot in self._matching(search)), np.int64)
 
     def names(self, slots: set[int]) -> dict[int, str]:
         """The names of those slots that are in use."""
@@ -107,6 +117,12 @@ class Model:
         """Newest first, each with its `slot`."""
         return msgspec.json.decode(self.files.whole(ANOMALIES) or b"[]")
 
+    def _matching(self, search: str) -> Iterator[tuple[str, int]]:
+        wanted, start = search.casefold(), 0
+        while page := self._page(start, SEARCH_PAGE):
+            yield from ((name, slot) for name, slot in page.items() if wanted in name.casefold())
+            start += SEARCH_PAGE
+
     def _page(self, first: int, count: int) -> dict[str, int]:
         listed = self.files.client.zrange(self.keys.streams, first, first + count - 1, withscores=True)
         return {name.decode(): int(slot) for name, slot in cast(list[tuple[bytes, float]], listed)}
@@ -117,14 +133,24 @@ class Catalog:
         self.client = client
 
     def survey(self) -> Survey:
-        """Every model, the live trainers and Redis's memory, in one round trip."""
-        models, *figures = run_script(self.client, "survey", REPORT_FILE)
-        return Survey(sorted(map(_model_state, models), key=lambda model: model.name), *figures)
+        """Every model, the live trainers and Redis's memory."""
+        return Survey(list(self.states(self.names())), *run_script(self.client, "capacity"))
+
+    def names(self, search: str = "") -> list[str]:
+        """In order, of the models whose names contain the text."""
+        names = (name.decode() for name in run_script(self.client, "names"))
+        return sorted(name for name in names if search.casefold() in name.casefold())
+
+    def states(self, names: Sequence[str]) -> Iterator[ModelState]:
+        """Of those that still exist. They are read a few at a time, so that Redis goes on serving others."""
+        for first in range(0, len(names), SURVEYED_AT_ONCE):
+            replies = run_script(self.client, "survey", REPORT_FILE, *names[first : first + SURVEYED_AT_ONCE])
+            yield from map(_model_state, replies)
 
     def state(self, name: str) -> ModelState:
-        if (reply := run_script(self.client, "survey", REPORT_FILE, name)) is None:
+        if (state := next(self.states([name]), None)) is None:
             raise unknown_model(name)
-        return _model_state(reply)
+        return state
 
     def open(self, name: str, stream: str = "") -> Model:
         """With a stream, the result's `files.slot` is that stream's."""

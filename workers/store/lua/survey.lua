@@ -1,6 +1,6 @@
 #!lua flags=no-writes
--- The state of one model; or, if none is named, of every model, the trainers and the memory.
-local report_file, only = ARGV[1], ARGV[2]
+-- The state of each named model that exists.
+local report_file = ARGV[1]
 
 local function describe(name, incarnation)
   local trainer, alive = holder(incarnation)
@@ -16,10 +16,9 @@ local function describe(name, incarnation)
   }
 end
 
-if only then
-  local incarnation = redis.call('HGET', MODELS, only)
-  return incarnation and describe(only, incarnation)
+local models = {}
+for at = 2, #ARGV do
+  local incarnation = redis.call('HGET', MODELS, ARGV[at])
+  if incarnation then models[#models + 1] = describe(ARGV[at], incarnation) end
 end
-local listed, models = redis.call('HGETALL', MODELS), {}
-for at = 1, #listed, 2 do models[#models + 1] = describe(listed[at], listed[at + 1]) end
-return {models, redis.call('ZCOUNT', TRAINERS, now_ms(), '+inf'), memory()}
+return models
