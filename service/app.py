@@ -7,6 +7,7 @@ from fastapi import FastAPI
 
 from service import dashboard, problems
 from service.answers import Problem
+from service.examples import add_examples
 from service.gateway import Gateway
 from service.guards import Guard
 from service.metrics.traffic import CountRequests
@@ -20,6 +21,7 @@ class App(FastAPI):
         document = super().openapi()
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"token": []}, {}]
+        add_examples(document)
         return document
 
 

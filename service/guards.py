@@ -54,7 +54,7 @@ class Guard:
             return problem(
                 403, "Pages from another origin may not use this service. A proxy must pass Host on as it is."
             )
-        if not self._api_token or (reads and (path == "/" or path.startswith("/static/"))):
+        if not self._api_token or (reads and (path in ("/", "/docs") or path.startswith("/static/"))):
             return None
 
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")

@@ -18,7 +18,8 @@ from workers.store.progress import Fate, Ticket
 
 FILE_TYPE = "application/octet-stream"
 FILE = {"type": "string", "format": "binary"}
-CHOICE = {"type": "object", "properties": {"snapshot": {"type": "string"}}, "required": ["snapshot"]}
+KEPT = {"type": "string", "description": "The id of a kept snapshot, or `newest`."}
+CHOICE = {"type": "object", "properties": {"snapshot": KEPT}, "required": ["snapshot"]}
 
 router = APIRouter(prefix="/v1/models/{model}", tags=["snapshots"])
 
@@ -95,4 +96,13 @@ async def _chosen_snapshot(gateway: Gateway, request: Request, model: str) -> by
         raise
     if list(choice) != ["snapshot"] or not isinstance(choice["snapshot"], str):
         raise DataError(f'Name the snapshot to restore as {{"snapshot": "<id>"}}. {hint}')
-    return await asyncio.to_thread(lambda: snapshots.load(gateway.catalog.open(model), choice["snapshot"]))
+    return await asyncio.to_thread(_kept_snapshot, gateway, model, choice["snapshot"])
+
+
+def _kept_snapshot(gateway: Gateway, model: str, snapshot_id: str) -> bytes:
+    opened = gateway.catalog.open(model)
+    if snapshot_id == "newest":
+        if not (kept := snapshots.listing(opened)):
+            raise NotFoundError(f"Model {model!r} has no snapshot yet. POST to its /snapshots to save one.")
+        snapshot_id = kept[-1].id
+    return snapshots.load(opened, snapshot_id)

@@ -1,10 +1,10 @@
-// Plotly reads text as markup, so only numbers, times and our own words are handed to it.
+// Drawing with Plotly. It reads text as markup, so whatever users wrote must pass through `literal`.
 
 import { byId, load } from "./page.js";
 
-export async function loadCharts() {
-  if (!window.Plotly) await load("script", { src: "static/plotly.min.js" });
-}
+export const loadCharts = () => load("static/plotly.min.js");
+
+export const literal = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
 export const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 
@@ -31,10 +31,11 @@ export function logAxis(values) {
   return { type: "log", range: [low - span / 40, low + span], dtick: Math.ceil(span / 5), tickformat: "~g" };
 }
 
+const CONFIG = { displayModeBar: false, responsive: true, showTips: false };
 const drawn = new Map();
 
 // A zoom lasts while `subject` stays the same.
-export function draw(id, subject, traces, { x = {}, y = {}, xTitle, empty, ...more }) {
+export function draw(id, subject, traces, { x = {}, y = {}, xTitle, empty, ...more }, config = {}) {
   const hasData = traces.some((trace) => trace.y.some((value) => value != null));
   const axis = { visible: hasData, gridcolor: colour("line"), zeroline: false, automargin: true };
   const layout = {
@@ -55,5 +56,5 @@ export function draw(id, subject, traces, { x = {}, y = {}, xTitle, empty, ...mo
   const picture = JSON.stringify([traces, layout, byId(id).clientWidth]);
   if (drawn.get(id) === picture) return;
   drawn.set(id, picture);
-  Plotly.react(id, hasData ? traces : [], layout, { displayModeBar: false, responsive: true, showTips: false });
+  Plotly.react(id, hasData ? traces : [], layout, { ...CONFIG, ...config });
 }

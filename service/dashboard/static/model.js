@@ -1,127 +1,85 @@
-// One model: its figures, and the health of its gradients.
+// The chosen model: its figures, and what is wrong with it.
 
-import { colour, draw, level, line, logAxis } from "./charts.js";
-import { badge, bars, byId, count, element, fill, percent, plain, signed, words } from "./page.js";
+import { find, isUnreachable, modelPath } from "./api.js";
+import { loadCharts } from "./charts.js";
+import { count, facts, percent, signed, skillTone, words } from "./format.js";
+import { badge, byId, element, fill, fillOrHide, showView } from "./page.js";
+import { diagnosisTone, showTraining } from "./training.js";
 
-const KEPT_POINTS = 600;
-const RATE_MILLISECONDS = 5000;
-const NO_UPDATE = "No update yet";
+let onShow = null;
+
+// The status of the place's model, once it has been read. The parts within a model wait for it.
+export const modelAt = (place) => (onShow?.name === place.model ? onShow : null);
 
 export function statusOf(model) {
-  if (!model.spec.learning) return ["not learning", "warning"];
-  return [words(model.status), model.status === "ready" ? "good" : "warning"];
+  const [gravest] = model.concerns;
+  if (gravest) return [words(gravest), diagnosisTone(gravest)];
+  if (!model.spec.learning) return ["learning off", "hint"];
+  return [words(model.status), model.status === "ready" ? "good" : "hint"];
 }
 
-export const skillTone = (skill) => (skill == null ? "" : skill >= 0 ? "good" : "bad");
+export const whyMissing = (kind, name) =>
+  isUnreachable(name)
+    ? `A browser cannot ask for a ${kind} named “${name}”. Use the client, or another name.`
+    : `There is no ${kind} “${name}”. It may have been deleted, or the link may be mistyped.`;
 
-// The service keeps a short history and no rates, so the page adds to its own while a model is on show.
-let seen = { name: null };
+export const chosenModel = {
+  panels: ["model"],
+  ask: (place) => place.model,
 
-function remember(model, gradients) {
-  if (seen.name !== model.name || model.events_processed < seen.readings.at(-1).events) {
-    seen = { name: model.name, points: [], readings: [] };
-  }
-  const newest = seen.points.at(-1)?.update ?? 0;
-  seen.points = [...seen.points, ...gradients.history.filter((point) => point.update > newest)].slice(-KEPT_POINTS);
+  async read(name) {
+    if (isUnreachable(name)) return [];
+    return Promise.all([find(modelPath(name)), find(`${modelPath(name)}/gradients`), loadCharts()]);
+  },
 
-  const time = Date.now();
-  const base = seen.readings.findLast((reading) => reading.time <= time - RATE_MILLISECONDS) ?? seen.readings[0];
-  const seconds = (time - base?.time) / 1000;
-  const rate = seconds >= 1 ? (model.events_processed - base.events) / seconds : null;
-  seen.readings = [...seen.readings, { time, events: model.events_processed, rate }].slice(-KEPT_POINTS);
-}
+  show([model, gradients], place) {
+    onShow = gradients && model;
+    document.title = `${place.model} · bptt`;
+    showView("overview");
+    fillOrHide("missing-model", !onShow && whyMissing("model", place.model));
+    byId("model").hidden = !onShow;
+    if (!onShow) return;
+    showTitle(model);
+    fillOrHide("concerns", ...model.concerns.map((concern) => explain(concern, model, gradients)));
+    showFigures(model);
+    showTraining(model, gradients);
+  },
+};
 
-export function showModel(model, gradients) {
-  remember(model, gradients);
-  showFigures(model);
-  showGradients(model, gradients);
-  showProgress(model);
-}
-
-function showFigures(model) {
+function showTitle(model) {
   const { network, training, horizon } = model.spec;
   const size = network.layers > 1 ? `${network.layers} × ${network.hidden_size}` : network.hidden_size;
   const method = { truncated: `truncated BPTT, window ${training.window_steps}`, full: "full BPTT", rtrl: "RTRL" };
   fill("model-name", model.name);
   badge("model-status", ...statusOf(model));
-  fill("model-spec", `${network.cell} ${size} · ${method[training.method]} · horizon ${horizon}`);
+  fill("model-spec", facts(`${network.cell} ${size}`, method[training.method], `horizon ${horizon}`));
+}
 
-  const [first] = model.set_aside;
-  byId("set-aside").hidden = !first;
-  if (first) fill("set-aside", `Some events crashed their trainer and were set aside. ${first.error}`);
+function explain(concern, model, gradients) {
+  const explanations = {
+    set_aside: `Some events crashed their trainer. ${model.set_aside[0]?.error}`,
+    worse_than_naive: "Repeating the last season or value would do better. Check the worst streams, and the gradients.",
+  };
+  return element("li", "", element("b", "", `${words(concern)}: `), explanations[concern] ?? gradients.advice);
+}
 
+function showFigures(model) {
   const figures = [
-    ["Skill", signed(model.skill), "Above 0 beats repeating the last season or value", skillTone(model.skill)],
-    ["Coverage", percent(model.coverage), "Recent values inside the 10–90% band; 80% is right"],
-    ["Events", count(model.events_processed), "Processed so far"],
-    ["Backlog", count(model.backlog), "Events accepted and not yet processed"],
-    ["Updates", count(model.updates), "Of the weights"],
-    ["Streams", count(model.streams), "That share these weights"],
+    ["Skill", signed(model.skill), "above 0 beats naive", skillTone(model.skill)],
+    ["Coverage", percent(model.coverage), "in the 80% band"],
+    ["Events", count(model.events_processed), "processed"],
+    ["Backlog", count(model.backlog), "events waiting"],
+    ["Updates", count(model.updates), "of the weights"],
+    ["Streams", count(model.streams), "share them"],
   ];
-  const cards = figures.map(([name, value, title, tone]) =>
-    Object.assign(element("div", "card", element("dt", "hint", name), element("dd", tone, value)), { title }),
+  const cards = figures.map(([name, value, meaning, tone = ""]) =>
+    element(
+      "div",
+      "card",
+      element("dt", "", name),
+      element("dd", `figure ${tone}`, value),
+      element("dd", "hint", meaning),
+    ),
   );
   fill("figures", ...cards);
-}
-
-function showGradients(model, gradients) {
-  const { by_lag: lags, by_layer: layers, diagnosis, share_clipped: share } = gradients;
-  const updates = seen.points.map((point) => point.update);
-  const norms = seen.points.map((point) => point.norm);
-  fill("clipped", share == null ? "" : `before clipping · ${percent(share)} clipped`);
-  draw("norm-chart", model.name, [line("norm", updates, norms, "accent", { width: 1.2 })], {
-    xTitle: "update",
-    y: logAxis([...norms, gradients.clip_norm]),
-    shapes: [level(gradients.clip_norm, "clip")],
-    empty: NO_UPDATE,
-  });
-
-  const profile = line("gradient", [...lags.keys()], lags, "accent", { width: 2 });
-  draw("lag-chart", model.name, [profile], { xTitle: "steps back", y: logAxis(lags), empty: "Not measured yet" });
-
-  if (model.updates || diagnosis !== "healthy") {
-    badge("diagnosis", words(diagnosis), { healthy: "good", window_too_short: "warning" }[diagnosis] ?? "bad");
-    fill("advice", gradients.advice);
-  } else {
-    badge("diagnosis", "waiting", "hint");
-    fill("advice", "Training begins once a stream has filled its first window.");
-  }
-  bars("layers", Object.entries(layers), plain);
-}
-
-function showProgress(model) {
-  const updates = seen.points.map((point) => point.update);
-  const losses = seen.points.map((point) => point.loss);
-  draw("loss-chart", model.name, [line("loss", updates, losses, "accent")], { xTitle: "update", empty: NO_UPDATE });
-
-  const errors = model.error_by_horizon;
-  const ahead = errors.map((_, index) => index + 1);
-  const columns = {
-    type: "bar",
-    name: "error",
-    x: ahead,
-    y: errors,
-    marker: { color: colour("accent"), opacity: 0.7 },
-  };
-  draw("horizon-chart", model.name, [columns], {
-    xTitle: "steps ahead",
-    y: { range: [0, 1.2 * Math.max(1, ...errors)] },
-    shapes: [level(1, "")],
-    empty: "No forecast checked yet",
-  });
-
-  const readings = seen.readings.filter((reading) => reading.rate != null);
-  const times = readings.map((reading) => new Date(reading.time).toISOString());
-  const rates = line(
-    "events a second",
-    times,
-    readings.map((reading) => reading.rate),
-    "good",
-  );
-  draw("throughput-chart", model.name, [{ ...rates, fill: "tozeroy", fillcolor: `${colour("good")}22` }], {
-    xTitle: "UTC",
-    x: { tickformat: "%H:%M:%S", nticks: 4 },
-    y: { rangemode: "nonnegative" },
-    empty: "Measuring",
-  });
 }

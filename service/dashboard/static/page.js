@@ -11,12 +11,8 @@ export function element(tag, className, ...children) {
 
 export const nameOf = (text) => Object.assign(element("span", "name", text), { title: text });
 
-// A list's row that leads to a model, or to one of its streams.
-export function row(place, current, ...children) {
-  const link = element("a", "", ...children);
-  link.href = `#${new URLSearchParams(place)}`;
-  link.ariaCurrent = String(current);
-  return element("li", "", link);
+export function showView(view) {
+  for (const main of document.querySelectorAll("body > main")) main.hidden = main.id !== view;
 }
 
 // Nodes that stay are changed in place, so a refresh takes away no focus, selection or half-made click.
@@ -33,6 +29,12 @@ function patch(parent, wanted) {
 
 export const fill = (id, ...children) => patch(byId(id), [...element("div", "", ...children).childNodes]);
 
+export function fillOrHide(id, ...children) {
+  const present = children.filter(Boolean);
+  fill(id, ...present);
+  byId(id).hidden = !present.length;
+}
+
 export function badge(id, text, tone) {
   fill(id, text);
   byId(id).className = `badge ${tone}`;
@@ -48,22 +50,30 @@ export function bars(id, pairs, format) {
   fill(id, ...rows.flat());
 }
 
-function formatter(options) {
-  const { format } = new Intl.NumberFormat("en", options);
-  return (value) => (value == null ? "–" : format(value));
+export const tableRow = (cells, tag = "td") => element("tr", "", ...cells.map((cell) => element(tag, "", cell)));
+
+export const table = (id, headings, rows) =>
+  fill(id, element("thead", "", tableRow(headings, "th")), element("tbody", "", ...rows));
+
+// Unlike `disabled`, this lets a button keep the focus.
+export const enable = (button, enabled) => (button.ariaDisabled = String(!enabled));
+
+export function onPress(button, act) {
+  button.addEventListener("click", () => button.ariaDisabled === "true" || act());
 }
 
-const whole = formatter({ maximumFractionDigits: 0 });
-const compact = formatter({ notation: "compact", maximumSignificantDigits: 3 });
-export const count = (value) => (value < 100_000 ? whole : compact)(value);
-export const percent = formatter({ style: "percent" });
-export const signed = formatter({ signDisplay: "exceptZero", minimumFractionDigits: 2, maximumFractionDigits: 2 });
-export const plain = (value) => (typeof value === "number" ? String(Number(value.toPrecision(4))) : (value ?? "–"));
-export const words = (identifier) => identifier.replaceAll("_", " ");
+const loads = new Map();
 
-export function load(tag, attributes) {
-  return new Promise((onload, reject) => {
-    const onerror = () => reject(new Error("A file did not load."));
-    document.head.append(Object.assign(document.createElement(tag), attributes, { onload, onerror }));
-  });
+// A script or a style sheet, once.
+export function load(url) {
+  const start = (onload, reject) => {
+    const onerror = () => {
+      loads.delete(url);
+      reject(new Error(`${url} did not load`));
+    };
+    const [tag, source] = url.endsWith(".css") ? ["link", { rel: "stylesheet", href: url }] : ["script", { src: url }];
+    document.head.append(Object.assign(document.createElement(tag), source, { onload, onerror }));
+  };
+  if (!loads.has(url)) loads.set(url, new Promise(start));
+  return loads.get(url);
 }

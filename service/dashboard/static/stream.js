@@ -1,135 +1,130 @@
-// A model's streams and anomalies, and the chart of the chosen stream.
+// The chosen stream: reading the steps in view, and saying so if they are not there.
 
-import { find, modelPath, streamPath } from "./api.js";
-import { colour, draw, line } from "./charts.js";
-import { bars, byId, count, element, fill, nameOf, percent, plain, row, signed } from "./page.js";
+import { find, isUnreachable, streamPath } from "./api.js";
+import { showColumns, showOutlook, showSteps } from "./details.js";
+import { facts, wallClock, when, whole } from "./format.js";
+import { drawHistory } from "./history.js";
+import { modelAt, whyMissing } from "./model.js";
+import { drags, offerMoves } from "./navigation.js";
+import { byId, element, fill, fillOrHide } from "./page.js";
+import { currentPlace, go, linkTo } from "./place.js";
+import { columnOf, predictedColumns, stepsOf } from "./steps.js";
+import { stepIn, viewOf, widthOf } from "./view.js";
 
-const LISTED = 50;
-const AROUND_AN_ANOMALY = 120;
+const WIDEST_STEPS = 50_000;
+// An answer holds every column, so a wide model gets a narrower view.
+const WIDEST_VALUES = 200_000;
 
-export async function readStreams(model, place) {
-  const [page, recent] = await Promise.all([
-    find(`${modelPath(model.name)}/streams`, { search: byId("stream-search").value.trim(), limit: LISTED }),
-    find(`${modelPath(model.name)}/anomalies`, { limit: LISTED }),
-  ]);
-  const name = place.stream ?? page?.streams[0]?.name;
-  const lists = { page: page ?? { streams: [], total: 0 }, anomalies: recent?.anomalies ?? [], name };
-  if (!name) return lists;
+let awaitsReveal = ["step", "from"].some((field) => field in currentPlace());
 
-  const path = streamPath(model.name, name);
-  const span = place.step
-    ? { from_step: Math.max(0, place.step - AROUND_AN_ANOMALY) || 0, limit: 2 * AROUND_AN_ANOMALY }
-    : { newest: true, limit: Math.max(240, 5 * model.spec.horizon) };
-  const [status, scores, forecast] = await Promise.all([
-    find(path),
-    find(`${path}/scores`, span),
-    find(`${path}/forecast`),
-  ]);
-  return { ...lists, status, scores, forecast };
+export const chosenStream = {
+  panels: ["stream", "details"],
+
+  ask(place) {
+    const { model, stream, column, step, from, to, last } = place;
+    return modelAt(place) && { model, stream, column, step, from, to, last };
+  },
+
+  async read(place) {
+    if (!place.stream || isUnreachable(place.stream)) return {};
+    const { spec } = modelAt(place);
+    const path = streamPath(place.model, place.stream);
+    const [status, first, forecast] = await Promise.all([
+      find(path),
+      find(`${path}/scores`, { limit: 1 }),
+      find(`${path}/forecast`),
+    ]);
+    if (!status?.steps || !first?.step.length) return { status };
+
+    const bounds = {
+      oldest: first.step[0],
+      newest: status.steps - 1,
+      horizon: forecast?.columns[columnOf(spec, place).name]?.median?.length ?? 0,
+      widest: Math.min(WIDEST_STEPS, Math.floor(WIDEST_VALUES / Object.keys(first.columns).length)),
+    };
+    const view = viewOf(place, bounds);
+    const oldestTime = first.time?.[0];
+    const isEmpty = view.to < bounds.oldest || view.from > bounds.newest + bounds.horizon;
+    if (isEmpty) return { status, bounds, view, oldestTime };
+    const scores = await find(`${path}/scores`, { from_step: view.from, limit: widthOf(view) });
+    return scores ? { status, forecast, bounds, view, scores, oldestTime } : {};
+  },
+
+  show(found, place) {
+    const model = modelAt(place);
+    const column = columnOf(model.spec, place);
+    const notice = whyNotShown(found, place, column);
+    const isDrawn = Boolean(column.role && found.scores?.columns[column.name]);
+    showTitle(model.spec, found.status, place, column);
+    fillOrHide("stream-notice", notice, notice && found.bounds && linkToNewest(place));
+    byId("history").hidden = byId("details").hidden = !isDrawn;
+    if (isDrawn) showHistory(found, model, place, column);
+    if (awaitsReveal) revealChart();
+    awaitsReveal = false;
+  },
+};
+
+function showHistory(found, model, place, column) {
+  const { status, forecast, bounds, view, scores } = found;
+  const steps = stepsOf(scores, view, column);
+  const chosen = stepIn(place.step);
+  if (!drags.underway) drawHistory({ place, column, steps, forecast, view, bounds, chosen, drags: drags.done });
+  offerMoves(view, bounds);
+  showExtent(found);
+  showSteps(steps, column, chosen);
+  showOutlook(forecast, column);
+  showColumns(model, status, place, column);
 }
 
-export function showStreams(model, place, found) {
-  const { page, anomalies, name, status } = found;
-  const streams = page.streams.map((stream) => {
-    const facts = element("span", "hint", `${count(stream.steps)} steps · skill ${signed(stream.skill)}`);
-    return row({ model: model.name, stream: stream.name }, stream.name === name, nameOf(stream.name), facts);
-  });
-  fill("streams", ...streams);
-  const surplus = page.total - streams.length;
-  fill(
-    "more-streams",
-    surplus > 0 ? `${count(surplus)} more: search to find one.` : page.total ? "" : "No stream found.",
-  );
-  byId("more-streams").hidden = page.total > 0 && surplus <= 0;
-  fill("anomalies", ...anomalies.map((anomaly) => anomalyRow(model, place, anomaly)));
-
-  const columns = [...(model.spec.targets ?? []), ...model.spec.outcomes];
-  const column = columns.includes(place.column) ? place.column : columns[0];
-  fill("column", ...columns.map((text) => new Option(text, text)));
-  Object.assign(byId("column"), { value: column, hidden: columns.length < 2 });
-  fill("stream-name", name ?? "Forecast");
+function showTitle(spec, status, place, column) {
+  const names = predictedColumns(spec);
+  fill("column", ...names.map((name) => new Option(name, name)));
+  Object.assign(byId("column"), { value: column.name, hidden: !status || names.length < 2 });
+  fill("stream-name", place.stream ?? "No stream yet");
   const spacing = status?.interval && status.interval !== "event" && `every ${status.interval}`;
-  const facts = [columns.length === 1 && column, spacing, status?.status === "warming_up" && "warming up"];
-  fill("stream-facts", facts.filter(Boolean).join(" · "));
-  showChart(model, place, found, column);
+  const warming = status?.status === "warming_up" && "warming up";
+  fill("stream-facts", status ? facts(names.length === 1 && names[0], spacing, warming) : "");
 }
 
-function anomalyRow(model, place, { stream, step, time, column, actual, expected }) {
-  const link = row(
-    { model: model.name, stream, step, ...(column && { column }) },
-    stream === place.stream && String(step) === place.step,
-    nameOf(stream),
-    element("span", "hint", time?.slice(5, 16).replace("T", " ") ?? `step ${step}`),
-    element("span", "hint", element("b", "bad", plain(actual)), `, not ${plain(expected)}`),
+function whyNotShown({ status, bounds, view, oldestTime }, place, column) {
+  if (!place.stream) return "";
+  if (!status) return whyMissing("stream", place.stream);
+  if (!bounds || !column.name) return "None of this stream's events has been processed yet.";
+  if (!column.role) return whyMissing("predicted column", column.name);
+
+  const step = stepIn(place.step);
+  const kept = `The history now begins at ${when(oldestTime, bounds.oldest)}; history_steps sets its length.`;
+  if (step != null && step < bounds.oldest) return `Step ${whole(step)} and those before it are gone. ${kept}`;
+  if (view.to < bounds.oldest) return `These steps are gone. ${kept}`;
+  if (step > bounds.newest || view.from > bounds.newest + bounds.horizon) {
+    return `This stream has only reached step ${whole(bounds.newest)}. It may have been deleted and begun again.`;
+  }
+  return "";
+}
+
+const linkToNewest = ({ model, stream }) =>
+  Object.assign(element("a", "", "Show the newest steps"), { href: linkTo({ model, stream }) });
+
+function showExtent({ bounds, view, oldestTime }) {
+  const kept = `steps ${whole(bounds.oldest)}–${whole(bounds.newest)} are kept`;
+  const isCapped = widthOf(view) >= bounds.widest;
+  fill(
+    "extent",
+    facts(view.last && "following the newest", kept, isCapped && `${whole(bounds.widest)} fit in one view`),
   );
-  return Object.assign(link, { title: time ?? "" });
+  byId("seek").hidden = !oldestTime;
+  // The browser then refuses a time that is gone, and names the earliest.
+  if (oldestTime) byId("seek-time").min = wallClock(oldestTime).slice(0, "2026-01-01T00:00".length);
 }
 
-function showChart(model, place, { name, status, scores, forecast }, column) {
-  const outlook = forecast?.columns[column];
-  byId("next").hidden = !outlook?.next;
-  const choices = (outlook?.next ?? [])
-    .slice(0, 5)
-    .map(({ value, probability }) => [value ?? "(the end)", probability]);
-  bars("next-bars", choices, percent);
-
-  const subject = JSON.stringify([model.name, name, column, place.step]);
-  if (!scores?.step.length || !scores.columns[column]) {
-    const why = !name ? "No stream to show" : !status ? "There is no such stream" : "No steps to show";
-    return draw("forecast-chart", subject, [], { empty: why });
-  }
-  const timed = Boolean(scores.time && forecast?.time);
-  const x = timed ? scores.time : scores.step;
-  const { actual, expected } = scores.columns[column];
-  const categorical = model.spec.categorical.includes(column);
-  const heights = categorical ? scores.surprise : actual;
-  const traces = categorical
-    ? [line("surprise in nats", x, heights, "text", { width: 1.2 })]
-    : [
-        line("expected", x, expected, "accent", { width: 1, dash: "dot" }),
-        withLonePoints(line("actual", x, actual, "text", { width: 1.3 })),
-      ];
-
-  const reachesThePresent = !place.step || scores.step.at(-1) + 1 >= forecast?.first_step;
-  if (outlook?.median && reachesThePresent) {
-    const future = timed ? forecast.time : outlook.median.map((_, ahead) => forecast.first_step + ahead);
-    traces.push(...forecastTraces(future, outlook));
-  }
-  const flagged = (_, index) => scores.is_anomaly[index] && (categorical || scores.anomaly_column[index] === column);
-  const marker = { color: colour("bad"), size: 10, line: { color: colour("card"), width: 1.5 } };
-  traces.push({
-    name: "anomaly",
-    mode: "markers",
-    x: x.filter(flagged),
-    y: heights.filter(flagged),
-    marker,
-    cliponaxis: false,
-  });
-
-  draw("forecast-chart", subject, traces, {
-    xTitle: timed ? "UTC" : "step",
-    empty: "Every value is missing",
-    showlegend: true,
-    legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom", traceorder: "normal" },
-  });
+// On a phone, the lists and the chart do not share a screen.
+function revealChart() {
+  const { top, bottom } = byId("stream").getBoundingClientRect();
+  if (top < 0 || bottom > innerHeight) byId("stream").scrollIntoView({ block: "nearest" });
 }
 
-// A line cannot show a value between two missing ones.
-function withLonePoints(trace) {
-  const size = trace.y.map((_, index) => (trace.y[index - 1] == null && trace.y[index + 1] == null ? 5 : 0));
-  return { ...trace, mode: "lines+markers", marker: { ...trace.marker, size, opacity: 1, line: { width: 0 } } };
+for (const list of ["anomalies", "streams", "columns"]) {
+  // After the link has been followed, so that Back returns to the list.
+  byId(list).addEventListener("click", ({ target }) => target.closest("a") && setTimeout(revealChart));
 }
-
-// The median, in a band for each pair of quantiles from the outside in.
-function forecastTraces(x, { median, quantiles }) {
-  const levels = Object.keys(quantiles).sort((a, b) => a - b);
-  const bands = [];
-  while (levels.length > 1) {
-    const [low, high] = [levels.shift(), levels.pop()];
-    const name = `${plain(100 * low)}–${plain(100 * high)}%`;
-    const edge = { x, mode: "lines", line: { width: 0, color: colour("accent") }, legendgroup: name, name };
-    const shade = { fill: "tonexty", fillcolor: `${colour("accent")}${bands.length ? "38" : "24"}` };
-    bands.push({ ...edge, y: quantiles[low], showlegend: false }, { ...edge, y: quantiles[high], ...shade });
-  }
-  return [...bands, line("forecast", x, median, "accent", { width: 2.2 })];
-}
+byId("column").addEventListener("change", ({ target }) => go({ ...currentPlace(), column: target.value }));

@@ -1,0 +1,48 @@
+// The list of a model's streams.
+
+import { find, modelPath } from "./api.js";
+import { signed, skillTone } from "./format.js";
+import { PagedList, row } from "./list.js";
+import { modelAt } from "./model.js";
+import { byId, element, nameOf } from "./page.js";
+import { settle } from "./place.js";
+
+const list = new PagedList("streams", ["stream-search", "stream-sort"]);
+const search = byId("stream-search");
+let searchedModel;
+
+export const streamList = {
+  panels: ["streams"],
+
+  ask(place) {
+    if (!modelAt(place)) return null;
+    if (place.model !== searchedModel) search.value = "";
+    searchedModel = place.model;
+    const sort = byId("stream-sort").value;
+    return list.query({ model: place.model, search: search.value.trim(), ...(sort && { sort }) });
+  },
+
+  read: async ({ model, ...query }) => (await find(`${modelPath(model)}/streams`, query)) ?? { streams: [], total: 0 },
+
+  show({ streams, total }, place) {
+    if (!place.stream && streams.length) settle({ stream: streams[0].name });
+    list.show(
+      streams.map((stream) => streamRow(stream, place)),
+      total,
+      "No stream found.",
+    );
+  },
+};
+
+function streamRow({ name, skill }, place) {
+  return row(
+    { model: place.model, stream: name },
+    name === place.stream,
+    element(
+      "span",
+      "line",
+      nameOf(name),
+      element("span", "hint", "skill ", element("span", skillTone(skill), signed(skill))),
+    ),
+  );
+}
