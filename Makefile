@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo test lint
+.PHONY: install demo programs test lint
 
 install: $(INSTALLED)
 
@@ -20,5 +20,9 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+# Those that the tests run and this machine lacks. It needs no root.
+programs: $(INSTALLED)
+	$(BIN)/python -m tests.support.programs
+
+test: lint programs
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -ra $(PYTEST_FLAGS)

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import tempfile
 
@@ -5,11 +6,26 @@ import pytest
 import redis
 from hypothesis import HealthCheck, settings
 
+from tests.support.namespaces import rerun_as_own_root
 from tests.support.processes import require, wait_until
+from tests.support.programs import put_on_path
 from tests.support.service import Service
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "as_root: makes namespaces or mounts; other users run it in a user namespace")
+    put_on_path()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if pyfuncitem.get_closest_marker("as_root") and os.geteuid():
+        rerun_as_own_root(pyfuncitem)
+        return True
+    return None
 
 
 @pytest.fixture(scope="session")

@@ -95,7 +95,7 @@ def _cached_valkey() -> Path:
         if not installed.exists():
             log.info("No Redis 7 or later is on PATH; installing Valkey from conda-forge into %s, once.", prefix)
             try:
-                asyncio.run(_install(prefix))
+                asyncio.run(install_from_conda_forge(f"valkey-server =={VALKEY_VERSION}", prefix))
             except Exception as error:  # py-rattler's errors share no base class.
                 cause = " ".join(str(error).split())[:200]
                 raise StartError(
@@ -105,9 +105,8 @@ def _cached_valkey() -> Path:
     return prefix / "bin" / "valkey-server"
 
 
-async def _install(prefix: Path) -> None:
+async def install_from_conda_forge(package: str, prefix: Path) -> None:
     import rattler
 
-    packages = [f"valkey-server =={VALKEY_VERSION}"]
-    records = await rattler.solve(["conda-forge"], packages, virtual_packages=rattler.VirtualPackage.detect())
+    records = await rattler.solve(["conda-forge"], [package], virtual_packages=rattler.VirtualPackage.detect())
     await rattler.install(records, target_prefix=prefix, show_progress=False)

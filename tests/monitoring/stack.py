@@ -8,13 +8,11 @@ import graphlib
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import psutil
-import pytest
 
 from tests.monitoring.prometheus import ROOT
 from tests.support.processes import free_port, require, wait_until
@@ -26,10 +24,7 @@ CONFINEMENT = {"redis": ["--bind", "127.0.0.1"]}
 
 
 def compose_services():
-    program = shutil.which("docker-compose") or pytest.skip(
-        "needs docker-compose on PATH: micromamba create -p DIR -c conda-forge docker-compose"
-    )
-    command = [program, "--profile", "demo", "config", "--format", "json"]
+    command = [require("docker-compose"), "--profile", "demo", "config", "--format", "json"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     return json.loads(done.stdout.replace("$$", "$"))["services"]

@@ -2,24 +2,36 @@
 
 import contextlib
 import ctypes
-import os
 import re
 import subprocess
+import sys
+import tempfile
 import uuid
 from ipaddress import ip_address
 
 import pytest
 
-from tests.support.processes import require
+from tests.support.processes import require, run
+
+# Root over nothing but namespaces of its own, with a loopback and a /run, where `ip netns` keeps its names.
+OWN_ROOT_SETUP = 'mount -t tmpfs run /run && ip link set lo up && exec "$@"'
 
 
-def run(*command):
-    return subprocess.run([*map(str, command)], check=True, capture_output=True, text=True).stdout
-
-
-def require_root():
-    if os.geteuid():
-        pytest.skip("needs root, for namespaces and mounts")
+def rerun_as_own_root(test):
+    """Run a test that needs root in a user namespace, which any user may make on most systems."""
+    require("ip", "iproute2")
+    unshare = require("unshare", "util-linux")
+    own_root = [unshare, "--map-root-user", "--net", "--mount", "sh", "-c", OWN_ROOT_SETUP, "sh"]
+    try:
+        run(*own_root, "true")
+    except subprocess.CalledProcessError as error:
+        pytest.skip(f"needs root, or user namespaces: {error.stderr.strip()}")
+    with tempfile.TemporaryDirectory() as folder:
+        command = [*own_root, sys.executable, "-m", "pytest", "-rs", f"--basetemp={folder}", test.nodeid]
+        done = subprocess.run(command, cwd=test.config.rootpath, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    if skipped := re.search(r"^SKIPPED .*", done.stdout, re.MULTILINE):
+        pytest.skip(skipped[0])
 
 
 class Host:
@@ -60,8 +72,7 @@ class Host:
 
 @contextlib.contextmanager
 def network(count):
-    """Hosts on one bridge, which lies in the first of them."""
-    require_root()
+    """Hosts on one bridge, which lies in the first of them. Mark the test `as_root`."""
     require("ip", "iproute2")
     hosts = [Host(f"bptt-{uuid.uuid4().hex[:8]}") for _ in range(count)]
     with contextlib.ExitStack() as stack:

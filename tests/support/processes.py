@@ -1,15 +1,22 @@
 """Small helpers for tests that run real programs."""
 
+import os
 import shutil
 import socket
+import subprocess
 import time
 
 import pytest
 
 
 def require(program, package=None):
-    """The program's path, or a skip that says how to get it."""
-    return shutil.which(program) or pytest.skip(f"needs {program}: apt-get install {package or program}")
+    """The program's path, or a skip that says how to get it. In CI, none may be missing."""
+    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+    return shutil.which(program) or give_up(f"needs {program}: run `make programs`, or install {package or program}")
+
+
+def run(*command):
+    return subprocess.run([*map(str, command)], check=True, capture_output=True, text=True).stdout
 
 
 def free_port():

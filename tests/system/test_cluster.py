@@ -4,10 +4,12 @@ import contextlib
 import subprocess
 import time
 
+import pytest
+
 from bptt_client import Client, UnavailableError
 from tests.support.load import Load
-from tests.support.namespaces import Trace, network, run
-from tests.support.processes import require, wait_until
+from tests.support.namespaces import Trace, network
+from tests.support.processes import require, run, wait_until
 from tests.support.series import assert_twins
 from tests.support.service import START_SECONDS, Command, is_running
 
@@ -50,6 +52,7 @@ def redis_over_tls(folder, host):
             server.kill()
 
 
+@pytest.mark.as_root
 def test_models_leave_a_node_that_is_cut_off_and_return_with_it(tmp_path):
     require("nft", "nftables")
     traces = [Trace(tmp_path / name) for name in ("member.trace", "head.trace")]

@@ -28,13 +28,13 @@ def test_an_old_redis_is_passed_over_for_a_valkey_installed_once(tmp_path, monke
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     attempts = []
 
-    async def install(prefix):
+    async def install(package, prefix):
         attempts.append(prefix)
         prefix.mkdir(exist_ok=True)
         if len(attempts) == 1:
             raise RuntimeError("cut off\nhalfway")
 
-    monkeypatch.setattr(embedded_redis, "_install", install)
+    monkeypatch.setattr(embedded_redis, "install_from_conda_forge", install)
     with pytest.raises(StartError, match=r"cut off halfway.*--redis-url"):
         embedded_redis.find_server()
     assert embedded_redis.find_server() == embedded_redis.find_server() == str(attempts[0] / "bin/valkey-server")

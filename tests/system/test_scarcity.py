@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 from bptt_client import Client, UnavailableError
-from tests.support.namespaces import require_root, run
-from tests.support.processes import require, wait_until
+from tests.support.processes import require, run, wait_until
 from tests.support.series import assert_twins, wave
 from tests.support.service import Service
 
@@ -19,7 +18,6 @@ MIB = 2**20
 
 @contextlib.contextmanager
 def small_disk(folder, size):
-    require_root()
     folder.mkdir()
     try:
         run("mount", "-t", "tmpfs", "-o", f"size={size}", "scratch", folder)
@@ -31,6 +29,7 @@ def small_disk(folder, size):
         run("umount", "--lazy", folder)
 
 
+@pytest.mark.as_root
 def test_a_full_disk_refuses_events_and_loses_none(tmp_path):
     require("redis-server")
     parts = np.split(np.array(wave(6000)), 60)

@@ -22,6 +22,7 @@ def assert_all_end(processes):
     wait_until(lambda: not any(map(is_running, processes)), seconds=3)
 
 
+@pytest.mark.as_root
 def test_nothing_is_addressed_beyond_loopback(tmp_path):
     """The host has an address that Ray would prefer to loopback, and no route by which a probe could leave."""
     trace = Trace(tmp_path / "trace")
