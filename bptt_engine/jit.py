@@ -1,33 +1,38 @@
 """How the engine's loops are compiled."""
 
-import hashlib
 from collections.abc import Callable
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.ccallback import CFunc
+
+from bptt_engine.kernel_cache import KernelCache, revision
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # NaN means missing, so the flags that assume finite numbers stay off.
 _OPTIONS: dict[str, Any] = {
-    "cache": True,
     "nogil": True,
     "error_model": "numpy",
     "fastmath": {"contract", "arcp", "nsz", "reassoc"},
 }
 
 
-@cache
-def revision(folder: Path) -> str:
-    """Numba's cache notices edits to a function's own file only, and kernels use code from their neighbours."""
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()[:10]
-
-
 def kernel(function: Function, **options: Any) -> Function:
-    function.__qualname__ += f"_{revision(Path(function.__code__.co_filename).parent)}"
-    return cast(Function, numba.njit(**_OPTIONS | options)(function))
+    """Compile on first use, cached on disk; calls release the GIL."""
+    function.__qualname__ += f"_{revision(Path(function.__code__.co_filename))}"
+    compiled: Any = numba.njit(**_OPTIONS | options)(function)
+    compiled._cache = KernelCache(function)
+    return cast(Function, compiled)
+
+
+def callback(function: Callable[..., Any], signature: Any) -> CFunc:
+    """Compile a C function now, cached on disk. Its `__qualname__` must tell its revisions and variants apart."""
+    compiled: Any = CFunc(function, (signature.args, signature.return_type), {}, {"error_model": "numpy"})
+    compiled._cache = KernelCache(function)
+    compiled.compile()
+    return compiled
 
 
 def exact(function: Function) -> Function:
