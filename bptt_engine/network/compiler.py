@@ -9,13 +9,13 @@ from pathlib import Path
 from types import FunctionType
 from typing import Any, cast
 
-import numba
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from bptt_engine.jit import revision
+from bptt_engine import jit
+from bptt_engine.kernel_cache import revision
 
 INT = ir.IntType(64)
 
@@ -37,7 +37,7 @@ def positions(*tensors: Tensor | None) -> list[int]:
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first use, cached on disk; calls release the GIL."""
     function.__qualname__ += f"_{_REVISION}"
-    return numba.njit(function, cache=True, nogil=True, error_model="numpy")
+    return jit.kernel(function, fastmath=False)
 
 
 def routine(function: Callable[..., None], variant: str = "", **names: Any) -> int:
@@ -48,7 +48,7 @@ def routine(function: Callable[..., None], variant: str = "", **names: Any) -> i
     bound = FunctionType(function.__code__, function.__globals__ | names)
     bound.__qualname__ += f"_{variant}_{_REVISION}"
     signature = types.void(*[types.int64] * function.__code__.co_argcount)
-    _routines.append(compiled := numba.cfunc(signature, cache=True, error_model="numpy")(bound))
+    _routines.append(compiled := jit.callback(bound, signature))
     return cast(int, compiled.address)
 
 
