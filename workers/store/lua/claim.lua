@@ -5,4 +5,5 @@ local state = redis.call('HMGET', key(incarnation, 'meta'), 'name', 'trained_spe
 local held_by, alive = holder(incarnation)
 if not state[2] or (alive and held_by ~= trainer) or not redis.call('ZSCORE', TRAINERS, trainer) then return false end
 redis.call('HSET', LEASES, incarnation, lease)
+redis.call('HSET', key(incarnation, 'meta'), 'claimed_in', history())
 return {(held_by ~= '' and held_by ~= trainer) and 1 or 0, unpack(state)}

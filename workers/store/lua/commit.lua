@@ -2,7 +2,7 @@
 -- Store a trainer's results together with its position in the log. Deleting a model removes its lease, so one
 -- comparison refuses both a stale trainer and a dead incarnation. A full Redis must allow this, or it never drains.
 local incarnation, lease = ARGV[1], ARGV[2]
-if redis.call('HGET', LEASES, incarnation) ~= lease then return redis.error_reply('LEASE ' .. incarnation) end
+if not holds(incarnation, lease) then return redis.error_reply('LEASE ' .. incarnation) end
 run_commands(3)
 if redis.call('XLEN', key(incarnation, 'log')) == 0 then redis.call('SREM', PENDING, incarnation) end
-redis.call('PUBLISH', COMMITTED, incarnation)
+announce(COMMITTED, incarnation)

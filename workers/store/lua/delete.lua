@@ -12,5 +12,5 @@ redis.call('SADD', TRASH, incarnation)
 for part in string.gmatch('meta streams free_slots log bodies progress set_aside kept_heads receipts receipt_times snapshots', '%S+') do
   redis.call('UNLINK', key(incarnation, part))
 end
-redis.call('PUBLISH', COMMITTED, incarnation)
+announce(COMMITTED, incarnation)
 return incarnation

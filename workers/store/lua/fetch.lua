@@ -1,7 +1,7 @@
 #!lua flags=no-writes
 -- The next entries of a model's log: each one's id, head and progress.
 local incarnation, lease, first, count = unpack(ARGV)
-if redis.call('HGET', LEASES, incarnation) ~= lease then return redis.error_reply('LEASE ' .. incarnation) end
+if not holds(incarnation, lease) then return redis.error_reply('LEASE ' .. incarnation) end
 local entries = {}
 for index, entry in ipairs(redis.call('XRANGE', key(incarnation, 'log'), first, '+', 'COUNT', count)) do
   local number = string.match(entry[1], '^%d+')

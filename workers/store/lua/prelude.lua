@@ -13,6 +13,11 @@ local function key(incarnation, part)
   return 'bptt:{' .. incarnation .. '}:' .. part
 end
 
+-- For commands that take only integers. Redis 7.2.0 to 7.2.4 would spell 100000000 as 1e+8.
+local function integer(number)
+  return string.format('%d', number)
+end
+
 local function now_ms()
   local time = redis.call('TIME')
   return time[1] * 1000 + math.floor(time[2] / 1000)
@@ -26,9 +31,25 @@ local function holder(incarnation)
   return trainer, (tonumber(redis.call('ZSCORE', TRAINERS, trainer)) or 0) > now_ms()
 end
 
+-- Changes when a replica is promoted or the server restarts, either of which may have lost the newest writes.
+local function history()
+  return string.match(redis.call('INFO', 'replication'), 'master_replid:(%x+)')
+end
+
+-- A lease ends with the history in which it was claimed: its trainer may remember entries and commits that are gone.
+local function holds(incarnation, lease)
+  return redis.call('HGET', LEASES, incarnation) == lease
+    and redis.call('HGET', key(incarnation, 'meta'), 'claimed_in') == history()
+end
+
+-- Listeners poll too. So a refusal, as after a change of ACL, must not fail a script whose writes are made.
+local function announce(channel, message)
+  redis.pcall('PUBLISH', channel, message)
+end
+
 local function wake_trainer(incarnation)
   local trainer, alive = holder(incarnation)
-  redis.call('PUBLISH', APPENDED, incarnation .. ' ' .. (alive and trainer or ''))
+  announce(APPENDED, incarnation .. ' ' .. (alive and trainer or ''))
 end
 
 -- Bytes in use, and the limit: half of the machine's memory where Redis sets none.
@@ -55,7 +76,7 @@ local function change_files(at)
       data, small_at = string.sub(small, small_at, small_at + size - 1), small_at + size
     end
     -- Only a write that reaches a file's end can have made the file.
-    local length = redis.call('SETRANGE', prefix .. name, string.format('%d', offsets[write]), data)
+    local length = redis.call('SETRANGE', prefix .. name, integer(offsets[write]), data)
     if size > 0 and length == offsets[write] + size then redis.call('SADD', index, name) end
   end
 end

@@ -42,8 +42,8 @@ if #plan.new_keys > 0 then
     redis.call('HDEL', receipts, unpack(redis.call('ZRANGE', receipt_times, 0, forget - 1)))
     redis.call('ZREMRANGEBYRANK', receipt_times, 0, forget - 1)
   end
-  redis.call('PEXPIRE', receipts, plan.idempotency_ms)
-  redis.call('PEXPIRE', receipt_times, plan.idempotency_ms)
+  redis.call('PEXPIRE', receipts, integer(plan.idempotency_ms))
+  redis.call('PEXPIRE', receipt_times, integer(plan.idempotency_ms))
 end
 if plan.has_entries then
   redis.call('SADD', PENDING, incarnation)
