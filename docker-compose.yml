@@ -14,6 +14,8 @@ x-bptt: &bptt
     dockerfile: deploy/Dockerfile
   init: true
   restart: unless-stopped
+  read_only: true
+  tmpfs: [/tmp]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
@@ -47,7 +49,7 @@ services:
     depends_on: *secrets-exist
     command: >-
       redis-server /secrets/redis/password.conf --dir /data --port 6379 --save ""
-      --appendonly yes --appendfsync always --auto-aof-rewrite-min-size 512mb
+      --appendonly yes --appendfsync always --aof-use-rdb-preamble no --auto-aof-rewrite-min-size 512mb
       --maxmemory ${REDIS_MAXMEMORY:-2gb} --maxmemory-policy noeviction
     volumes:
       - redis-data:/data

@@ -7,6 +7,9 @@ RUN micromamba create --yes --prefix /opt/env --override-channels --channel cond
     "pytorch-cpu=$(sed -n 's/^torch==\([0-9.]*\).*/\1/p' constraints.txt)"
 COPY . .
 RUN /opt/env/bin/pip install --no-cache-dir --constraint constraints.txt .
+# Kernels are compiled for this processor, beside the package. On another kind, a container compiles them into /tmp.
+RUN cd / && /opt/env/bin/python -c \
+    "from bptt_engine import learner; from bptt_engine.tables import columns; learner.warm_up(); columns.warm_up()"
 
 FROM debian:12.12-slim
 COPY --from=build /opt/env /opt/env
@@ -14,9 +17,6 @@ COPY --from=build /opt/env /opt/env
 RUN useradd --create-home --uid 10001 bptt \
     && install -d -o bptt /secrets/api /secrets/read /secrets/redis /secrets/ray /secrets/grafana
 USER 10001
-WORKDIR /home/bptt
-ENV PATH=/opt/env/bin:$PATH NUMBA_CACHE_DIR=/home/bptt/.cache/numba PYTHONUNBUFFERED=1
-# Kernels are compiled for this processor. On another kind, each container compiles them again as it starts.
-RUN python -c "from bptt_engine import learner; from bptt_engine.tables import columns; learner.warm_up(); columns.warm_up()"
+ENV PATH=/opt/env/bin:$PATH PYTHONUNBUFFERED=1
 EXPOSE 8000
 CMD ["bptt", "gateway", "--host=0.0.0.0"]

@@ -4,6 +4,7 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI
+from fastapi.routing import APIRoute
 
 from service import dashboard, problems
 from service.answers import Problem
@@ -12,6 +13,7 @@ from service.gateway import Gateway
 from service.guards import Guard
 from service.metrics.traffic import CountRequests
 from service.names import KeepEncodedSlashes
+from service.prefix import StripPrefix
 from service.routes import events, health, metrics, models, remote_write, snapshots, streams
 from service.settings import Settings
 
@@ -37,6 +39,7 @@ def create_app(settings: Settings) -> FastAPI:
         summary="Post event streams; get forecasts and anomaly scores from a network that keeps learning.",
         version=version("bptt"),
         lifespan=lambda _: gateway.running(),
+        servers=[{"url": settings.root_path or "/"}],
         responses={"default": refusal},
         generate_unique_id_function=lambda route: route.name,
         separate_input_output_schemas=False,
@@ -46,11 +49,15 @@ def create_app(settings: Settings) -> FastAPI:
         telemetry={"auto_configure": False},
     )
     app.state.gateway = gateway
-    for routes in (events, streams, models, snapshots, health, metrics, remote_write, dashboard):
-        app.include_router(routes.router)
+    routers = [each.router for each in (events, streams, models, snapshots, health, metrics, remote_write, dashboard)]
+    for router in routers:
+        app.include_router(router)
     problems.answer_errors_as_problems(app)
     app.add_middleware(events.Shortcut)
     app.add_middleware(Guard, settings=settings)
     app.add_middleware(KeepEncodedSlashes)
     app.add_middleware(CountRequests, traffic=gateway.traffic)
+    if settings.root_path:
+        own_paths = {route.path for router in routers for route in router.routes if isinstance(route, APIRoute)}
+        app.add_middleware(StripPrefix, prefix=settings.root_path, own_paths=own_paths)
     return app

@@ -16,7 +16,7 @@ from service.ingest import Ingest
 from service.metrics.traffic import Traffic
 from service.settings import Settings
 from service.waiting import Waiting
-from workers.store import connect
+from workers.store import connect_if_fit
 from workers.store.catalog import Catalog
 from workers.store.draft import Limits
 from workers.store.errors import RedisError
@@ -33,7 +33,7 @@ class Gateway:
         if not settings.redis_url:
             raise ValueError("A gateway needs a Redis: set BPTT_REDIS_URL.")
         self.settings, self._redis_url = settings, settings.redis_url
-        self._client = connect(settings.redis_url)
+        self._client = connect_if_fit(settings.redis_url, accept_data_loss=settings.accept_data_loss)
         limits = Limits(*(getattr(settings, limit.name) for limit in dataclasses.fields(Limits)))
         self.catalog = Catalog(self._client)
         self.ingest = Ingest(Writer(self._client, limits))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from functools import lru_cache
 from http import HTTPStatus
 from typing import Any
 
@@ -12,7 +13,14 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from bptt_engine.errors import BpttError, ConflictError, NotFoundError, TooLargeError, UnknownFormatError
-from workers.store.errors import BacklogFullError, RedisError, ResponseError, StoreFormatError, StoreFullError
+from workers.store.errors import (
+    BacklogFullError,
+    RedisError,
+    ResponseError,
+    StoreFormatError,
+    StoreFullError,
+    UnfitRedisError,
+)
 
 MEDIA_TYPE = "application/problem+json"
 STATUSES = {
@@ -46,13 +54,19 @@ def describe_faults(faults: Any) -> str:
     )
 
 
+@lru_cache(maxsize=1)
+def _log_once(message: str) -> None:
+    logger.error("%s", message)
+
+
 async def answer_error(request: Request, error: Exception) -> Response:
     notes = "".join(f" {note}" for note in getattr(error, "__notes__", []))
     match error:
         case BpttError():
             return problem(next(code for kind, code in STATUSES.items() if isinstance(error, kind)), f"{error}{notes}")
-        case StoreFormatError():
-            return problem(503, str(error))
+        case StoreFormatError() | UnfitRedisError():
+            _log_once(str(error))
+            return problem(503, f"{error}{notes}")
         case RedisError():
             if isinstance(error, ResponseError):
                 logger.error("Redis refused a command: %s", error)

@@ -3,15 +3,15 @@
 import ipaddress
 import json
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-import psutil
-from platformdirs import user_data_path
 from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from bptt_engine.spec import ModelSpec
+from workers.container import memory_bytes
 
 MIB = 2**20
 PREFIX = "BPTT_"
@@ -40,10 +40,14 @@ class Settings(BaseSettings):
 
     host: str = "127.0.0.1"
     port: int = Field(8000, ge=1, le=65_535)
-    data_dir: Path = Field(default_factory=lambda: user_data_path("bptt"))
-    """Where the embedded Redis keeps its files."""
+    root_path: str = ""
+    """The sub-path at which a proxy offers the service, such as `/bptt`."""
+    data_dir: Path | None = None
+    """Where the embedded Redis keeps its files. Left out, in the user's data folder."""
     redis_url: str | None = Field(None, repr=False)
     """An outside Redis. Left out, `bptt serve` runs its own and fills this in for its parts."""
+    accept_data_loss: bool = False
+    """Use an outside Redis even if it could lose events that were acknowledged."""
     ray_address: str | None = None
     """An existing Ray cluster. Left out, a private one is started."""
     workers: int | None = Field(None, ge=1, le=1024)
@@ -69,7 +73,7 @@ class Settings(BaseSettings):
     """Keys that one model remembers; the oldest go first."""
     idempotency_seconds: float = Field(7 * 24 * 3600, ge=1)
     """How long a key is remembered."""
-    redis_max_bytes: Bytes = Field(default_factory=lambda: ByteSize(psutil.virtual_memory().total // 2))
+    redis_max_bytes: Bytes = Field(default_factory=lambda: ByteSize(memory_bytes() // 2))
     """The embedded Redis's `maxmemory`."""
     ingest_memory_share: float = Field(0.7, gt=0, le=1)
     """Events are refused once Redis uses this share of its `maxmemory`, so that it can always drain."""
@@ -102,6 +106,14 @@ class Settings(BaseSettings):
     @classmethod
     def _split(cls, hosts: Any) -> Any:
         return hosts.replace(",", " ").split() if isinstance(hosts, str) else hosts
+
+    @field_validator("root_path")
+    @classmethod
+    def _is_a_sub_path(cls, path: str) -> str:
+        path = f"/{path.strip('/')}".rstrip("/")
+        if not re.fullmatch(r"(/[\w~-][\w.~-]*)*", path, re.ASCII):
+            raise ValueError("give only the path, such as /bptt, in ASCII letters, digits and the signs / - _ . ~")
+        return path
 
     @field_validator("remote_write_spec")
     @classmethod

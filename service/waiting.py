@@ -24,6 +24,15 @@ class Waiting:
     def __init__(self, client: redis.Redis) -> None:
         self._client = client
         self._watches: dict[str, _Watch] = {}
+        self._stopped = False
+
+    def stop(self) -> None:
+        """Nobody waits any longer, or again."""
+        self._stopped = True
+        for watch in self._watches.values():
+            for answer in watch.waiters:
+                if not answer.done():
+                    answer.set_result(Fate.PENDING)
 
     def notice_commit(self, incarnation: str) -> None:
         if watch := self._watches.get(incarnation):
@@ -32,6 +41,8 @@ class Waiting:
     async def fate(self, ticket: Ticket, timeout_seconds: float) -> Fate:
         if not ticket.entries:
             return Fate.PROCESSED
+        if self._stopped:
+            return Fate.PENDING
         if not (watch := self._watches.get(ticket.incarnation)):
             watch = self._watches[ticket.incarnation] = _Watch()
             watch.task = asyncio.create_task(self._watch(ticket.incarnation, watch))

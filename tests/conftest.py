@@ -18,6 +18,8 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     config.addinivalue_line("markers", "as_root: makes namespaces or mounts; other users run it in a user namespace")
     put_on_path()
+    # The tests' own Redis keeps no journal. This is for gateways in this process; commands do not inherit it.
+    os.environ["BPTT_ACCEPT_DATA_LOSS"] = "true"
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -19,7 +19,9 @@ class _Recent(logging.Handler):
 
 
 class TrainerActor:
-    def __init__(self, threads: int) -> None:
+    """Call `load`, then `start`. Creating it does nothing, so that an actor that is slow to appear lacks a place."""
+
+    def load(self, threads: int) -> None:
         # Read as the libraries load. Spinning threads would take the cores from the gateway and Redis.
         os.environ.update(OMP_NUM_THREADS=str(threads), OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")
         with loading():

@@ -10,20 +10,18 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from workers.redis_requirements import DURABLE, OLDEST_MAJOR_VERSION
 from workers.supervisor import Part, StartError
 
 log = logging.getLogger(__name__)
 
-OLDEST_MAJOR_VERSION = 7  # The store's scripts need `allow-oom`.
 VALKEY_VERSION = "9.1.0"
 FULL_DISK_BYTES = 16 * 2**20  # Redis takes back the write that failed, which frees a little.
 OPTIONS = {
     "port": "0",
     "unixsocketperm": "600",
     "save": "",
-    "appendonly": "yes",
-    "appendfsync": "always",
-    "maxmemory-policy": "noeviction",
+    **DURABLE,
     # Commits of 10 MB several times a second would pass the default of 64 MB, and fork, every two seconds.
     "auto-aof-rewrite-min-size": "512mb",
     # Plain commands open in every Redis and Valkey; their binary dumps do not open in each other.

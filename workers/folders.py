@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from platformdirs import user_data_path
+
 from workers.supervisor import StartError
 
 RUN_PREFIX = "bptt-run-"
@@ -31,6 +33,13 @@ def _opened(path: Path) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def data_path(given: Path | None) -> Path:
+    try:
+        return (given or user_data_path("bptt")).expanduser().absolute()
+    except RuntimeError:
+        raise StartError("This user has no home folder to keep data in. Choose a --data-dir.") from None
 
 
 @contextlib.contextmanager
@@ -58,11 +67,20 @@ def data_folder(path: Path) -> Iterator[tuple[Path, int]]:
         yield files, writer
 
 
+def _temp_root() -> Path:
+    for root in (os.environ.get("TMPDIR"), "/tmp"):
+        if root and len(os.fsencode(Path(root).absolute())) <= LONGEST_TEMP_ROOT and os.access(root, os.W_OK):
+            return Path(root).absolute()
+    raise StartError(
+        f"Sockets and logs need a writable folder: mount one at /tmp, or name one of at most {LONGEST_TEMP_ROOT} "
+        "characters in TMPDIR."
+    )
+
+
 @contextlib.contextmanager
 def run_folder() -> Iterator[Path]:
     """A private folder with a short path. It is locked while in use, so that those of killed runs can be swept."""
-    root = Path(tempfile.gettempdir())
-    root = root if len(bytes(root)) <= LONGEST_TEMP_ROOT else Path("/tmp")
+    root = _temp_root()
     for other in root.glob(RUN_PREFIX + "*"):
         with contextlib.suppress(OSError), _opened(other) as descriptor:
             if os.fstat(descriptor).st_uid == os.getuid() and _try_lock(descriptor):

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import signal
+import textwrap
 import threading
 import time
 from dataclasses import asdict, dataclass, field
@@ -23,6 +24,9 @@ CHECK_SECONDS = 0.25
 QUIET_SECONDS = 3
 SILENT_SECONDS = 30
 STOP_SECONDS = 5
+PLACING_SECONDS = 10
+COMPLAINT_GAP_SECONDS = 60
+LONGEST_CAUSE = 320
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class PoolOptions:
     """None starts a private cluster, `host:port` adds this machine to one, `auto` uses this machine's node."""
     alone: bool = False
     """No other pool can reach this Redis, so any lease in it is a dead trainer's."""
+    accept_data_loss: bool = False
 
 
 def pool_part(options: PoolOptions, run_folder: Path, env: dict[str, str]) -> Part:
@@ -50,6 +55,11 @@ def plan_pool(cores: int, size: int | None) -> tuple[int, int]:
     return size, max(1, cores // size)
 
 
+def _cause_of_death(error: Exception) -> str:
+    """Ray's account, without the ids that precede it or the list of the machine's processes that can follow."""
+    return textwrap.shorten(str(error).rpartition("Worker exit detail:")[2], LONGEST_CAUSE)
+
+
 class _Seat:
     """One place in the pool, and the trainer that fills it now."""
 
@@ -60,7 +70,11 @@ class _Seat:
     def _hire(self) -> None:
         import ray
 
-        self.actor: Any = ray.remote(TrainerActor).options(num_cpus=1, **self._placement).remote(self._threads)
+        actor_class: Any = ray.remote(TrainerActor)
+        self.actor = actor_class.options(num_cpus=1, **self._placement).remote()
+        self._placed = self.actor.__ray_ready__.remote()
+        self._loaded = self.actor.load.remote(self._threads)
+        self._complain_at = time.monotonic() + PLACING_SECONDS
         self._answer: Any = None
         self._heard_at: float | None = None
 
@@ -70,10 +84,25 @@ class _Seat:
         if self._answer is None:
             self.actor.start.remote(self._options.redis_url, self._options.trainer)
             self._answer = self.actor.report.remote()
+        if self._heard_at is None:
+            self._complain_if_unplaced()
         if fault := self._fault():
             log.warning("Replacing a trainer that %s.", fault)
             ray.kill(self.actor)
             self._hire()
+
+    def _complain_if_unplaced(self) -> None:
+        import ray
+
+        if time.monotonic() < self._complain_at or ray.wait([self._placed], timeout=0)[0]:
+            return
+        self._complain_at += COMPLAINT_GAP_SECONDS
+        log.warning(
+            "A trainer is waiting for Ray to place it. It needs 1 CPU, and %g of the cluster's %g are free. "
+            "If none is, add a node or lower --workers.",
+            ray.available_resources().get("CPU", 0),
+            ray.cluster_resources().get("CPU", 0),
+        )
 
     def _fault(self) -> str | None:
         import ray
@@ -83,11 +112,19 @@ class _Seat:
             silent = self._heard_at is not None and time.monotonic() - self._heard_at > patience
             return f"has not answered for {patience:.0f} s" if silent else None
         try:
+            if self._heard_at is None:
+                ray.get(self._loaded)
             alive, records = ray.get(self._answer)
+        except ray.exceptions.ActorUnschedulableError:
+            # Ray says so at once, and would again for the next one.
+            patient = time.monotonic() < self._complain_at
+            return None if patient else "Ray cannot place: this machine's node has no CPUs, or has left the cluster"
+        except ray.exceptions.RayTaskError:
+            raise  # Its libraries do not load, and no other trainer's would.
+        except ray.exceptions.OutOfMemoryError as error:
+            return f"Ray killed ({_cause_of_death(error)}). Add memory, or lower BPTT_CACHE_BYTES or --workers"
         except ray.exceptions.RayError as error:
-            if getattr(error, "actor_init_failed", False):
-                raise
-            return "died"
+            return f"died ({_cause_of_death(error)})"
         for level, message in records:
             log.log(level, message)
         self._heard_at, self._answer = time.monotonic(), self.actor.report.remote()
@@ -114,13 +151,13 @@ def _connect(options: PoolOptions) -> tuple[int, int]:
 
 def _meet_redis(options: PoolOptions, stop: threading.Event) -> None:
     """Wait for Redis, saying why if that takes long, and fence an earlier run's trainers."""
-    from workers.store import connect, release_all_leases
+    from workers.store import connect_if_fit, release_all_leases
     from workers.store.errors import RedisError
 
     complain_at = time.monotonic() + QUIET_SECONDS
     while not stop.is_set():
         try:
-            with connect(options.redis_url) as client:
+            with connect_if_fit(options.redis_url, accept_data_loss=options.accept_data_loss) as client:
                 client.ping()
             if options.alone:
                 release_all_leases(options.redis_url)
@@ -128,7 +165,7 @@ def _meet_redis(options: PoolOptions, stop: threading.Event) -> None:
         except RedisError as error:
             if time.monotonic() > complain_at:
                 log.warning("Waiting for Redis: %s", error)
-                complain_at += 60
+                complain_at += COMPLAINT_GAP_SECONDS
             stop.wait(0.1)
 
 

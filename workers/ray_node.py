@@ -26,6 +26,8 @@ OBJECT_STORE_BYTES = 80 * 2**20  # Ray's minimum: events travel through Redis, n
 
 def prepare_driver() -> None:
     os.environ.setdefault("RAY_AUTH_MODE", "token")
+    # Trainers are imported by name on each node, so no bytecode travels.
+    os.environ.setdefault("RAY_DEFAULT_PYTHON_VERSION_MATCH_LEVEL", "minor")
     os.environ.update(
         # On Linux too, this keeps Ray from guessing its own address by looking up the route to a public one.
         # A node that is given its address still joins a cluster.

@@ -8,10 +8,6 @@ from service.settings import Settings, is_loopback
 from workers.startup import loading, log_to_terminal
 from workers.supervisor import StartError
 
-# Longer than clients and load balancers keep idle connections, so that they are the ones to close them.
-KEEP_ALIVE_SECONDS = 75
-DRAIN_SECONDS = 2
-
 
 def listen(host: str, port: int) -> socket.socket:
     try:
@@ -31,21 +27,10 @@ def open_port(settings: Settings) -> socket.socket:
 
 def run(settings: Settings, listener: socket.socket) -> None:
     with loading():
-        import uvicorn
+        from service.server import Server
 
-        from service.app import create_app
-
-        app = create_app(settings)
-    config = uvicorn.Config(
-        app,
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        ws="none",
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=DRAIN_SECONDS,
-    )
-    uvicorn.Server(config).run(sockets=[listener])
+        server = Server(settings)
+    server.run(sockets=[listener])
 
 
 if __name__ == "__main__":

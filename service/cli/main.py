@@ -1,6 +1,8 @@
 """The `bptt` command. Each command imports what it needs when it runs, so that `--help` answers at once."""
 
 import json
+import os
+import re
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -209,7 +211,15 @@ def _explain(error: Exception) -> str | None:
     return str(error) if isinstance(error, CommandError | StartError | BpttError | bptt_client.BpttError) else None
 
 
+def _drop_service_links() -> None:
+    """For a Service named `bptt`, Kubernetes sets `BPTT_PORT=tcp://10.0.0.1:8000`. That is no setting of ours."""
+    for name, value in list(os.environ.items()):
+        if re.fullmatch(r"BPTT_(\w+_)?PORT", name) and re.match(r"(tcp|udp|sctp)://", value):
+            del os.environ[name]
+
+
 def main() -> None:
+    _drop_service_links()
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], prog_name="bptt", standalone_mode=False))
     except (typer.Abort, KeyboardInterrupt):

@@ -18,10 +18,11 @@ from pydantic import SecretStr, ValidationError
 from service.cli import gateway
 from service.settings import PREFIX, Settings
 from workers import embedded_redis
-from workers.folders import data_folder, run_folder
+from workers.container import ensure_writable_cache
+from workers.folders import data_folder, data_path, run_folder
 from workers.pool import PoolOptions, pool_part
 from workers.ray_head import head_part
-from workers.startup import log_to_terminal
+from workers.startup import log_to_terminal, raise_open_file_limit
 from workers.supervisor import Part, StartError, Supervisor, python_command
 
 log = logging.getLogger(__name__)
@@ -45,8 +46,15 @@ def load_settings(**flags: Any) -> Settings:
         raise StartError("The Redis URL must be redis://, rediss:// or unix://, with signs in its password %-encoded.")
     if settings.ray_address and not re.fullmatch(r"auto|[\w.-]+:\d{1,5}", settings.ray_address):
         raise StartError("The Ray address must be the head's host:port, or auto on a machine that is in the cluster.")
-    log_to_terminal()
+    _prepare_process()
     return settings
+
+
+def _prepare_process() -> None:
+    """The parts inherit all this."""
+    log_to_terminal()
+    ensure_writable_cache()
+    raise_open_file_limit()
 
 
 def hide_password(command: str, settings: Settings, redis_url_flag: str | None) -> None:
@@ -58,14 +66,17 @@ def hide_password(command: str, settings: Settings, redis_url_flag: str | None) 
 def serve(settings: Settings, on_ready: Callable[[str], None] = lambda url: None) -> None:
     with contextlib.ExitStack() as stack:
         embedded = settings.redis_url is None
+        data_dir = data_path(settings.data_dir) if embedded else None
         # The folder comes first: once it is free, a killed run's gateway has let go of the port too.
-        claim = stack.enter_context(data_folder(settings.data_dir.expanduser().absolute())) if embedded else None
+        claim = stack.enter_context(data_folder(data_dir)) if data_dir else None
         listener = stack.enter_context(gateway.open_port(settings))
         folder = stack.enter_context(run_folder())
         parts = []
         if claim:
             parts.append(embedded_redis.redis_part(*claim, folder, settings.redis_max_bytes))
             settings = settings.model_copy(update={"redis_url": embedded_redis.socket_url(folder)})
+        else:
+            _check_redis(settings)
         parts += [_pool(settings, folder, alone=embedded), _gateway(settings, listener, folder)]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(own := listener.getsockname()[0], own)
         url = f"http://{f'[{host}]' if ':' in host else host}:{settings.port}"
@@ -79,13 +90,14 @@ def serve(settings: Settings, on_ready: Callable[[str], None] = lambda url: None
             log.info("Ready at %s. Ctrl-C stops it.", url)
             on_ready(url)
 
-        log.info("Starting, with data in %s.", settings.data_dir if embedded else "the outside Redis")
+        log.info("Starting, with data in %s.", data_dir or "the outside Redis")
         Supervisor(parts).run(lambda: _is_ready(host, settings.port), announce)
 
 
 def serve_gateway(settings: Settings) -> None:
     _require_redis(settings)
     with gateway.open_port(settings) as listener:
+        _check_redis(settings)
         log.info("The gateway is listening on %s, port %d.", settings.host, settings.port)
         gateway.run(settings, listener)
 
@@ -94,6 +106,7 @@ def serve_workers(settings: Settings) -> None:
     _require_redis(settings)
     with run_folder() as folder:
         pool = _pool(settings, folder, alone=False)
+        _check_redis(settings)
         log.info(
             "Starting trainers on %s.",
             f"the Ray at {settings.ray_address}" if settings.ray_address else "a private Ray",
@@ -102,7 +115,7 @@ def serve_workers(settings: Settings) -> None:
 
 
 def serve_ray_head(host: str, port: int) -> None:
-    log_to_terminal()
+    _prepare_process()
     _require_ray_token()
     with gateway.listen(host, port) as trial:
         address = trial.getsockname()[0]
@@ -125,13 +138,32 @@ def _require_redis(settings: Settings) -> None:
         raise StartError("This role shares a Redis with the others: set BPTT_REDIS_URL or --redis-url.")
 
 
+def _check_redis(settings: Settings) -> None:
+    """Refuse an outside Redis that is unfit. One that is not up yet is checked as it comes, by each connection."""
+    from workers.store import connect_if_fit
+    from workers.store.errors import AuthenticationError, RedisError, UnfitRedisError
+
+    assert settings.redis_url
+    try:
+        with connect_if_fit(settings.redis_url, accept_data_loss=settings.accept_data_loss) as client:
+            client.ping()
+    except UnfitRedisError as error:
+        raise StartError(str(error)) from None
+    except AuthenticationError:
+        raise StartError("Redis refused the user or password. Check them in BPTT_REDIS_URL.") from None
+    except RedisError as error:
+        log.warning("Waiting for Redis: %s", error)
+    if settings.accept_data_loss:
+        log.warning("BPTT_ACCEPT_DATA_LOSS is set: acknowledged events are only as safe as this Redis keeps them.")
+
+
 def _require_ray_token() -> None:
     if path := os.environ.get("RAY_AUTH_TOKEN_PATH"):
         os.environ["RAY_AUTH_TOKEN_PATH"] = str(Path(path).absolute())  # Ray runs in another folder.
     elif not (
         os.environ.get("RAY_AUTH_TOKEN")
         or os.environ.get("RAY_AUTH_MODE") == "disabled"
-        or Path("~/.ray/auth_token").expanduser().exists()
+        or Path(os.path.expanduser("~/.ray/auth_token")).exists()  # noqa: PTH111  A uid may have no home.
     ):
         raise StartError(
             "A Ray cluster needs one token on all its machines: set RAY_AUTH_TOKEN or RAY_AUTH_TOKEN_PATH."
@@ -143,7 +175,9 @@ def _pool(settings: Settings, folder: Path, *, alone: bool) -> Part:
     if settings.ray_address:
         _require_ray_token()
     trainer = settings.model_dump(include={"cache_bytes", "device", "lease_seconds"})
-    options = PoolOptions(settings.redis_url, trainer, settings.workers, settings.ray_address, alone)
+    options = PoolOptions(
+        settings.redis_url, trainer, settings.workers, settings.ray_address, alone, settings.accept_data_loss
+    )
     return pool_part(options, folder, _foreign_environment())
 
 

@@ -13,6 +13,7 @@ from tests.monitoring.prometheus import ROOT, promtool
 from tests.monitoring.stack import Stack, compose_services
 from tests.support.processes import wait_until
 from tests.support.service import START_SECONDS
+from workers.redis_requirements import DURABLE
 
 GRAFANA = ROOT / "deploy/grafana"
 DASHBOARDS = {path.name: json.loads(path.read_text()) for path in sorted(GRAFANA.glob("dashboards/*.json"))}
@@ -96,7 +97,7 @@ def test_the_stack_is_closed_without_its_secrets_and_shows_none(stack):
 
 
 def test_the_stacks_redis_keeps_what_it_acknowledges(stack):
-    wanted = {"appendonly": "yes", "appendfsync": "always", "maxmemory-policy": "noeviction"}
+    wanted = DURABLE | {"aof-use-rdb-preamble": "no"}  # Redis 7.4's binary dumps do not open in Valkey.
     with redis.Redis.from_url(stack.secret("redis/url")) as store:
         assert store.config_get(*wanted) == wanted
     assert list((stack.folder / "volumes/redis-data").glob("appendonlydir/*.aof"))

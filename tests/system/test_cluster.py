@@ -43,7 +43,7 @@ def redis_over_tls(folder, host):
     )
     (folder / "redis.conf").write_text(
         f"port 0\ntls-port 6379\nbind {host.address}\ntls-cert-file {certificate}\ntls-key-file {key}\n"
-        f"tls-auth-clients no\nrequirepass {PASSWORD}\nsave ''\n"
+        f"tls-auth-clients no\nrequirepass {PASSWORD}\nsave ''\nappendonly yes\nappendfsync always\n"
     )
     with subprocess.Popen([require("redis-server"), "redis.conf"], cwd=folder, stdout=subprocess.DEVNULL) as server:
         try:

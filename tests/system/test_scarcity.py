@@ -56,6 +56,7 @@ def test_a_full_disk_refuses_events_and_loses_none(tmp_path):
 
 def test_input_past_each_limit_is_refused_under_a_memory_cap(tmp_path, redis_url):
     env = {"BPTT_REDIS_URL": redis_url, "BPTT_MAX_BACKLOG_BYTES": "1MiB", "BPTT_MAX_MODELS": 2}
+    env["BPTT_ACCEPT_DATA_LOSS"] = "true"
     with Service(tmp_path, command="gateway", env=env, ready="/healthz") as gateway:
 
         def post(model, content, content_type="text/csv", **headers):

@@ -4,7 +4,7 @@ A gateway changes models through `writer` and reads them through `catalog`. A tr
 and consumes it through `log`. Each change is one Lua script, so that it happens wholly or not at all.
 """
 
-from workers.store.connection import connect
+from workers.store.connection import connect, connect_if_fit
 from workers.store.leases import release_all_leases
 
-__all__ = ["connect", "release_all_leases"]
+__all__ = ["connect", "connect_if_fit", "release_all_leases"]

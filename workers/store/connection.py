@@ -11,10 +11,11 @@ import redis
 import redis.asyncio
 import redis.asyncio.retry
 from redis.backoff import NoBackoff
-from redis.exceptions import NoScriptError, ResponseError
+from redis.exceptions import MasterDownError, NoScriptError, ReadOnlyError, ResponseError
 from redis.retry import Retry
 
 from bptt_engine.state.storage import FORMAT_VERSION, Changes
+from workers.store import fitness
 from workers.store.errors import LeaseLostError, StoreFormatError
 from workers.store.keys import Keys
 
@@ -26,15 +27,50 @@ LARGE_WRITE_BYTES = 16 * 1024
 OPTIONS: dict[str, Any] = {"socket_timeout": 20, "socket_connect_timeout": 3, "max_connections": 1024, "protocol": 2}
 
 
-def connect(url: str) -> redis.Redis:
-    """A client that never retries: a write whose reply was lost may well have been stored."""
+class _Client(redis.Redis):
+    """After a failover, all the connections in the pool lead to the old primary. One that fails takes them along."""
+
+    def execute_command(self, *words: Any, **options: Any) -> Any:
+        try:
+            return super().execute_command(*words, **options)
+        except (ReadOnlyError, MasterDownError):
+            self.connection_pool.disconnect(inuse_connections=False)
+        except (redis.ConnectionError, redis.TimeoutError):
+            self.connection_pool.disconnect(inuse_connections=False)
+            raise
+        return super().execute_command(*words, **options)  # A replica has done nothing, so this repeats nothing.
+
+
+def connect(url: str, **options: Any) -> redis.Redis:
+    """A client that never repeats a command whose reply was lost, since a write may well have been stored."""
     try:
-        return redis.Redis.from_url(url, retry=Retry(NoBackoff(), 0), **OPTIONS)
+        return _Client.from_url(url, retry=Retry(NoBackoff(), 0), **OPTIONS, **options)
     except ValueError:
         # The parser's own message can quote part of the password.
         raise ValueError(
             "BPTT_REDIS_URL is not a redis://, rediss:// or unix:// URL. Percent-encode any signs in its password."
         ) from None
+
+
+def connect_if_fit(url: str, *, accept_data_loss: bool) -> redis.Redis:
+    """A client that raises `UnfitRedisError` rather than use an unfit server.
+
+    Each new connection asks, since a restart or a failover can put another server behind the same address.
+    """
+
+    def ask(connection: redis.Connection, question: Sequence[Argument]) -> Any:
+        connection.send_command(*question)
+        try:
+            return connection.read_response()
+        except ResponseError as error:
+            return error
+
+    def greet(connection: redis.Connection) -> None:
+        connection.on_connect()
+        answers = [ask(connection, question) for question in fitness.QUESTIONS]
+        fitness.judge(answers, accept_data_loss=accept_data_loss)
+
+    return connect(url, redis_connect_func=greet)
 
 
 def connect_async(url: str) -> redis.asyncio.Redis:

@@ -1,10 +1,19 @@
 """What the store can refuse, besides the engine's own errors."""
 
-from redis import RedisError, ResponseError
+from redis import AuthenticationError, RedisError, ResponseError
 
 from bptt_engine.errors import BpttError
 
-__all__ = ["BacklogFullError", "LeaseLostError", "RedisError", "ResponseError", "StoreFormatError", "StoreFullError"]
+__all__ = [
+    "AuthenticationError",
+    "BacklogFullError",
+    "LeaseLostError",
+    "RedisError",
+    "ResponseError",
+    "StoreFormatError",
+    "StoreFullError",
+    "UnfitRedisError",
+]
 
 
 class BacklogFullError(BpttError):
@@ -17,6 +26,10 @@ class StoreFullError(BpttError):
 
 class StoreFormatError(RedisError):
     """The data was written by a later version."""
+
+
+class UnfitRedisError(RedisError):
+    """The server is not one that the store can rely on; the message says what to change."""
 
 
 class LeaseLostError(Exception):
