@@ -15,7 +15,7 @@ import numpy as np
 import polars as pl
 
 from bptt_engine import Learner, ModelSpec
-from bptt_engine.towers.base import Readout
+from bptt_engine.models.interface import Readout
 
 HORIZON, LAGS, MOST_STEPS = 24, 336, 17_520
 ETT = ["HUFL", "HULL", "MUFL", "MULL", "LUFL", "LULL", "OT"]

@@ -21,9 +21,7 @@ import torch
 from matplotlib.figure import Figure
 
 from bptt_engine import Learner, ModelSpec
-from bptt_engine.state.report import Report
-from bptt_engine.training import gradients
-from bptt_engine.training.update import Updater
+from bptt_engine.training import health as gradient_health
 
 Recipe = tuple[dict[str, Any], dict[str, Any]]
 """A spec's `network` and `training`."""
@@ -111,7 +109,7 @@ def timing_health() -> Iterator[list[float]]:
 
         return call
 
-    calls = (gradients, "take_profile"), (gradients, "note_profile"), (Updater, "layer_norms"), (Report, "note_update")
+    calls = (gradient_health, "profile_if_due"), (gradient_health, "note_update")
     with ExitStack() as stack:
         for owner, name in calls:
             stack.enter_context(patch.object(owner, name, timed(getattr(owner, name))))

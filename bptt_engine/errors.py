@@ -23,3 +23,11 @@ class ConflictError(BpttError):
 
 class NotFoundError(BpttError, LookupError):
     """An unknown model, stream or snapshot."""
+
+
+class DeviceError(RuntimeError):
+    """A GPU is missing or has failed. It is no refusal: no request is at fault."""
+
+
+class DeviceLostError(DeviceError):
+    """The device that was asked for does not work at all in this process."""

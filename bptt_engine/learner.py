@@ -1,229 +1,147 @@
-"""The one entry to learning, for trainers, backtests and library users."""
+"""The library: a model and its named streams, in this process."""
 
 from functools import cached_property
+from itertools import chain, count
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import msgspec
 import numpy as np
+from torch import nn
 
+from bptt_engine import migrations
+from bptt_engine.engine import DEFAULT_CACHE_BYTES, Engine
 from bptt_engine.errors import ConflictError, NotFoundError
-from bptt_engine.events import Events
-from bptt_engine.model import Model
-from bptt_engine.network.threads import beside, kernels_only
-from bptt_engine.serving import Server
+from bptt_engine.network.cores import CoreFactory
+from bptt_engine.network.devices import check_device
+from bptt_engine.results import Results
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state import snapshot
-from bptt_engine.state.layout import VOCABULARY_FILE, WEIGHTS_FILE, Layout
-from bptt_engine.state.report import REPORT_FILE, Report
-from bptt_engine.state.results import Results
-from bptt_engine.state.storage import Changes, MemoryStorage, RecordFile, Storage
-from bptt_engine.state.vocabulary import Vocabulary
-from bptt_engine.streams.cache import StreamCache
-from bptt_engine.streams.feed import GAP, GOES_ON, Feed
-from bptt_engine.streams.state import private_files
-from bptt_engine.timeline.admission import LEDGER, admit
-from bptt_engine.training.coach import Coach
+from bptt_engine.state.layout import LIBRARY_LEDGERS, NAMES_FILE
+from bptt_engine.state.report import Report
+from bptt_engine.state.snapshot import Snapshot, take_snapshot
+from bptt_engine.state.storage import Changes, MemoryStorage
+from bptt_engine.tables.columns import as_frame, read_events
+from bptt_engine.timeline.admission import admit
 
-DEFAULT_CACHE_BYTES = 2**30
-EXPORT_BYTES = 16 * 2**20
-MOST_STEPS_AT_ONCE = 1024
-CROWD_STREAMS = 32
-"""From this many, streams run on past a due update, by less than a window, so that more is scored beside it."""
-THREAD_STEPS = 2048
-"""Steps from which scoring them is worth a thread beside the learning. Results are the same either way."""
-NAMES_FILE = "library/names"
-LEDGERS = RecordFile("library/ledgers", LEDGER)
-
-
-class Export(NamedTuple):
-    changes: Changes
-    anomalies: list[dict[str, Any]]
-
-
-class _Parts:
-    """Everything that needs a settled spec."""
-
-    def __init__(self, spec: ModelSpec, storage: Storage, cache_bytes: int, device: str) -> None:
-        weights, labels, report = storage.read(
-            [(name, 0, None) for name in (WEIGHTS_FILE, VOCABULARY_FILE, REPORT_FILE)]
-        )
-        layout = Layout(spec)
-        self.report, self.vocabulary = Report.decode(report), Vocabulary(spec, labels)
-        self.model = Model(spec, layout, weights, device)
-        self.cache = StreamCache(layout, private_files(self.model, layout), storage, cache_bytes)
-        self.server = Server(self.model, self.cache, self.report)
-        self.coach = Coach(self.model, self.cache, self.report, storage)
+REBUILT_STEPS_AT_ONCE = 2**16
 
 
 class Learner:
     """A model and its streams.
 
     >>> learner = Learner(ModelSpec(horizon=2))
-    >>> learner.observe("north", {"load": [30.0, 31.0]})
+    >>> learner.observe("north", {"load": [30.0, 30.0]})
     >>> learner.forecast("north")["columns"]["load"]["median"]
-    [31.0, 31.0]
+    [30.0, 30.0]
 
-    A trainer instead passes its own `storage`, numbers the streams itself, calls `process`, and commits what
-    `export` returns.
+    `core(input_size, hidden_size)` makes a recurrent layer of your own, in place of the spec's cell. It is called as
+    torch's layers are, so `core=torch.nn.GRU` is one.
     """
 
     def __init__(
         self,
         spec: ModelSpec | None = None,
-        storage: Storage | None = None,
         *,
+        core: CoreFactory | None = None,
         cache_bytes: int = DEFAULT_CACHE_BYTES,
         device: str = "auto",
     ) -> None:
+        check_device(device)
         self.spec = ModelSpec.parse(spec or {})
-        self._memory = MemoryStorage()
-        self._storage = storage or self._memory
-        self._cache_bytes, self._device = cache_bytes, device
+        self._options: dict[str, Any] = {"core": core, "cache_bytes": cache_bytes, "device": device}
+        self._storage = MemoryStorage()
         self._slots: dict[str, int] = {}
+        self._free_slots: list[int] = []
 
     @cached_property
-    def _parts(self) -> _Parts:
-        return _Parts(self.spec, self._storage, self._cache_bytes, self._device)
-
-    @kernels_only()
-    def process(self, slots: np.ndarray, events: Events) -> None:
-        """Score these events, forecast from them, and take every update that falls due on the way."""
-        cache, coach = self._parts.cache, self._parts.coach
-        every_row = cache.rows(slots)
-        cache.touch_serving(every_row)
-        feed = Feed(self.spec, cache, every_row, events, self._parts.vocabulary.number(events))
-        while len(streams := feed.waiting()):
-            rows = every_row[streams]
-            overshoot = self.spec.training.window_steps - 1 if len(rows) >= CROWD_STREAMS else 0
-            limits = np.minimum(coach.due_at(rows) + overshoot, cache["steps"][rows] + MOST_STEPS_AT_ONCE)
-            counts, outcomes = feed.fill(streams, limits)
-            self._step(rows, counts, closing := outcomes != GOES_ON)
-            if closing.any():
-                starts = cache["steps"][rows]
-                starts[outcomes == GAP] = feed.next_steps(streams[outcomes == GAP])
-                self._start_sequences(rows[closing], starts[closing])
-
-    def _step(self, rows: np.ndarray, counts: np.ndarray, closing: np.ndarray) -> None:
-        """Score the new steps with the weights as they are, and learn the windows that they complete."""
-        cache, model, coach = self._parts.cache, self._parts.model, self._parts.coach
-        advance = self._parts.server.claim(rows[counts > 0], counts[counts > 0])
-        due = cache["steps"][rows] >= coach.due_at(rows)
-        if not (due | closing).any():
-            advance()
-            return
-        if model.can_serve_while_learning and counts.sum() >= THREAD_STEPS:
-            with model.updater.steady_average(), beside(advance):
-                coach.learn(rows, due, closing)
-        else:
-            advance()
-            coach.learn(rows, due, closing)
-        for tower in model.towers:
-            tower.review(cache, rows[due | closing])
-
-    def _start_sequences(self, rows: np.ndarray, starts: np.ndarray) -> None:
-        cache = self._parts.cache
-        self._close(rows)
-        outlived = starts - cache["steps"][rows] >= cache.layout.kept_steps
-        cache["kept_from"][rows[outlived]] = starts[outlived]
-        for name in ("steps", "sequence_start", "trained", "cursor"):
-            cache[name][rows] = starts
-        cache.reset_states(rows)
-
-    def _close(self, rows: np.ndarray) -> None:
-        cache = self._parts.cache
-        self._parts.report.open_sequences -= int(np.count_nonzero(cache["steps"][rows] > cache["sequence_start"][rows]))
-
-    def drop(self, slots: np.ndarray) -> None:
-        """Delete streams. What the weights learned from them stays."""
-        rows = self._parts.cache.rows(slots)
-        self._close(rows)
-        self._parts.cache.clear(rows)
-        self._parts.server.forget(slots)
-
-    def revise(self, spec: ModelSpec) -> None:
-        """Go on under `self.spec.patched(changes)`."""
-        self.spec = spec
-        if spec.settled:
-            self._parts.model.revise(spec)
-
-    def restore(self, data: bytes) -> None:
-        """Roll the weights and the optimizer back to a snapshot. Streams keep their place."""
+    def _engine(self) -> Engine:
         if not self.spec.settled:
-            raise ConflictError("This learner has had no events, so it has no weights to replace. Use Learner.load.")
-        parts = self._parts
-        weights, parts.vocabulary = snapshot.fit_snapshot(data, self.spec, parts.vocabulary)
-        parts.vocabulary.changed = True
-        parts.model.load(weights)
-        parts.report.note_restore(parts.model.updater.steps)
+            raise ConflictError("This learner has had no events, so it has no weights. Use observe or Learner.load.")
+        return Engine(self.spec, self._storage, **self._options)
 
     @property
-    def needs_export(self) -> bool:
-        cache = self._parts.cache
-        return cache.over_budget or cache.unexported_bytes + self._parts.coach.unexported_bytes > EXPORT_BYTES
-
-    @property
-    def cached_bytes(self) -> int:
-        return self._parts.cache.nbytes + self._parts.model.nbytes + self._parts.coach.nbytes
-
-    def export(self) -> Export:
-        """All that changed since the last export. Storage must hold it before the learner next reads."""
-        parts, changes = self._parts, Changes()
-        parts.cache.export(changes)
-        parts.coach.export(changes)
-        changes.replace(REPORT_FILE, parts.report.encode())
-        if parts.model.changed:
-            changes.replace(WEIGHTS_FILE, parts.model.export())
-        if parts.vocabulary.changed:
-            changes.replace(VOCABULARY_FILE, parts.vocabulary.encode())
-        parts.model.changed = parts.vocabulary.changed = False
-        return Export(changes, parts.server.take_anomalies(parts.vocabulary))
+    def network(self) -> nn.ModuleDict:
+        """The modules in training: `series` for numeric targets, `events` for categories and outcomes."""
+        return self._engine.model.network
 
     def observe(self, stream: str | None, data: Any, *, end_sequence: bool = False) -> None:
         """Learn from columns, rows or a data frame. With `stream=None`, the spec's `stream_column` names each row's."""
-        from bptt_engine.tables.columns import as_frame, read_events  # Trainers never read tables.
-
         reading = read_events(as_frame(data), self.spec, stream=stream, end_sequence=end_sequence)
         newcomers = [name for name in reading.names if name not in self._slots]
-        added = {name: len(self._slots) + index for index, name in enumerate(newcomers)}
+        unused = chain(reversed(self._free_slots), count(len(self._slots) + len(self._free_slots)))
+        added = dict(zip(newcomers, unused, strict=False))
         slots = np.array([self._slots.get(name, added.get(name)) for name in reading.names], np.int64)
-        admitted = admit(reading.spec, LEDGERS.read(self._memory, slots), reading.names, reading.events)
+        admitted = admit(reading.spec, LIBRARY_LEDGERS.read(self._storage, slots), reading.names, reading.events)
+        if "_engine" not in vars(self):  # A core that cannot be used must leave the learner as it was.
+            self._engine = Engine(reading.spec, self._storage, **self._options)
         self.spec = reading.spec
         self._slots |= added
-        self._memory.apply(Changes(writes=LEDGERS.writes(slots, admitted.ledgers)))
+        del self._free_slots[max(0, len(self._free_slots) - len(added)) :]
+        self._storage.apply(Changes(writes=LIBRARY_LEDGERS.writes(slots, admitted.ledgers)))
         for streams, part in admitted.events.in_turns(self.spec.training.window_steps):
-            self.process(slots[streams], part)
-            if self.needs_export:
-                self._flush()
+            self._engine.process(slots[streams], part)
+            self._commit_if_full()
+        while self._engine.rebuilding:
+            self._engine.catch_up(REBUILT_STEPS_AT_ONCE)
+            self._commit_if_full()
 
-    def _flush(self) -> None:
-        if self.spec.settled:
-            self._memory.apply(self.export().changes)
+    def delete(self, stream: str) -> None:
+        """Forget a stream and all its values. What the weights learned from it stays."""
+        slots = np.array([self._slot(stream)])
+        self._engine.drop(slots)
+        self._storage.apply(Changes(writes=LIBRARY_LEDGERS.writes(slots, np.zeros(1, LIBRARY_LEDGERS.dtype))))
+        self._free_slots = sorted([*self._free_slots, self._slots.pop(stream)], reverse=True)
 
-    def _results(self, stream: str) -> tuple[Results, int]:
+    def revise(self, spec: ModelSpec) -> None:
+        """Go on under `self.spec.patched(changes)`."""
+        if spec.settled:
+            self._engine.revise(spec)
+        self.spec = spec
+
+    def snapshot(self) -> bytes:
+        """The weights, the optimizer and the categories, without streams: what `restore` and the service take."""
+        self._engine.model.changed = True  # They may have been edited through `network`.
+        self._commit()
+        return take_snapshot(self.spec, self._storage)
+
+    def restore(self, snapshot: bytes) -> None:
+        """Roll the weights and the optimizer back. Streams keep their place."""
+        self._engine.restore(snapshot)
+
+    def _commit_if_full(self) -> None:
+        if self._engine.needs_export:
+            self._commit()
+
+    def _commit(self) -> None:
+        self._storage.apply(self._engine.export())
+
+    def _slot(self, stream: str) -> int:
         if stream not in self._slots:
             raise NotFoundError(f"Stream {stream!r} has had no events. Call observe({stream!r}, ...) first.")
-        self._flush()
-        return Results(self.spec, self._memory), self._slots[stream]
+        return self._slots[stream]
+
+    def _results(self) -> Results:
+        self._commit()
+        return Results(self.spec, self._storage)
 
     def forecast(self, stream: str) -> dict[str, Any]:
         """The newest forecast, as the service answers it."""
-        results, slot = self._results(stream)
-        if (forecast := results.forecast(slot)) is None:
+        slot = self._slot(stream)
+        if (forecast := self._results().forecast(slot)) is None:
             raise NotFoundError(f"Stream {stream!r} has no steps yet. Observe at least one event.")
         return forecast
 
     def scores(self, stream: str, from_step: int = 0, limit: int = 1000) -> dict[str, Any]:
         """Per-step results still in the history, oldest first."""
-        results, slot = self._results(stream)
-        return results.scores(slot, from_step, limit)
+        slot = self._slot(stream)
+        return self._results().scores(slot, from_step, limit)
 
     def status(self, stream: str | None = None) -> dict[str, Any]:
         """Progress, skill and coverage of the model, or of one stream."""
         if stream is None:
             return self._report.summary()
-        results, slot = self._results(stream)
-        return results.streams(np.array([slot]))[0]
+        slots = np.array([self._slot(stream)])
+        return self._results().streams(slots)[0]
 
     def gradients(self) -> dict[str, Any]:
         """Gradient norms by layer and by lag, with a diagnosis."""
@@ -231,32 +149,35 @@ class Learner:
 
     @property
     def _report(self) -> Report:
-        return self._parts.report if self.spec.settled else Report()
+        return self._engine.report if self.spec.settled else Report()
 
     def save(self, path: str | Path) -> None:
         """Write the model with all its streams; `load` goes on exactly from here."""
-        self._flush()
-        files = {**self._memory.files, NAMES_FILE: bytearray(msgspec.json.encode(self._slots))}
+        if self.spec.settled:
+            self._engine.model.changed = True
+            self._commit()
+        files: dict[str, bytes | bytearray] = {**self._storage.files, NAMES_FILE: msgspec.json.encode(self._slots)}
         partial = Path(f"{path}.partial")  # A crash must not cost the file that was there.
-        partial.write_bytes(snapshot.pack(self.spec, files))
+        partial.write_bytes(Snapshot(self.spec, files).pack())
         partial.replace(path)
 
     @classmethod
-    def load(cls, path: str | Path, *, cache_bytes: int = DEFAULT_CACHE_BYTES, device: str = "auto") -> Self:
-        """Open what `save` wrote, or a snapshot downloaded from the service."""
-        spec, files = snapshot.unpack(Path(path).read_bytes())
-        learner = cls(spec, cache_bytes=cache_bytes, device=device)
+    def load(
+        cls,
+        path: str | Path,
+        *,
+        core: CoreFactory | None = None,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        device: str = "auto",
+    ) -> Self:
+        """Open what `save` wrote, or a snapshot downloaded from the service. Code is not saved: pass `core` again."""
+        snapshot = Snapshot.unpack(Path(path).read_bytes())
+        learner = cls(snapshot.spec, core=core, cache_bytes=cache_bytes, device=device)
+        files = migrations.stored_files(snapshot)
         learner._slots = msgspec.json.decode(files.pop(NAMES_FILE, b"{}"), type=dict[str, int])
-        learner._memory.files = {name: bytearray(data) for name, data in files.items()}
-        if REPORT_FILE not in files and spec.settled:
-            learner._parts.report.note_restore(learner._parts.model.updater.steps)
+        taken = set(learner._slots.values())
+        learner._free_slots = [slot for slot in range(max(taken, default=-1), -1, -1) if slot not in taken]
+        learner._storage.files = {name: bytearray(data) for name, data in files.items()}
+        if snapshot.spec.settled:
+            learner._commit()  # This builds the network, so a core that does not fit is refused here.
         return learner
-
-
-def warm_up() -> None:
-    """Load or compile the default model's kernels, so that no event waits for that."""
-    steps = 200
-    learner = Learner(ModelSpec(targets=["y"], categorical=[], time_column="time"))
-    values, times = np.sin(np.arange(steps))[:, None], np.arange(steps) * 3_600_000_000
-    learner.process(np.array([0]), Events(np.array([steps]), np.array([False]), values, times))
-    learner.export()

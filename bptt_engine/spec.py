@@ -1,10 +1,11 @@
 """A model's settings. Every field is optional; the first events settle the columns left open."""
 
 from collections.abc import Mapping
+from importlib.metadata import EntryPoint, entry_points
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 
 from bptt_engine.errors import DataError
 from bptt_engine.intervals import parse_interval
@@ -14,6 +15,8 @@ MAX_CATEGORIES = 4096
 MAX_HISTORY_STEPS = 10_000_000
 MAX_RTRL_ELMAN_SIZE = 64
 MAX_BATCH_ACTIVATIONS = 2**27
+BUILT_IN_CELLS = ("lstm", "gru", "elman", "lru", "reservoir")
+CELL_GROUP = "bptt.cells"
 TIME_FORMATS = (
     "iso8601",
     "day_first",
@@ -41,17 +44,36 @@ Name = Annotated[str, Field(min_length=1, max_length=256)]
 Names = Annotated[list[Name], Field(max_length=MAX_COLUMNS)]
 
 
+_STORED = "stored"
+
+
+def installed_cells() -> dict[str, EntryPoint]:
+    """The cells that installed packages offer. None is imported."""
+    return {entry.name: entry for entry in entry_points(group=CELL_GROUP) if entry.name not in BUILT_IN_CELLS}
+
+
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
 class NetworkSpec(Settings):
-    cell: Literal["lstm", "gru", "elman", "lru", "reservoir"] = "lstm"
-    """`lru` is a diagonal recurrence; a `reservoir` is fixed, and only its readout learns."""
+    cell: Annotated[Name, Field(examples=list(BUILT_IN_CELLS))] = "lstm"
+    """`lstm`, `gru`, `elman`, `lru` (a diagonal recurrence), `reservoir` (fixed; only its readout learns), or an
+    installed entry point of the group `bptt.cells`."""
     hidden_size: int = Field(64, ge=1, le=1024)
     layers: int = Field(1, ge=1, le=4)
     readout: Literal["mealy", "moore"] = "moore"
     """`moore` reads the state alone; `mealy` also reads the current input."""
+
+    @field_validator("cell")
+    @classmethod
+    def _known_cell(cls, name: str, info: ValidationInfo) -> str:
+        if name in BUILT_IN_CELLS or info.context == _STORED or name in installed_cells():
+            return name
+        choices = ", ".join([*BUILT_IN_CELLS, *sorted(installed_cells())])
+        raise ValueError(
+            f"there is no cell {name!r}: use one of {choices}, or install it as an entry point {CELL_GROUP}"
+        )
 
 
 class TrainingSpec(Settings):
@@ -76,6 +98,11 @@ class TrainingSpec(Settings):
     @property
     def chooses_steps(self) -> bool:
         return self.optimizer in ("rprop", "lbfgs")
+
+    @property
+    def needs_exact_gradient(self) -> bool:
+        """A line search compares losses with their slopes, so no part of the loss may be detached."""
+        return self.optimizer == "lbfgs"
 
     @model_validator(mode="after")
     def _makes_sense(self) -> Self:
@@ -206,10 +233,15 @@ class ModelSpec(Settings):
         return self
 
     @classmethod
-    def parse(cls, fields: Any) -> Self:
+    def from_stored(cls, text: bytes) -> Self:
+        """A spec that was accepted before. Its results stay readable where its cell is not installed."""
+        return cls.model_validate_json(text, context=_STORED)
+
+    @classmethod
+    def parse(cls, fields: Any, *, stored: bool = False) -> Self:
         """Validate a user's fields, with a one-line error that names each field at fault."""
         try:
-            return cls.model_validate(fields)
+            return cls.model_validate(fields, context=_STORED if stored else None)
         except ValidationError as error:
             faults = [
                 f"{'.'.join(map(str, fault['loc']))[:80] or 'spec'}: {fault['msg'].removeprefix('Value error, ')}"
@@ -234,7 +266,7 @@ class ModelSpec(Settings):
                         "To set them yourself, create a model with optimizer 'adamw' or 'sgd'."
                     )
             fields[section] = fields[section] | dict(change) if nested else change
-        return self.parse(fields)
+        return self.parse(fields, stored=True)
 
     @property
     def settled(self) -> bool:
@@ -260,6 +292,11 @@ class ModelSpec(Settings):
         # Logs keep irregular times, so categories alone lie on a grid only when asked to.
         only_categories = self.categorical and self.targets and set(self.targets) <= set(self.categorical)
         return bool(self.interval or self.aggregate or not only_categories)
+
+    @property
+    def trains_embeddings(self) -> bool:
+        """Sensitivities and reservoirs both stop at the recurrent layer, so what feeds it stays fixed."""
+        return self.training.method != "rtrl" and self.network.cell != "reservoir"
 
     @property
     def ends_take_a_step(self) -> bool:

@@ -9,7 +9,7 @@ COPY . .
 RUN /opt/env/bin/pip install --no-cache-dir --constraint constraints.txt .
 # Kernels are compiled for this processor, beside the package. On another kind, a container compiles them into /tmp.
 RUN cd / && /opt/env/bin/python -c \
-    "from bptt_engine import learner; from bptt_engine.tables import columns; learner.warm_up(); columns.warm_up()"
+    "from bptt_engine import engine; from bptt_engine.tables import columns; engine.warm_up(); columns.warm_up()"
 
 FROM debian:12.12-slim
 COPY --from=build /opt/env /opt/env

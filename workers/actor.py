@@ -27,7 +27,7 @@ class TrainerActor:
         with loading():
             import torch
 
-            import bptt_engine.learner  # noqa: F401
+            import bptt_engine.engine  # noqa: F401
             from workers.trainer import Trainer
 
         torch.set_num_threads(threads)

@@ -25,6 +25,11 @@ class Slice:
     slots: np.ndarray
     events: Events
     entries: list[int]
+    touched: np.ndarray
+    """Which runs it draws on."""
+    rows: np.ndarray
+    finished: np.ndarray
+    """For each of those, the rows that it takes, and whether that is all."""
 
 
 class Pace:
@@ -123,7 +128,7 @@ class Backlog:
         return self._forget(order)
 
     def take(self, seconds: float, only_entry: int | None = None) -> Slice | None:
-        """The next events to process, from now on counted as processed. None if there are none to be had."""
+        """The next events to process, or None. Nothing else may happen here until `count_as_processed`."""
         runs = self._runs
         if not runs.shape[1]:
             return None
@@ -151,10 +156,12 @@ class Backlog:
         touched = in_reach & ((allowed > 0) | (allowed == left))
         rows, finished = np.minimum(allowed, left)[touched], (allowed >= left)[touched]
 
-        taken = self._gather(runs.compress(touched, axis=1), rows, finished)
+        return self._gather(touched, rows, finished)
+
+    def count_as_processed(self, taken: Slice, *, keep_open: bool = False) -> None:
+        """With `keep_open`, the runs that had rows come once more, with none left, before they are finished."""
         self.outcome.processed += len(taken.events)
-        self._advance(touched, rows, finished)
-        return taken
+        self._advance(taken.touched, taken.rows, taken.finished & (taken.rows == 0) if keep_open else taken.finished)
 
     def _turn_order(self, firsts: np.ndarray, pending: np.ndarray, in_reach: np.ndarray) -> np.ndarray:
         """The streams that may go next. Every other turn belongs to short ones that a request waits for, if any."""
@@ -169,7 +176,8 @@ class Backlog:
         passed = np.searchsorted(self._runs[SLOT, firsts[ready]], self._next_slot)
         return np.concatenate([ready[passed:], ready[:passed]])
 
-    def _gather(self, runs: np.ndarray, rows: np.ndarray, finished: np.ndarray) -> Slice:
+    def _gather(self, touched: np.ndarray, rows: np.ndarray, finished: np.ndarray) -> Slice:
+        runs = self._runs.compress(touched, axis=1)
         by_entry, numbers, edges = _by_entry(runs)
         if missing := [number for number in numbers if number not in self._bodies]:
             for number, body in zip(missing, self._load_bodies(missing), strict=True):
@@ -192,7 +200,8 @@ class Backlog:
         heads = np.flatnonzero(np.append(True, runs[SLOT, 1:] != runs[SLOT, :-1]))
         counts, ends = np.add.reduceat(rows, heads), np.add.reduceat(runs[END] * finished, heads) > 0
         real = (counts > 0) | ends
-        return Slice(runs[SLOT, heads[real]], Events(counts[real], ends[real], values, times, labels), numbers)
+        events = Events(counts[real], ends[real], values, times, labels)
+        return Slice(runs[SLOT, heads[real]], events, numbers, touched, rows, finished)
 
     def _advance(self, touched: np.ndarray, rows: np.ndarray, finished: np.ndarray) -> None:
         places = np.flatnonzero(touched)

@@ -10,17 +10,18 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING
 
+from bptt_engine.errors import DeviceLostError
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.storage import Storage
 from workers.balance import plan_handover
-from workers.rehearsal import kills_a_stand_in
+from workers.leased_model import EngineFactory, LeasedModel
 from workers.store import connect
 from workers.store.errors import LeaseLostError, RedisError
 from workers.store.leases import Load, Membership, sweep_trash
-from workers.tenant import LearnerFactory, Tenant
+from workers.trial import kills_a_stand_in
 
 if TYPE_CHECKING:
-    from bptt_engine.learner import Learner
+    from bptt_engine.engine import Engine
 
 SHORT_SLICE_SECONDS = 0.01
 LONG_SLICE_SECONDS = 0.1
@@ -40,9 +41,9 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Seat:
-    """A tenant, and what the trainer knows of its needs."""
+    """A leased model, and what the trainer knows of its needs."""
 
-    tenant: Tenant
+    model: LeasedModel
     served_seconds: float
     last_served: float = field(default_factory=time.monotonic)
     busy: float = 0.0
@@ -51,10 +52,10 @@ class Seat:
     busy_since: float = 0.0
 
 
-def _learner(cache_bytes: int, device: str, spec: ModelSpec, storage: Storage) -> "Learner":
-    from bptt_engine.learner import Learner
+def _engine(cache_bytes: int, device: str, spec: ModelSpec, storage: Storage) -> "Engine":
+    from bptt_engine.engine import Engine
 
-    return Learner(spec, storage=storage, cache_bytes=cache_bytes, device=device)
+    return Engine(spec, storage, cache_bytes=cache_bytes, device=device)
 
 
 class Trainer:
@@ -65,12 +66,12 @@ class Trainer:
         cache_bytes: int,
         device: str = "auto",
         lease_seconds: float = 10.0,
-        make_learner: LearnerFactory | None = None,
+        make_engine: EngineFactory | None = None,
     ) -> None:
-        """`make_learner` stands in for the engine. It is also called in a new process, so it must be importable."""
-        self._redis_url, self._cache_bytes, self._needs_warm_up = redis_url, int(cache_bytes), make_learner is None
+        """`make_engine` stands in for the engine. It is also called in a new process, so it must be importable."""
+        self._redis_url, self._cache_bytes, self._needs_warm_up = redis_url, int(cache_bytes), make_engine is None
         # One model may not take it all: its backlog and the other models need room too.
-        self._make_learner = make_learner or partial(_learner, 3 * self._cache_bytes // 4, device)
+        self._make_engine = make_engine or partial(_engine, 3 * self._cache_bytes // 4, device)
         self._client = connect(redis_url)
         self._membership = Membership(self._client, lease_seconds)
         self.name = self._membership.trainer
@@ -90,11 +91,11 @@ class Trainer:
     def run(self, stop: threading.Event) -> None:
         """Train until `stop` is set, then commit and let go of every model."""
         if self._needs_warm_up:
-            from bptt_engine.learner import warm_up
+            from bptt_engine.engine import warm_up
 
             warm_up()
             gc.freeze()  # Or the tuples of each large commit set off a collection that walks all of torch.
-        self._verdict = partial(kills_a_stand_in, self._redis_url, self._make_learner, stop)
+        self._verdict = partial(kills_a_stand_in, self._redis_url, self._make_engine, stop)
         done = threading.Event()
         heart = threading.Thread(target=self._beat_through_long_calls, args=(done,), name="heartbeat", daemon=True)
         heart.start()
@@ -137,14 +138,14 @@ class Trainer:
         if self._active:
             self._serve(min(self._active, key=lambda incarnation: self._active[incarnation].served_seconds))
         for incarnation, seat in list(self._uncommitted.items()):
-            if seat.tenant.commit_due_at <= time.monotonic():
+            if seat.model.commit_due_at <= time.monotonic():
                 del self._uncommitted[incarnation]
-                self._guard(incarnation, seat.tenant.commit)
+                self._guard(incarnation, seat.model.commit)
 
     def _spare_seconds(self) -> float:
         if self._active or self._wanted:
             return 0
-        commits = [seat.tenant.commit_due_at for seat in self._uncommitted.values()]
+        commits = [seat.model.commit_due_at for seat in self._uncommitted.values()]
         return min(RETRY_SECONDS, max(0, min([self._last_tick + self._tick_seconds, *commits]) - time.monotonic()))
 
     def _hear(self, timeout_seconds: float) -> None:
@@ -156,7 +157,7 @@ class Trainer:
 
     def _stir(self, incarnation: str) -> None:
         seat = self._seats[incarnation]
-        seat.tenant.has_news = True
+        seat.model.has_news = True
         if incarnation not in self._active:
             # Idle time earns no credit, beyond going next.
             seat.served_seconds = max(seat.served_seconds, self._fair_seconds - LONG_SLICE_SECONDS)
@@ -167,33 +168,33 @@ class Trainer:
     def _claim(self, incarnation: str) -> None:
         del self._wanted[incarnation]
         if incarnation not in self._broken_until and (lease := self._membership.claim(incarnation)):
-            self._seats[incarnation] = Seat(Tenant(self._client, lease, self._make_learner), self._fair_seconds)
+            self._seats[incarnation] = Seat(LeasedModel(self._client, lease, self._make_engine), self._fair_seconds)
             self._stir(incarnation)
 
     def _serve(self, incarnation: str) -> None:
         seat, started = self._active[incarnation], time.monotonic()
-        tenant = seat.tenant
+        model = seat.model
         if len(self._active) > 1 or self._wanted:
             self._crowded_at = started
-        crowded = started - max(self._crowded_at, tenant.last_awaited) < CROWDED_SECONDS
-        held_bytes = tenant.cached_bytes
+        crowded = started - max(self._crowded_at, model.last_awaited) < CROWDED_SECONDS
+        held_bytes = model.cached_bytes
         seconds = SHORT_SLICE_SECONDS if crowded else LONG_SLICE_SECONDS
-        if not self._guard(incarnation, partial(tenant.work, seconds, self._verdict)):
+        if not self._guard(incarnation, partial(model.work, seconds, self._verdict)):
             return
         seat.last_served = time.monotonic()
         spent = seat.last_served - started
         self._fair_seconds = max(self._fair_seconds, seat.served_seconds) + spent / len(self._active)
         seat.served_seconds += spent
         self._seats[incarnation] = self._seats.pop(incarnation)
-        if not tenant.has_work:
+        if not model.has_work:
             seat.busy_seconds += seat.last_served - seat.busy_since
             self._uncommitted[incarnation] = self._active.pop(incarnation)
-        if tenant.cached_bytes > held_bytes:
+        if model.cached_bytes > held_bytes:
             self._fit_in_memory()
 
     def _guard(self, incarnation: str, action: Callable[[], None]) -> bool:
-        """Run a tenant's action. If it fails, nothing that the tenant holds can be trusted, and the tenant goes."""
-        tenant = self._seats[incarnation].tenant
+        """Run a model's action. If it fails, nothing that the model holds can be trusted, and the model goes."""
+        model = self._seats[incarnation].model
         try:
             action()
         except LeaseLostError:
@@ -201,12 +202,14 @@ class Trainer:
         except RedisError as error:
             self._evict(incarnation)
             self._client.ping()  # In an outage this raises too. Otherwise the trouble is this one model's.
-            logger.warning("Model %r starts again from its last commit. Redis: %s", tenant.lease.name, error)
+            logger.warning("Model %r starts again from its last commit. Redis: %s", model.lease.name, error)
         except Exception as error:
             self._evict(incarnation)
+            if isinstance(error, DeviceLostError):
+                raise  # Only a new process gets a new context on the GPU.
             with contextlib.suppress(LeaseLostError):
-                entries_at_fault = tenant.blame(error)
-                logger.exception("Model %r failed, and starts again from its last commit.", tenant.lease.name)
+                entries_at_fault = model.blame(error)
+                logger.exception("Model %r failed, and starts again from its last commit.", model.lease.name)
                 if entries_at_fault:
                     self._wanted[incarnation] = None
                 else:
@@ -221,18 +224,18 @@ class Trainer:
         return self._seats.pop(incarnation)
 
     def _release(self, incarnations: list[str], heir: str = "") -> None:
-        committed = [each for each in incarnations if self._guard(each, self._seats[each].tenant.commit)]
-        self._membership.release([self._evict(each).tenant.lease for each in committed], heir)
+        committed = [each for each in incarnations if self._guard(each, self._seats[each].model.commit)]
+        self._membership.release([self._evict(each).model.lease for each in committed], heir)
 
     def _fit_in_memory(self) -> None:
         """Let go of idle models first, the least recently served first, and never of the one just served."""
-        excess = sum(seat.tenant.cached_bytes for seat in self._seats.values()) - self._cache_bytes
+        excess = sum(seat.model.cached_bytes for seat in self._seats.values()) - self._cache_bytes
         if excess > 0:
             leaving = []
             for incarnation in sorted(list(self._seats)[:-1], key=self._active.__contains__):
                 if excess > 0:
                     leaving.append(incarnation)
-                    excess -= self._seats[incarnation].tenant.cached_bytes
+                    excess -= self._seats[incarnation].model.cached_bytes
             self._release(leaving)
 
     def _tick(self) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from bptt_engine.network import buffers, loop
 from bptt_engine.network.cells import Cell
 from bptt_engine.network.compiler import position, positions
-from bptt_engine.network.loop import Layout
+from bptt_engine.network.loop import LayerShape
 from bptt_engine.network.matrix import add_up
 from bptt_engine.network.simd import LINE
 from bptt_engine.network.threads import run_all, share_out
@@ -23,9 +23,9 @@ def _odd_lines(floats: int) -> int:
 
 
 @cache
-def lay_out(cell: type[Cell], inputs: int, hidden: int, bias: bool) -> Layout:
+def lay_out(cell: type[Cell], inputs: int, hidden: int, bias: bool) -> LayerShape:
     padding = -(inputs + 1) % LINE
-    return Layout(
+    return LayerShape(
         inputs=inputs,
         hidden=hidden,
         state=cell.parts * hidden,
@@ -46,7 +46,7 @@ def lay_out(cell: type[Cell], inputs: int, hidden: int, bias: bool) -> Layout:
 class Pass:
     """A layer's plan for lanes of given lengths. It trusts them, and the shapes of inputs and state."""
 
-    def __init__(self, cell: type[Cell], layout: Layout, steps: int, packed_lengths: bytes) -> None:
+    def __init__(self, cell: type[Cell], layout: LayerShape, steps: int, packed_lengths: bytes) -> None:
         lengths = np.frombuffer(packed_lengths, np.int64)
         self.cell, self.layout, self.steps, self.lanes = cell, layout, steps, len(lengths)
         self.schedule = np.empty((3, self.lanes + 1), np.int64)
@@ -105,7 +105,7 @@ class Pass:
 _recent_pass = lru_cache(maxsize=64)(Pass)
 
 
-def plan(cell: type[Cell], layout: Layout, steps: int, lengths: np.ndarray) -> Pass:
+def plan(cell: type[Cell], layout: LayerShape, steps: int, lengths: np.ndarray) -> Pass:
     """Small batches recur, and planning would be much of their cost."""
     return (_recent_pass if len(lengths) <= 1024 else Pass)(cell, layout, steps, lengths.tobytes())
 

@@ -56,11 +56,11 @@ class Layer(nn.Module):
                     gate.bias.add_(biases[side][theirs] if biases else 0)
 
     def run_in_torch(self, inputs: Tensor, state: Tensor, lengths: np.ndarray) -> tuple[Tensor, Tensor]:
-        """Return the outputs and the final state, computed on the device of `inputs`."""
+        """Return the outputs and the final state."""
         steps, lanes, _ = inputs.shape
         if not steps or not lanes:
             return inputs.new_zeros(steps, lanes, self.layout.hidden), state.clone()
-        gates = self.gates(self.weight.to(inputs.device))
+        gates = self.gates(self.weight)
         if not self.layout.bias:
             gates = [gate._replace(bias=torch.zeros_like(gate.bias)) for gate in gates]
         live = (
@@ -75,7 +75,7 @@ class Layer(nn.Module):
 
     def _run_steps(self, gates: list[Gate], inputs: Tensor, state: Tensor, live: Tensor) -> tuple[Tensor, Tensor]:
         constants = self.constants()
-        per_unit = () if constants is None else constants.to(inputs.device).unbind()
+        per_unit = () if constants is None else constants.unbind()
         outputs = []
         for values, is_live in zip(inputs, live, strict=True):
             parts = state.split(self.layout.hidden, dim=1)
@@ -88,21 +88,27 @@ class Layer(nn.Module):
             outputs.append(stepped[0])
         return torch.stack(outputs), state
 
-    def _run_torch_layer(
-        self, layer: TorchLayer, gates: list[Gate], inputs: Tensor, state: Tensor, lengths: np.ndarray
-    ) -> tuple[Tensor, Tensor]:
-        """Lanes of no length take one step here, which the caller discards."""
+    @staticmethod
+    def torch_weights(layer: TorchLayer, gates: list[Gate]) -> list[Tensor]:
+        """As one layer of a torch module's `all_weights`."""
         ordered = [gates[ours] for ours in np.argsort(layer.gate_order, kind="stable")]
-        reads_input, reads_hidden = (
-            [gate for gate in ordered if len(gate.input)],
-            [gate for gate in ordered if len(gate.hidden)],
-        )
-        weights = [
+        reads_input = [gate for gate in ordered if len(gate.input)]
+        reads_hidden = [gate for gate in ordered if len(gate.hidden)]
+        return [
             torch.cat([gate.input.T for gate in reads_input]),
             torch.cat([gate.hidden.T for gate in reads_hidden]),
             torch.cat([gate.bias for gate in reads_input]),
             torch.cat([torch.zeros_like(gate.bias) if len(gate.input) else gate.bias for gate in reads_hidden]),
         ]
+
+    def _run_torch_layer(
+        self, layer: TorchLayer, gates: list[Gate], inputs: Tensor, state: Tensor, lengths: np.ndarray
+    ) -> tuple[Tensor, Tensor]:
+        """Lanes of no length take one step here, which the caller discards."""
+        apart = self.torch_weights(layer, gates)
+        # cuDNN reads weights in place only if they lie end to end.
+        joined = torch.cat([weight.flatten() for weight in apart]).split([weight.numel() for weight in apart])
+        weights = [flat.view_as(weight) for flat, weight in zip(joined, apart, strict=True)]
         packed = pack_padded_sequence(inputs, torch.tensor(lengths).clamp(min=1), enforce_sorted=False)
         parts = [part[None].contiguous() for part in state[packed.sorted_indices].split(self.layout.hidden, dim=1)]
         options = True, 1, 0.0, torch.is_grad_enabled(), False  # Biases, layers, dropout, training, two directions.

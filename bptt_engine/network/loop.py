@@ -34,7 +34,7 @@ PENDING_RECORDS = 96
 """Gradients of gates wait until there are this many, to reach the weights in one deep product."""
 
 
-class Layout(NamedTuple):
+class LayerShape(NamedTuple):
     """A layer's sizes, in floats."""
 
     inputs: int
@@ -53,7 +53,7 @@ class Layout(NamedTuple):
 
 
 @register_jitable
-def gate_span(layout: Layout, gate: int) -> tuple[int, int, int]:
+def gate_span(layout: LayerShape, gate: int) -> tuple[int, int, int]:
     """Where in `[input, 1, output]` a gate starts to read, how many floats it reads, and where its weights start."""
     first_hidden = layout.gates - layout.hidden_gates
     start = 0 if gate < layout.input_gates else layout.inputs
@@ -63,13 +63,13 @@ def gate_span(layout: Layout, gate: int) -> tuple[int, int, int]:
 
 
 @register_jitable
-def _even_block(layout: Layout, lanes: int) -> int:
+def _even_block(layout: LayerShape, lanes: int) -> int:
     """The size that cuts lanes into the fewest blocks and leaves no sliver."""
     blocks = -(-lanes // layout.block_lanes)
     return -(-lanes // blocks) if lanes else 1
 
 
-def scratch_size(layout: Layout) -> int:
+def scratch_size(layout: LayerShape) -> int:
     """Enough for a block in either direction: gates, and a record or the gradients of a state and an input."""
     return LINE + PENDING_RECORDS * layout.gate_stride + layout.block_lanes * (layout.gate_stride + layout.record)
 
@@ -146,7 +146,9 @@ def plan(schedule: np.ndarray, lengths: np.ndarray, steps: int) -> int:
 
 
 @register_jitable
-def _sum_gates(layout: Layout, live: int, sums: int, records: int, weight: int, ahead: int, last_first: bool) -> None:
+def _sum_gates(
+    layout: LayerShape, live: int, sums: int, records: int, weight: int, ahead: int, last_first: bool
+) -> None:
     """Write each live lane's gates, and fetch the `ahead` floats of the next step's records meanwhile."""
     hidden, piece = layout.hidden, ahead // layout.gates
     if live == 1 and layout.input_gates == layout.hidden_gates == FAN_ROWS:
@@ -167,7 +169,7 @@ def forward(
     end: int,
     share: int,
     scratch: int,
-    layout: Layout,
+    layout: LayerShape,
     step_address: int,
     schedule: np.ndarray,
     steps: int,
@@ -216,7 +218,7 @@ def forward(
 
 
 @kernel
-def transpose_weight(layout: Layout, weight: int, to_hidden: int, with_inputs: bool) -> None:
+def transpose_weight(layout: LayerShape, weight: int, to_hidden: int, with_inputs: bool) -> None:
     """Stack the gates' transposed matrices: those that read the output and then, if asked, those that read inputs."""
     inputs, hidden = layout.inputs, layout.hidden
     to_inputs = to_hidden + layout.hidden_gates * hidden * hidden
@@ -235,7 +237,7 @@ def backward(
     end: int,
     share: int,
     scratch: int,
-    layout: Layout,
+    layout: LayerShape,
     reverse_address: int,
     schedule: np.ndarray,
     steps: int,

@@ -1,6 +1,7 @@
 """A stack of recurrent layers, as a torch module."""
 
-from typing import Self
+from collections.abc import Mapping
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,9 +12,6 @@ from bptt_engine.network.cells import CELLS
 from bptt_engine.network.layer import Layer
 
 State = Tensor | tuple[Tensor, ...]
-
-ACCELERATOR_PRODUCTS = 50_000_000
-"""Multiplications in one step from which an accelerator is used: about half a millisecond's work for a core."""
 
 
 class Recurrent(nn.Module):
@@ -30,8 +28,6 @@ class Recurrent(nn.Module):
 
     state_size: int
     """Floats in one lane's packed state. All zeros is a fresh state."""
-    accelerator: torch.device | None
-    """Where large calls run. Weights and state stay where they are, and are copied there for each call."""
 
     def __init__(
         self, cell: str, input_size: int, hidden_size: int, layers: int = 1, *, generator: torch.Generator | None = None
@@ -45,7 +41,6 @@ class Recurrent(nn.Module):
             )
         self.cell, self.input_size, self.hidden_size = cell, input_size, hidden_size
         self.state_size = layers * CELLS[cell].parts * hidden_size
-        self.accelerator = None
         sizes = [input_size] + [hidden_size] * (layers - 1)
         self.layers = nn.ModuleList(Layer(CELLS[cell], size, hidden_size, generator) for size in sizes)
 
@@ -62,6 +57,28 @@ class Recurrent(nn.Module):
                     ours.load_torch_weights(cell.in_torch.gate_order, theirs)
                 return copy
         raise TypeError(f"from_torch copies a torch.nn.LSTM, GRU or RNN, not a {type(layer).__name__}.")
+
+    def to_torch(self) -> nn.RNNBase:
+        """A `torch.nn.LSTM`, `GRU` or `RNN` with a copy of these weights. Its first bias holds the sum of its two."""
+        in_torch, first = CELLS[self.cell].in_torch, self.stack[0]
+        if in_torch is None:
+            raise ValueError(f"torch has no layer like {self.cell!r}. This module is a torch module as it is.")
+        module: Any = in_torch.module
+        options = {"bias": bool(first.layout.bias), "dtype": first.weight.dtype}
+        # On the meta device nothing is drawn, so torch's random state stays as it is.
+        copy = module(self.input_size, self.hidden_size, len(self.layers), device="meta", **options)
+        copy.to_empty(device=first.weight.device)
+        with torch.no_grad():
+            for ours, theirs in zip(self.stack, copy.all_weights, strict=True):
+                for weight, target in zip(ours.torch_weights(in_torch, ours.gates(ours.weight)), theirs, strict=False):
+                    target.copy_(weight)
+        return copy.requires_grad_(first.weight.requires_grad)
+
+    def zero_biases(self, by_parameter: Mapping[str, Tensor]) -> None:
+        """In tensors shaped like the parameters of these names, set to zero what stands for a bias."""
+        for index, layer in enumerate(self.stack):
+            for gate in layer.gates(by_parameter[f"layers.{index}.weight"]):
+                gate.bias.zero_()
 
     @property
     def stack(self) -> list[Layer]:
@@ -140,9 +157,6 @@ class Recurrent(nn.Module):
         ):
             found = ", ".join(f"{tensor.dtype} on {tensor.device}" for tensor in (inputs, state, weight))
             raise ValueError(f"Inputs, state and weights must match, but are {found}. Convert them with .to().")
-        if self.accelerator is not None and len(lengths) * layer.layout.weights >= ACCELERATOR_PRODUCTS:
-            outputs, final = layer.run_in_torch(inputs.to(self.accelerator), state.to(self.accelerator), lengths)
-            return outputs.to(inputs.device), final.to(inputs.device)
         if on_cpu and weight.dtype == torch.float32:
             plan = fused.plan(layer.cell, layer.layout, inputs.shape[0], lengths)
             return plan.run(inputs, state, weight, layer.constants())

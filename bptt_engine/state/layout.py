@@ -1,13 +1,30 @@
-"""Where a model's state lies in its files: written by the learner, read by `Results`."""
+"""The stored format: every file's name, every stored type, and the sizes that follow from a spec.
 
+A change here is a new `FORMAT_VERSION`, unless the present one has not been released.
+"""
+
+from typing import Annotated, NamedTuple
+
+import msgspec
 import numpy as np
+from numpy import ndarray
 
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state.storage import Range, RecordFile
-from bptt_engine.timeline.grid import CLOCK, HELD_ROWS
+from bptt_engine.state.records import Record, store_together
+from bptt_engine.state.storage import RecordFile
 
+FORMAT_VERSION = 2
+
+FORMAT_FILE = "model/format"
 WEIGHTS_FILE = "model/weights"
+"""Safetensors: the networks' tensors by name, then the same under `average/` and `optimizer/`, and `columns/`."""
 VOCABULARY_FILE = "model/vocabulary"
+PROGRESS_FILE = "model/progress"
+REPORT_FILE = "model/report"
+ANOMALIES_FILE = "store/anomalies"
+"""A JSON list of the model's recent anomalies, newest first."""
+NAMES_FILE = "library/names"
+"""A `Learner`'s stream names with their slots. The service keeps these in Redis's own types."""
 
 BAND = (0.1, 0.9)
 """The band whose coverage is reported, whichever quantiles a model answers with."""
@@ -15,25 +32,224 @@ NEXT_CHOICES = 16
 """How many of the likeliest next categories a forecast lists."""
 SCORE_STEPS = 65_534
 """Anomaly scores are stored as 1 + this many levels; zero marks a step that was never written."""
-
+HELD_ROWS = 16
+"""Rows that wait until a stream's interval can be told."""
+REMEMBERED_CHUNKS = 16
 LEAST_LOOKBACK = 3000
 PAGE_BYTES = 4080  # With Redis's own header, a page then fills a 4 KiB allocation.
 LEAST_PAGE_STEPS = 64
 
+CLOCK = np.dtype(
+    [
+        ("unit", "<i8"),  # UNKNOWN until the interval is settled
+        ("size", "<i8"),
+        ("origin", "<i8"),  # the time of index 0: UTC for a fixed interval, else on the local wall clock
+        ("month_day", "<i8"),
+        ("shift", "<i8"),  # step minus index
+        ("next_step", "<i8"),
+        ("first_step", "<i8"),  # earlier steps had another shift, so times no longer find them
+        ("sequence_start", "<i8"),
+        ("in_sequence", "<i8"),
+        ("newest_time", "<i8"),
+        ("newest_index", "<i8"),
+        ("trusted_index", "<i8"),  # behind newest_index while no second row vouches for the newest
+        ("widest_gaps", "<i8", (2,)),
+        ("held", "<i8"),
+        ("held_times", "<i8", (HELD_ROWS,)),  # ascending
+    ]
+)
+
+_SENT = np.dtype(
+    [
+        ("chunks", "<u8", (REMEMBERED_CHUNKS,)),  # digests, the newest first
+        ("first_chunk", "<u8"),
+        ("tail", "<u8"),  # the digest of the last rows
+        ("newest_time", "<i8"),
+        ("started_over", "<i8"),  # the first chunk has come again, and the sender has yet to catch up
+    ]
+)
+_COUNTS = [("next_offset", "<i8"), ("sequence_rows", "<i8")]
+_GRID = [("recent_rows", "<f4"), ("recent_shared", "<f4"), ("clock", CLOCK)]
+LEDGER = np.dtype([*_COUNTS, *_GRID, ("sent", _SENT)])
+"""What admission remembers of a stream; all zeros when it is new. The service stores just the parts in use."""
+UNTIMED_LEDGER = np.dtype(_COUNTS)
+GRID_LEDGER = np.dtype([*_COUNTS, *_GRID])
+EVENT_LEDGER = np.dtype([*_COUNTS, ("sent", _SENT)])
+LIBRARY_LEDGERS = RecordFile("library/ledgers", LEDGER)
+
+SIGNALS, TAIL_EDGES = 7, 3
+DETECTOR = np.dtype(
+    [
+        *((name, "f8") for name in ("centre", "previous")),
+        *((name, "f4", (SIGNALS,)) for name in ("peak", "total", "highest", "record", "usual", "inverse_bar")),
+        ("edges", "f4", (TAIL_EDGES,)),
+        *((name, "f4") for name in ("shift", "unrest", "bias", "repeats", "missed", "seen")),
+        *((name, "i2") for name in ("blocks", "length", "extension", "in_incident")),
+    ],
+    align=True,
+)
+"""A numeric column's anomaly detector. Counts in float32 stop growing at 2**24, long after they cease to matter."""
+INCIDENT = np.dtype([("quiet_steps", "f4"), ("worst", "f4")])
+"""How long a stream's incident stays open, and the worst sudden excess in it of late."""
+USUAL_SURPRISE = np.dtype([("count", "f8"), ("mean", "f8"), ("variance", "f8"), ("since_novel", "f8")])
+"""A categorical column's anomaly detector, which all the model's streams share."""
+
+TRACKER_FLOATS, COVARIATE_TRACKER_FLOATS = 10, 3
+AUDIT_PATHS, AUDIT_NOTES = 10, 77
+
+
+class Progress(msgspec.Struct):
+    """What training and scoring depend on beside the weights. The `Report` is only for people."""
+
+    open_sequences: int = 0
+    by_lag: list[float] = []
+    """How much of one step's gradient reaches the input k steps earlier."""
+    profiled_at: int = 0
+    usual_surprises: bytes = b""
+    """One `USUAL_SURPRISE` for each predicted categorical column."""
+    rebuilding: list[int] = []
+    """The slots of the streams whose rebuild is due or under way."""
+
+
+class Position(NamedTuple):
+    steps: Annotated[ndarray, "i8"]
+    kept_from: Annotated[ndarray, "i8"]
+    sequence_start: Annotated[ndarray, "i8"]
+    clock: Annotated[ndarray, CLOCK]
+
+
+class HiddenNorm(NamedTuple):
+    norm: Annotated[ndarray, "f4"]
+
+
+class OpenStep(NamedTuple):
+    """The step that is still being aggregated."""
+
+    stop: Annotated[ndarray, "i8"]
+    """One past that step; zero if there is none."""
+    values: Annotated[ndarray, "f8", "aggregated_width"]
+    counts: Annotated[ndarray, "f8", "aggregated_width"]
+
+
+class HeldRows(NamedTuple):
+    values: Annotated[ndarray, "f8", HELD_ROWS, "width"]
+
+
+class Revisions(NamedTuple):
+    """The span of steps that changed since the stream was last run."""
+
+    first: Annotated[ndarray, "i8"]
+    stop: Annotated[ndarray, "i8"]
+    """Zero if none did."""
+    paid_at: Annotated[ndarray, "i8"]
+    """The step by which new events will have made up for the cost of earlier rebuilds."""
+
+
+class Forecast(NamedTuple):
+    origin: Annotated[ndarray, "f8", "lanes", 4]
+    """Level, unit and floor; and how many values there have been, if none was negative."""
+    paths: Annotated[ndarray, "f4", "lanes", 2, "horizon"]
+    """Median and band width, in that unit."""
+
+
+class Seasons(NamedTuple):
+    periods: Annotated[ndarray, "i8", "season_slots"]
+
+
+class Calibration(NamedTuple):
+    quantiles: Annotated[ndarray, "f4", "lanes", "levels", "horizon"]
+    """In band widths."""
+
+
+class ForecastErrors(NamedTuple):
+    tallies: Annotated[ndarray, "f8", "lanes", "tally_size"]
+
+
+class Trackers(NamedTuple):
+    averages: Annotated[ndarray, "f8", "lanes", "tracker_size"]
+
+
+class Audits(NamedTuple):
+    next_search: Annotated[ndarray, "i8"]
+    """The age at which seasons are next looked for."""
+    paths: Annotated[ndarray, "f4", "lanes", AUDIT_PATHS, "horizon"]
+    notes: Annotated[ndarray, "f8", "lanes", AUDIT_NOTES]
+    calendar: Annotated[ndarray, "i8", 3]
+    """Step 0's place in the calendar, its time, and the interval if under a day."""
+
+
+class NextCategories(NamedTuple):
+    ids: Annotated[ndarray, "u2", "categorical_targets", NEXT_CHOICES]
+    probabilities: Annotated[ndarray, "f4", "categorical_targets", NEXT_CHOICES]
+
+
+class EventErrors(NamedTuple):
+    """Recent errors of the predicted categories and outcomes."""
+
+    own: Annotated[ndarray, "f8"]
+    naive: Annotated[ndarray, "f8"]
+    """Of repeating the last known value."""
+    started: Annotated[ndarray, "f8"]
+
+
+class LastKnown(NamedTuple):
+    values: Annotated[ndarray, "f8", "event_columns"]
+
+
+class Detectors(NamedTuple):
+    columns: Annotated[ndarray, DETECTOR, "predicted_numbers"]
+    incident: Annotated[ndarray, INCIDENT]
+
+
+class HiddenState(NamedTuple):
+    packed: Annotated[ndarray, "f4", "network_lanes", "state_size"]
+
+
+class Sensitivity(NamedTuple):
+    """Of the hidden state to the weights. It has no size unless the method is RTRL."""
+
+    packed: Annotated[ndarray, "f4", "network_lanes", "sensitivity_size"]
+
+
+class Learned(NamedTuple):
+    until: Annotated[ndarray, "i8"]
+    """The first step whose loss is still to be learned."""
+    cursor: Annotated[ndarray, "i8"]
+    """The step before which the training state stands; earlier than `until` if gradients reach back."""
+
 
 class Layout:
-    """Column groups, sizes and record types that follow from a settled spec."""
+    """Column groups, sizes and records that follow from a settled spec. It is all that reading results needs."""
 
     def __init__(self, spec: ModelSpec) -> None:
-        self.columns = spec.columns
-        targets = spec.targets or []
+        self._group_columns(spec)
+        self._size_rings(spec)
+        self.season_slots = 2 if spec.seasons is None else len(spec.seasons)
+        self.levels = np.array(sorted({*spec.quantiles, *BAND}))
+        self.sizes = {
+            "width": self.width,
+            "aggregated_width": self.width if spec.aggregate else 0,
+            "lanes": self.lanes,
+            "horizon": spec.horizon,
+            "tally_size": spec.horizon + 3,
+            "levels": len(self.levels),
+            "season_slots": self.season_slots,
+            "tracker_size": TRACKER_FLOATS + COVARIATE_TRACKER_FLOATS * len(self.numeric_covariates),
+            "categorical_targets": len(self.categorical_targets),
+            "event_columns": len(self.predicted) - self.lanes,
+            "predicted_numbers": self.lanes + len(self.numeric_outcomes),
+        }
+        self._lay_out_files()
 
-        def positions(names: list[str], *, categorical: bool) -> np.ndarray:
+    def _group_columns(self, spec: ModelSpec) -> None:
+        self.columns = spec.columns
+
+        def positions(names: list[str], *, categorical: bool) -> ndarray:
             chosen = [name for name in names if (name in (spec.categorical or [])) == categorical]
             return np.array([self.columns.index(name) for name in chosen], np.int64)
 
-        self.numeric_targets = positions(targets, categorical=False)
-        self.categorical_targets = positions(targets, categorical=True)
+        self.numeric_targets = positions(spec.targets or [], categorical=False)
+        self.categorical_targets = positions(spec.targets or [], categorical=True)
         self.numeric_covariates = positions(spec.covariates, categorical=False)
         self.categorical_covariates = positions(spec.covariates, categorical=True)
         self.numeric_outcomes = positions(spec.outcomes, categorical=False)
@@ -44,87 +260,116 @@ class Layout:
         )
         self.lanes = len(self.numeric_targets)
         """Numeric targets of a stream; the other predicted columns share one more lane."""
-
         # Where a step's time does not follow from its number, it travels as a last column.
         self.stores_times = spec.time_column is not None and (not spec.on_grid or spec.ends_take_a_step)
         self.width = len(self.columns) + self.stores_times
-        self.season_slots = 2 if spec.seasons is None else len(spec.seasons)
-        self.levels = np.array(sorted({*spec.quantiles, *BAND}))
 
+    def _size_rings(self, spec: ModelSpec) -> None:
         self.lookahead = spec.horizon if self.lanes else 0
         """Steps after a window that its loss needs."""
         training_lag = spec.training.longest_pass + spec.training.window_steps + self.lookahead + 2
         wanted_lookback = max(LEAST_LOOKBACK, 2 * max(spec.seasons or [0])) if self.lanes else 1
         self.ring_steps = 1 << (training_lag + wanted_lookback - 1).bit_length()
-        """Recent steps that a learner holds in memory."""
+        """Recent steps that an engine holds in memory."""
         self.lookback = self.ring_steps - training_lag
         self.kept_steps = max(spec.history_steps, self.ring_steps)
 
+    def _lay_out_files(self) -> None:
         self.step = np.dtype(
             [
                 ("actual", "f8", (self.width,)),
                 ("expected", "f8", (len(self.predicted),)),
-                ("surprise", "f2"),
+                ("surprise", "f2"),  # Below zero, or NaN with a sign, on a step that opens a sequence.
                 ("score", "u2"),
                 ("culprit", "u1", (int(len(self.predicted) > 1),)),
             ]
         )
         self.page_steps = max(LEAST_PAGE_STEPS, PAGE_BYTES // self.step.itemsize)
-        self.head = RecordFile("streams/head", self._head(spec))
-        self.held = RecordFile("streams/held", np.dtype([("held_values", "f8", (HELD_ROWS, self.width))]))
-        self.quality = RecordFile("streams/quality", self._quality(spec))
 
-    def _head(self, spec: ModelSpec) -> np.dtype:
-        """What changes with every event."""
-        open_width = self.width if spec.aggregate else 0
-        choices = (len(self.categorical_targets), NEXT_CHOICES)
-        return np.dtype(
-            [
-                ("steps", "i8"),
-                ("kept_from", "i8"),
-                ("sequence_start", "i8"),
-                ("clock", CLOCK),
-                ("hidden_norm", "f4"),
-                ("open_step", "i8"),  # One past the step that is still being aggregated; zero if none is.
-                ("open_values", "f8", (open_width,)),
-                ("open_counts", "f8", (open_width,)),
-                # The forecast's level, unit and floor; and how many values there have been, if none was negative.
-                ("origin", "f8", (self.lanes, 4)),
-                ("forecast", "f4", (self.lanes, 2, spec.horizon)),  # Median and band width, in that unit.
-                ("next_ids", "u2", choices),
-                ("next_probabilities", "f4", choices),
-                ("event_errors", "f8", (3,)),  # Recent error, that of repeating, and a count.
-            ]
-        )
+        self.position = Record(Position, self.sizes)
+        self.hidden_norm = Record(HiddenNorm, self.sizes, derived=True)
+        self.open_step = Record(OpenStep, self.sizes)
+        self.forecast = Record(Forecast, self.sizes, derived=True)
+        self.next_categories = Record(NextCategories, self.sizes, derived=True)
+        self.event_errors = Record(EventErrors, self.sizes)
+        each_event = self.hidden_norm, self.open_step, self.forecast, self.next_categories, self.event_errors
+        store_together("streams/head", self.position, *each_event)
 
-    def _quality(self, spec: ModelSpec) -> np.dtype:
-        """What changes once in many steps."""
-        return np.dtype(
-            [
-                ("seasons", "i8", (self.season_slots,)),
-                ("calibration", "f4", (self.lanes, len(self.levels), spec.horizon)),  # Quantiles, in band widths.
-                ("record", "f8", (self.lanes, spec.horizon + 3)),  # Laid out as a `Tally`.
-            ]
-        )
+        self.held_rows = Record(HeldRows, self.sizes)
+        store_together("streams/held", self.held_rows)
 
-    def page_name(self, slot: int, page: int) -> str:
-        return f"history/{slot}/{page}"
+        self.seasons = Record(Seasons, self.sizes, derived=True)
+        self.calibration = Record(Calibration, self.sizes, derived=True)
+        self.forecast_errors = Record(ForecastErrors, self.sizes)
+        store_together("streams/quality", self.seasons, self.calibration, self.forecast_errors)
 
-    def history_ranges(self, slot: int, first: int, stop: int) -> list[Range]:
-        """What to read for steps `first` up to `stop`; `decode_history` takes the answers."""
-        ranges: list[Range] = []
-        while first < stop:
-            page, place = divmod(first, self.page_steps)
-            count = min(stop - first, self.page_steps - place)
-            ranges.append((self.page_name(slot, page), place * self.step.itemsize, count * self.step.itemsize))
-            first += count
-        return ranges
 
-    def decode_history(self, ranges: list[Range], parts: list[bytes]) -> np.ndarray:
-        padded = (part.ljust(length or 0, b"\0") for (_, _, length), part in zip(ranges, parts, strict=True))
-        steps = np.frombuffer(bytearray().join(padded), self.step)
-        skipped = steps["score"] == 0  # By a long gap. Late rows may have filled in values since.
-        steps["expected"][skipped] = steps["surprise"][skipped] = np.nan
-        steps["actual"][skipped[:, None] & (steps["actual"].view(np.int64) == 0)] = np.nan
-        steps["actual"] += 0.0  # A late zero was stored with a sign.
-        return steps
+class CoreSizes(NamedTuple):
+    """Floats that one lane carries. They are a network's to say, since its cell may be a user's own."""
+
+    state_size: int = 0
+    sensitivity_size: int = 0
+
+
+class NetworkRecords:
+    """What a stream's lanes carry through one network. Serving and training each go at their own pace."""
+
+    def __init__(self, lanes: int, core: CoreSizes) -> None:
+        sizes = {"network_lanes": lanes, **core._asdict()}
+        self.serving = Record(HiddenState, sizes, derived=True)
+        self.training = Record(HiddenState, sizes, derived=True)
+        self.sensitivity = Record(Sensitivity, sizes, derived=True)
+
+
+class EngineRecords:
+    """The records that only an engine reads."""
+
+    def __init__(self, layout: Layout, cores: dict[str, CoreSizes]) -> None:
+        series = NetworkRecords(layout.lanes, cores.get("series", CoreSizes()))
+        events = NetworkRecords(1, cores.get("events", CoreSizes()))
+        self.networks = {"series": series, "events": events}
+
+        self.detectors = Record(Detectors, layout.sizes, derived=True)
+        self.serving_trackers = Record(Trackers, layout.sizes, derived=True)
+        self.last_known = Record(LastKnown, layout.sizes, derived=True)
+        each_step = series.serving, self.serving_trackers, events.serving, self.last_known
+        store_together("streams/serving", self.detectors, *each_step)
+
+        self.learned = Record(Learned, layout.sizes, derived=True)
+        self.training_trackers = Record(Trackers, layout.sizes, derived=True)
+        each_window = series.training, self.training_trackers, series.sensitivity, events.training, events.sensitivity
+        store_together("streams/training", self.learned, *each_window)
+
+        self.audits = Record(Audits, layout.sizes, derived=True)
+        store_together("streams/periodic", self.audits)
+
+        self.revisions = Record(Revisions, layout.sizes)
+        store_together("streams/revisions", self.revisions)
+
+
+def history_page(slot: int, page: int) -> str:
+    """The file that holds `Layout.page_steps` of a stream's steps."""
+    return f"history/{slot}/{page}"
+
+
+UNKNOWN_SLOT = -1
+"""The owner of a replayed window that may be any stream's."""
+
+
+class ReplayFiles:
+    """One network's past windows: their features lie end to end in one ring, and their beginnings in another."""
+
+    def __init__(self, network: str, width: int, state_size: int) -> None:
+        self.counts = f"replay/{network}/counts"
+        """Four int64: steps and windows ever added, the oldest window that is still whole, and the longest."""
+        self.steps = RecordFile(f"replay/{network}/rows", np.dtype([("features", "f8", (width,))]))
+        window = [
+            ("first", "i8"),
+            ("length", "i8"),  # zero once the window is forgotten
+            ("skip", "i8"),
+            ("state", "f2", (state_size,)),
+        ]
+        self.window_bytes = np.dtype(window).itemsize
+        """What a window counts for in the pool's budget."""
+        owner = [("slot", "i8"), ("stop", "i8")]  # its stream, and the step before which it ends
+        self.windows = RecordFile(f"replay/{network}/windows", np.dtype([*window, *owner]))

@@ -1,4 +1,4 @@
-"""A model's running account of its training and of how good its answers were."""
+"""A model's running account of its training and of how good its answers were. Nothing is steered by it."""
 
 import math
 from bisect import bisect_left
@@ -9,7 +9,6 @@ import numpy as np
 
 from bptt_engine.spec import ModelSpec
 
-REPORT_FILE = "model/report"
 NORM_BOUNDS = (1e-6, 1e-4, 1e-3, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 100.0, 1e4)
 HISTORY_POINTS = 128
 SMOOTHING = 0.02
@@ -36,11 +35,17 @@ LEAST_USUAL_LOSS = 0.5
 """Of an untrained model, as losses are scaled. A flat stretch of a series costs less, and is no yardstick."""
 
 
+def skills(tallies: np.ndarray) -> np.ndarray:
+    """Along the last axis; NaN where the naive forecast made no error."""
+    naive = tallies[..., NAIVE_ERROR]
+    return 1 - tallies[..., :NAIVE_ERROR].mean(axis=-1) / np.where(naive > 0, naive, np.nan)
+
+
 def quality(tally: np.ndarray) -> dict[str, Any]:
     """Skill, coverage and error by horizon; errors are relative to the naive forecast's mean error."""
     errors, naive = tally[:NAIVE_ERROR], float(tally[NAIVE_ERROR])
     return {
-        "skill": 1 - float(errors.mean()) / naive if naive > 0 else None,
+        "skill": float(skills(tally)) if naive > 0 else None,
         "coverage": float(tally[COVERED] / tally[COUNT]) if tally[COUNT] else None,
         "error_by_horizon": (errors / naive).tolist() if naive > 0 else [],
     }
@@ -63,7 +68,6 @@ class Report(msgspec.Struct):
     steps_trained: int = 0
     lanes_skipped: int = 0
     anomalies: int = 0
-    open_sequences: int = 0
     clipped: int = 0
     share_clipped: float | None = None
     loss: float | None = None
@@ -79,14 +83,11 @@ class Report(msgspec.Struct):
     """Of the profiled lanes, those whose gradient stopped short of their sequence's beginning."""
     sampled_losses: list[float] = []
     """On profiled steps not yet learned: of the network, of a constant in its place, and of an untrained model."""
-    profiled_at: int = 0
     history: list[Point] = []
     tally: list[float] = []
     skill: float | None = None
     coverage: float | None = None
     error_by_horizon: list[float] = []
-    habits: list[list[float]] = []
-    """The usual surprise of each categorical column, kept for the anomaly detector."""
 
     @staticmethod
     def decode(data: bytes) -> "Report":
@@ -97,7 +98,6 @@ class Report(msgspec.Struct):
 
     def note_update(self, norm: float, loss: float, clip_norm: float) -> None:
         self.updates += 1
-        self.maturity += 1
         rate = max(SMOOTHING, 1 / self.updates)
         self.norm, self.loss = norm, smoothed(self.loss, loss, rate)
         self.typical_log_norm = smoothed(self.typical_log_norm, math.log(norm + 1e-30), rate)
@@ -114,7 +114,7 @@ class Report(msgspec.Struct):
 
     def note_restore(self, updates: int) -> None:
         """Weights arrived that have had this many updates. The counters go on; what described the old ones goes."""
-        self.maturity, self.profiled_at, self.typical_log_norm = updates, 0, None
+        self.maturity, self.typical_log_norm = updates, None
         self.by_lag, self.sampled_losses = [], []
 
     def note_quality(self, tally: np.ndarray, decay: float) -> None:

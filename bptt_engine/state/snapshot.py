@@ -1,7 +1,13 @@
-"""A learner's files in one portable, checksummed safetensors file."""
+"""A model in one portable, checksummed safetensors file.
+
+The weights are tensors under their own names, so that any reader of safetensors can use them. Everything else is a
+tensor of bytes: the spec, the format's version, the checksum, and other files under `files/`.
+"""
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import safetensors.numpy
@@ -9,64 +15,86 @@ from safetensors import SafetensorError
 
 from bptt_engine.errors import ConflictError, DataError
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state.layout import VOCABULARY_FILE, WEIGHTS_FILE
-from bptt_engine.state.storage import FORMAT_VERSION, Storage
+from bptt_engine.state.layout import FORMAT_FILE, FORMAT_VERSION, VOCABULARY_FILE, WEIGHTS_FILE
+from bptt_engine.state.storage import Storage
 from bptt_engine.state.vocabulary import Vocabulary
 
-_VERSION, _SPEC, _CHECKSUM = "format_version", "spec", "sha256"
+_VERSION, _SPEC, _CHECKSUM, _FILES = "format_version", "spec", "sha256", "files/"
+_DAMAGED = "This snapshot is damaged, or is not a bptt snapshot. Download or save it again."
 
 
-def _checksum(files: Mapping[str, bytes | bytearray]) -> bytes:
+@dataclass(frozen=True)
+class Snapshot:
+    spec: ModelSpec
+    files: Mapping[str, bytes | bytearray]
+    version: int = FORMAT_VERSION
+    """The format of the files. Under format 1, the weights are a file like any other."""
+
+    def pack(self) -> bytes:
+        files = {_VERSION: str(self.version).encode(), _SPEC: self.spec.model_dump_json().encode()}
+        tensors: dict[str, np.ndarray] = {}
+        for name, data in self.files.items():
+            if self.version == 1:
+                files[name] = bytes(data)
+            elif name == WEIGHTS_FILE:
+                tensors |= safetensors.numpy.load(bytes(data))
+            else:
+                tensors[_FILES + name] = np.frombuffer(data, np.uint8)
+        tensors |= {name: np.frombuffer(data, np.uint8) for name, data in files.items()}
+        return safetensors.numpy.save(tensors | {_CHECKSUM: np.frombuffer(_checksum(tensors), np.uint8)})
+
+    @classmethod
+    def unpack(cls, data: bytes) -> Self:
+        try:
+            tensors = safetensors.numpy.load(data)
+            version = int(tensors[_VERSION].tobytes())
+        except (SafetensorError, KeyError, ValueError, TypeError):
+            raise DataError(_DAMAGED) from None
+        if version > FORMAT_VERSION:
+            raise DataError(
+                f"This snapshot has format {version}, newer than format {FORMAT_VERSION} of this release. Upgrade bptt."
+            )
+        try:
+            if tensors.pop(_CHECKSUM).tobytes() != _checksum(tensors):
+                raise DataError(_DAMAGED)
+            spec = ModelSpec.from_stored(tensors.pop(_SPEC).tobytes())
+        except (KeyError, ValueError):
+            raise DataError(_DAMAGED) from None
+        del tensors[_VERSION]
+        names = [name for name in tensors if version == 1 or name.startswith(_FILES)]
+        files = {name.removeprefix(_FILES): tensors.pop(name).tobytes() for name in names}
+        return cls(spec, files | ({WEIGHTS_FILE: safetensors.numpy.save(tensors)} if tensors else {}), version)
+
+    @classmethod
+    def unpack_model(cls, data: bytes) -> Self:
+        snapshot = cls.unpack(data)
+        if not snapshot.spec.settled or not snapshot.files.get(WEIGHTS_FILE):
+            raise DataError("This snapshot holds no weights. Save it again after the model has had events.")
+        return snapshot
+
+
+def _checksum(tensors: Mapping[str, np.ndarray]) -> bytes:
     digest = hashlib.sha256()
-    for name in sorted(files):
-        digest.update(f"{name}:{len(files[name])}:".encode())
-        digest.update(files[name])
+    for name, tensor in sorted(tensors.items()):
+        kind = "" if tensor.dtype == np.uint8 else f"{tensor.dtype}{tensor.shape}"
+        digest.update(f"{name}:{kind}{tensor.nbytes}:".encode())
+        digest.update(tensor.tobytes())
     return digest.digest()
-
-
-def pack(spec: ModelSpec, files: Mapping[str, bytes | bytearray]) -> bytes:
-    contents = {**files, _VERSION: str(FORMAT_VERSION).encode(), _SPEC: spec.model_dump_json().encode()}
-    contents[_CHECKSUM] = _checksum(contents)
-    return safetensors.numpy.save({name: np.frombuffer(data, np.uint8) for name, data in contents.items()})
-
-
-def unpack(data: bytes) -> tuple[ModelSpec, dict[str, bytes]]:
-    damaged = DataError("This snapshot is damaged, or is not a bptt snapshot. Download or save it again.")
-    try:
-        files = {name: bytes(tensor["data"]) for name, tensor in safetensors.deserialize(data)}
-        version = int(files[_VERSION])
-    except (SafetensorError, KeyError, ValueError):
-        raise damaged from None
-    if version > FORMAT_VERSION:
-        raise DataError(
-            f"This snapshot has format {version}, newer than format {FORMAT_VERSION} of this release. Upgrade bptt."
-        )
-    if files.pop(_CHECKSUM, None) != _checksum(files):
-        raise damaged
-    del files[_VERSION]
-    try:
-        return ModelSpec.model_validate_json(files.pop(_SPEC)), files
-    except (KeyError, ValueError):
-        raise damaged from None
 
 
 def take_snapshot(spec: ModelSpec, storage: Storage) -> bytes:
     """The weights, optimizer and vocabulary as last committed; no stream's state."""
-    weights, vocabulary = storage.read([(WEIGHTS_FILE, 0, None), (VOCABULARY_FILE, 0, None)])
+    weights, vocabulary, version = storage.read(
+        [(name, 0, None) for name in (WEIGHTS_FILE, VOCABULARY_FILE, FORMAT_FILE)]
+    )
     if not weights:
         raise ConflictError("This model has no weights to save yet. Send it events with wait=true first.")
-    return pack(spec, {WEIGHTS_FILE: weights, VOCABULARY_FILE: vocabulary})
+    return Snapshot(spec, {WEIGHTS_FILE: weights, VOCABULARY_FILE: vocabulary}, int(version or 1)).pack()
 
 
 def snapshot_spec(data: bytes) -> ModelSpec:
-    return _unpack_model(data)[0]
-
-
-def _unpack_model(data: bytes) -> tuple[ModelSpec, dict[str, bytes]]:
-    spec, files = unpack(data)
-    if not spec.settled or not files.get(WEIGHTS_FILE):
-        raise DataError("This snapshot holds no weights. Save it again after the model has had events.")
-    return spec, files
+    """The spec for a model that is made from this snapshot."""
+    return ModelSpec.parse(Snapshot.unpack_model(data).spec.model_dump())
 
 
 def _shape(spec: ModelSpec) -> dict[str, object]:
@@ -83,19 +111,18 @@ def _shape(spec: ModelSpec) -> dict[str, object]:
     }
 
 
-def fit_snapshot(data: bytes, spec: ModelSpec, vocabulary: Vocabulary) -> tuple[bytes, Vocabulary]:
-    """Return the snapshot's weights, and the vocabulary that serves both them and the model's history."""
-    saved_spec, files = _unpack_model(data)
-    for (name, ours), theirs in zip(_shape(spec).items(), _shape(saved_spec).values(), strict=True):
+def fit_snapshot(snapshot: Snapshot, spec: ModelSpec, vocabulary: Vocabulary) -> Vocabulary:
+    """Return the vocabulary that serves both the snapshot's weights and the model's history."""
+    for (name, ours), theirs in zip(_shape(spec).items(), _shape(snapshot.spec).values(), strict=True):
         if ours != theirs:
             raise DataError(
                 f"This snapshot has {name} {theirs}, but the model has {ours}. Restore it into a new model instead."
             )
-    merged = Vocabulary(spec, vocabulary.encode()).merged(Vocabulary(spec, files.get(VOCABULARY_FILE, b"")))
-    if merged is None:
+    saved = Vocabulary(spec, bytes(snapshot.files.get(VOCABULARY_FILE, b"")))
+    if (merged := Vocabulary(spec, vocabulary.encode()).merged(saved)) is None:
         raise DataError("This snapshot numbers its categories unlike the model. Restore it into a new model instead.")
-    return files[WEIGHTS_FILE], merged
+    return merged
 
 
 def check_restorable(data: bytes, spec: ModelSpec, storage: Storage) -> None:
-    fit_snapshot(data, spec, Vocabulary(spec, storage.read([(VOCABULARY_FILE, 0, None)])[0]))
+    fit_snapshot(Snapshot.unpack_model(data), spec, Vocabulary(spec, storage.read([(VOCABULARY_FILE, 0, None)])[0]))

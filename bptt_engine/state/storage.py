@@ -10,7 +10,6 @@ from typing import Protocol
 
 import numpy as np
 
-FORMAT_VERSION = 1
 RECORD_FILE_BYTES = 512 * 1024
 
 Range = tuple[str, int, int | None]
@@ -98,3 +97,23 @@ class RecordFile:
                 files[edges].tolist(), places[edges].tolist(), pairwise([*edges.tolist(), len(indices)]), strict=True
             )
         ]
+
+
+class PendingFiles:
+    """Whole files that stand in for those of a storage until they are exported. An empty one is a deletion."""
+
+    def __init__(self, storage: Storage, files: dict[str, bytes]) -> None:
+        self._storage, self._files = storage, files
+
+    def read(self, ranges: Sequence[Range]) -> list[bytes]:
+        parts = self._storage.read(ranges)
+        for index, (name, offset, length) in enumerate(ranges if self._files else ()):
+            if name in self._files:
+                parts[index] = self._files[name][offset:][:length]
+        return parts
+
+    def followed_by(self, later: Changes) -> Changes:
+        """One change that stores these files, and then makes the later changes."""
+        files, self._files = self._files, {}
+        writes = [(name, 0, data) for name, data in files.items() if data and name not in later.deletes]
+        return Changes([*files, *later.deletes], writes + later.writes) if files else later

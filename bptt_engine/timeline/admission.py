@@ -8,22 +8,14 @@ import numpy as np
 from bptt_engine.errors import ConflictError, DataError
 from bptt_engine.events import Events
 from bptt_engine.spec import ModelSpec
-from bptt_engine.timeline.grid import CLOCK, Placement, describe_interval, place
-from bptt_engine.timeline.resends import SENT, count_resent
+from bptt_engine.state.layout import EVENT_LEDGER, GRID_LEDGER, LEDGER, UNTIMED_LEDGER
+from bptt_engine.timeline.grid import Placement, describe_interval, place
+from bptt_engine.timeline.resends import count_resent
 
 FEW_REPEATS = 8
 """Rows that may share steps however short the stream is."""
 CROWDED_SHARE = 0.25
 CROWDING_MEMORY_ROWS = 512
-
-_COUNTS = [("next_offset", "<i8"), ("sequence_rows", "<i8")]
-_GRID = [("recent_rows", "<f4"), ("recent_shared", "<f4"), ("clock", CLOCK)]
-_SENT = [("sent", SENT)]
-LEDGER = np.dtype([*_COUNTS, *_GRID, *_SENT])
-"""What admission remembers of a stream; all zeros when it is new."""
-_UNTIMED_LEDGER = np.dtype(_COUNTS)
-_GRID_LEDGER = np.dtype([*_COUNTS, *_GRID])
-_EVENT_LEDGER = np.dtype([*_COUNTS, *_SENT])
 
 
 class Admission(NamedTuple):
@@ -39,8 +31,8 @@ class Admission(NamedTuple):
 def ledger_dtype(spec: ModelSpec) -> np.dtype:
     """The smallest ledger that serves a settled model."""
     if spec.on_grid:
-        return LEDGER if spec.aggregate else _GRID_LEDGER
-    return _UNTIMED_LEDGER if spec.time_column is None else _EVENT_LEDGER
+        return LEDGER if spec.aggregate else GRID_LEDGER
+    return UNTIMED_LEDGER if spec.time_column is None else EVENT_LEDGER
 
 
 def admit(
@@ -129,9 +121,9 @@ def _refuse_crowding(
         interval = describe_interval(spec, ledgers["clock"][stream])
         raise DataError(
             f"Rows of stream {names[stream]!r} keep sharing a {f'step of {interval}' if interval else 'time'}: "
-            f"{shared[stream]:.0f} of the last {rows[stream]:.0f} would replace another. Create the model with "
-            "aggregate (mean, sum, min, max, last or count) to combine them, or with interval 'event' to make each "
-            "row a step. If clocks went back, give it a timezone."
+            f"{shared[stream]:.0f} of the last {rows[stream]:.0f} would replace another. Create the model with an "
+            'aggregate and an interval, such as {"aggregate": "sum", "interval": "1d"}, to combine them, or with '
+            '{"interval": "event"} to make each row a step. If clocks went back, give it a timezone.'
         )
 
 

@@ -140,7 +140,7 @@ def _usual_phase(times: np.ndarray, length: int, boundary: int) -> int:
 
 
 @exact
-def settle(clock: Clock, zone: Zone, times: np.ndarray, unit: int, size: int, floor: bool) -> None:
+def lay_grid(clock: Clock, zone: Zone, times: np.ndarray, unit: int, size: int, floor: bool) -> None:
     """Lay the grid through `times`, with index 0 at the first; with `floor`, on round local boundaries."""
     clock.unit, clock.size = unit, size
     walls = np.empty_like(times)

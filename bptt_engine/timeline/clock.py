@@ -10,29 +10,8 @@ import numpy as np
 from bptt_engine.intervals import BUSINESS_DAYS, DAY, DAYS, MICROSECONDS, MONTHS, SECOND, WEEK
 from bptt_engine.jit import kernel, per_row
 
-HELD_ROWS = 16
 FIRST_MONDAY = 4 * DAY
 MONTH_END = 31
-
-CLOCK = np.dtype(
-    [
-        ("unit", "<i8"),  # UNKNOWN until the interval is settled
-        ("size", "<i8"),
-        ("origin", "<i8"),  # the time of index 0: UTC for a fixed interval, else on the local wall clock
-        ("month_day", "<i8"),
-        ("shift", "<i8"),  # step minus index
-        ("next_step", "<i8"),
-        ("first_step", "<i8"),  # earlier steps had another shift, so times no longer find them
-        ("sequence_start", "<i8"),
-        ("in_sequence", "<i8"),
-        ("newest_time", "<i8"),
-        ("newest_index", "<i8"),
-        ("trusted_index", "<i8"),  # behind newest_index while no second row vouches for the newest
-        ("widest_gaps", "<i8", (2,)),
-        ("held", "<i8"),
-        ("held_times", "<i8", (HELD_ROWS,)),  # ascending
-    ]
-)
 
 Clock = Any
 """One record of an array of `CLOCK`."""

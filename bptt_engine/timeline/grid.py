@@ -22,8 +22,9 @@ from bptt_engine.intervals import (
     parse_interval,
 )
 from bptt_engine.spec import ModelSpec
-from bptt_engine.timeline.cadence import infer_interval, settle
-from bptt_engine.timeline.clock import CLOCK, FIRST_MONDAY, HELD_ROWS, Clock, index_at, times_at, zone_table
+from bptt_engine.state.layout import CLOCK, HELD_ROWS
+from bptt_engine.timeline.cadence import infer_interval, lay_grid
+from bptt_engine.timeline.clock import FIRST_MONDAY, Clock, index_at, times_at, zone_table
 from bptt_engine.timeline.placement import LATE, PLACED, SHARED, place_rows
 
 __all__ = [
@@ -108,7 +109,7 @@ def times_after_held(spec: ModelSpec, clock: Clock, count: int) -> np.ndarray | 
     if len(times) < (2 if clock["unit"] == UNKNOWN else 1):
         return None
     if clock["unit"] == UNKNOWN:
-        settle(clock, zone, times, *infer_interval(times, zone), False)
+        lay_grid(clock, zone, times, *infer_interval(times, zone), False)
     newest = index_at(clock, zone, times[-1], spec.aggregate is not None)
     return times_at(clock, zone, newest + np.arange(1, count + 1))
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from bptt_engine.intervals import MICROSECONDS, MONTHS, UNKNOWN
 from bptt_engine.jit import kernel, per_row
-from bptt_engine.timeline.cadence import infer_interval, settle
-from bptt_engine.timeline.clock import HELD_ROWS, Clock, Zone, index_at
+from bptt_engine.state.layout import HELD_ROWS
+from bptt_engine.timeline.cadence import infer_interval, lay_grid
+from bptt_engine.timeline.clock import Clock, Zone, index_at
 
 # Rows of the tally, which has a column for each stream.
 PLACED, LATE, SHARED = range(3)
@@ -114,7 +115,7 @@ def _release(clock: Clock, zone: Zone, held: np.ndarray, rules: Rules, out: np.n
     """Settle the grid on the held rows, and place them."""
     times, sources = clock.held_times[: clock.held].copy(), held[: clock.held].copy()
     unit, size = (rules.unit, rules.size) if rules.unit else infer_interval(times, zone)
-    settle(clock, zone, times, unit, size, rules.aggregate)
+    lay_grid(clock, zone, times, unit, size, rules.aggregate)
     _restart_at(clock, index_at(clock, zone, times[0], rules.aggregate))
     clock.held = 0
     for position in range(len(times)):

@@ -7,17 +7,7 @@ import numpy as np
 from bptt_engine.events import Events, starts
 from bptt_engine.spec import ModelSpec
 
-REMEMBERED_CHUNKS = 16
 TAIL_ROWS = 8
-SENT = np.dtype(
-    [
-        ("chunks", "<u8", (REMEMBERED_CHUNKS,)),  # digests, the newest first
-        ("first_chunk", "<u8"),
-        ("tail", "<u8"),  # the digest of the last rows
-        ("newest_time", "<i8"),
-        ("started_over", "<i8"),  # the first chunk has come again, and the sender has yet to catch up
-    ]
-)
 
 
 def count_resent(spec: ModelSpec, sent: np.ndarray, events: Events, times: np.ndarray) -> np.ndarray:

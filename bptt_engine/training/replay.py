@@ -1,12 +1,34 @@
 """Past windows, kept to be learned again. The budget is the model's, however many streams share it."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from bptt_engine.events import spans, starts
+from bptt_engine.models.task import Excerpts
+from bptt_engine.state.layout import UNKNOWN_SLOT, ReplayFiles
 from bptt_engine.state.storage import Changes, RecordFile, Storage
-from bptt_engine.towers.base import Windows
 
 POOL_BYTES = 32 * 2**20
+LEAST_WINDOWS = 16
+LARGEST_STATE = 6e4
+"""States are kept in float16."""
+
+
+class PoolShape(NamedTuple):
+    width: int
+    margin: int
+    state_size: int
+    usual_steps: int
+    longest_steps: int
+
+
+class Owners(NamedTuple):
+    """Whose each lane's window is."""
+
+    slots: np.ndarray
+    stops: np.ndarray
+    """The step before which it ends."""
 
 
 class _Ring:
@@ -14,8 +36,13 @@ class _Ring:
 
     def __init__(self, file: RecordFile, capacity: int, storage: Storage, count: int) -> None:
         self.file, self.capacity = file, capacity
-        self.count = self.exported = count
+        self.count = self._exported = count
         self.records = file.read(storage, np.arange(min(count, capacity))) if count else np.zeros(0, file.dtype)
+        self._erased: list[np.ndarray] = []
+
+    @property
+    def unexported_bytes(self) -> int:
+        return (self.count - self._exported + sum(map(len, self._erased))) * self.file.dtype.itemsize
 
     def append(self, records: np.ndarray) -> None:
         needed = min(self.count + len(records), self.capacity)
@@ -26,74 +53,114 @@ class _Ring:
         self.records[(self.count + np.arange(len(records))) % self.capacity] = records
         self.count += len(records)
 
+    def erase(self, numbers: np.ndarray) -> None:
+        """Zero those of these records that are still held."""
+        places = numbers[numbers >= self.count - self.capacity] % self.capacity
+        self.records[places] = 0
+        self._erased.append(places)
+
     def export(self, changes: Changes) -> None:
-        if self.count > self.exported:
-            places = np.arange(max(self.exported, self.count - self.capacity), self.count) % self.capacity
+        places = np.arange(max(self._exported, self.count - self.capacity), self.count) % self.capacity
+        if self._erased:
+            places = np.unique(np.concatenate([places, *self._erased]))
+        if len(places):
             changes.writes += self.file.writes(places, self.records.take(places))
-        self.exported = self.count
+        self._exported, self._erased = self.count, []
 
 
 class ReplayPool:
-    """Windows of any length: their rows lie end to end in one ring, and their starting points in another."""
+    """Windows of any length. Each knows its stream, so that what is deleted or corrected is not learned again."""
 
     longest_held: int
     """Steps of the longest window that was ever added."""
 
-    def __init__(
-        self, name: str, storage: Storage, *, width: int, margin: int, state_size: int, usual_steps: int, longest: int
-    ) -> None:
-        self.margin, self._counts_file = margin, f"replay/{name}/counts"
-        row = np.dtype([("values", "f8", (width,))])
-        window = np.dtype([("first_row", "i8"), ("length", "i8"), ("skip", "i8"), ("state", "f2", (state_size,))])
-        usual_rows = usual_steps + margin
-        capacity = max(16, POOL_BYTES // (window.itemsize + usual_rows * row.itemsize))
-        (stored,) = storage.read([(self._counts_file, 0, None)])
-        rows, windows, self.oldest, self.longest_held = np.frombuffer(stored.ljust(32, b"\0"), np.int64).tolist()
-        self.rows = _Ring(
-            RecordFile(f"replay/{name}/rows", row), max(capacity * usual_rows, longest + margin), storage, rows
-        )
-        self.windows = _Ring(RecordFile(f"replay/{name}/windows", window), capacity, storage, windows)
+    def __init__(self, network: str, storage: Storage, shape: PoolShape) -> None:
+        self._files, self._margin = ReplayFiles(network, shape.width, shape.state_size), shape.margin
+        usual_steps = shape.usual_steps + shape.margin
+        window_bytes = self._files.window_bytes + usual_steps * self._files.steps.dtype.itemsize
+        capacity = max(LEAST_WINDOWS, POOL_BYTES // window_bytes)
+        (stored,) = storage.read([(self._files.counts, 0, None)])
+        steps, windows, self._oldest, self.longest_held = np.frombuffer(stored or bytes(32), np.int64).tolist()
+        most_steps = max(capacity * usual_steps, shape.longest_steps + shape.margin)
+        self._steps = _Ring(self._files.steps, most_steps, storage, steps)
+        self._windows = _Ring(self._files.windows, capacity, storage, windows)
+        self._live = self._held()
+        """The numbers of the windows that can be replayed, ascending."""
 
     def __len__(self) -> int:
-        return self.windows.count - self.oldest
+        return len(self._live)
 
     @property
     def nbytes(self) -> int:
-        return self.rows.records.nbytes + self.windows.records.nbytes
+        return self._steps.records.nbytes + self._windows.records.nbytes
 
     @property
     def unexported_bytes(self) -> int:
-        return sum((ring.count - ring.exported) * ring.file.dtype.itemsize for ring in (self.rows, self.windows))
+        return self._steps.unexported_bytes + self._windows.unexported_bytes
 
-    def add(self, windows: Windows) -> None:
-        sizes = windows.lengths + self.margin
-        entries = np.empty(len(windows), self.windows.file.dtype)
-        entries["first_row"], entries["length"] = self.rows.count + starts(sizes), windows.lengths
-        entries["skip"], entries["state"] = windows.skips, np.clip(windows.state, -6e4, 6e4)
-        lanes, steps, width = windows.rows.shape
-        rows = windows.rows.reshape(-1, width).take(spans(np.arange(lanes) * steps, sizes), axis=0)
-        self.rows.append(rows.view(self.rows.file.dtype)[:, 0])
-        self.windows.append(entries)
-        self.longest_held = max(self.longest_held, int(windows.lengths.max()))
+    def _field(self, name: str, numbers: np.ndarray) -> np.ndarray:
+        return self._windows.records[name].take(numbers % self._windows.capacity)
 
-        self.oldest = max(self.oldest, self.windows.count - self.windows.capacity)
-        first_rows = self.windows.records["first_row"]
-        while len(self) and first_rows[self.oldest % self.windows.capacity] < self.rows.count - self.rows.capacity:
-            self.oldest += 1
+    def _held(self) -> np.ndarray:
+        numbers = np.arange(self._oldest, self._windows.count)
+        return numbers[self._field("length", numbers) > 0]
 
-    def sample(self, count: int, random: np.random.Generator) -> Windows:
-        chosen = self.windows.records.take(
-            random.integers(self.oldest, self.windows.count, count) % self.windows.capacity
-        )
+    def add(self, excerpts: Excerpts, states: np.ndarray, owners: Owners) -> None:
+        (lanes, steps, width), sizes = excerpts.features.shape, excerpts.lengths + self._margin
+        windows = np.empty(lanes, self._windows.file.dtype)
+        windows["first"] = self._steps.count + starts(sizes)
+        windows["length"] = excerpts.lengths
+        windows["skip"] = excerpts.skips
+        windows["state"] = np.clip(states, -LARGEST_STATE, LARGEST_STATE)
+        windows["slot"], windows["stop"] = owners
+        features = excerpts.features.reshape(-1, width).take(spans(np.arange(lanes) * steps, sizes), axis=0)
+        live = np.append(self._live, self._windows.count + np.arange(lanes))
+        self._steps.append(features.view(self._steps.file.dtype)[:, 0])
+        self._windows.append(windows)
+        self.longest_held = max(self.longest_held, int(excerpts.lengths.max()))
+
+        # A window lasts while both rings hold it.
+        live = live[np.searchsorted(live, self._windows.count - self._windows.capacity) :]
+        firsts, whole = self._windows.records["first"], 0
+        while whole < len(live) and firsts[live[whole] % len(firsts)] < self._steps.count - self._steps.capacity:
+            whole += 1
+        self._live = live[whole:]
+        self._oldest = int(self._live[0]) if len(self._live) else self._windows.count
+
+    def sample(self, count: int, random: np.random.Generator) -> tuple[Excerpts, np.ndarray]:
+        """Windows drawn at random, and the states that they began from."""
+        numbers = self._live[random.integers(len(self._live), size=count)]
+        chosen = self._windows.records.take(numbers % self._windows.capacity)
         lengths = chosen["length"].copy()
-        # A shorter window is padded with its own last row, which lies past its length and so counts for nothing.
-        steps = np.minimum(np.arange(lengths.max() + self.margin), lengths[:, None] + self.margin - 1)
-        rows = self.rows.records["values"].take((chosen["first_row"][:, None] + steps) % self.rows.capacity, axis=0)
-        return Windows(rows, lengths, chosen["skip"].copy(), chosen["state"].astype(np.float32))
+        # A shorter window is padded with its own last step, which lies past its length and so counts for nothing.
+        steps = np.minimum(np.arange(lengths.max() + self._margin), lengths[:, None] + self._margin - 1)
+        places = (chosen["first"][:, None] + steps) % self._steps.capacity
+        features = self._steps.records["features"].take(places, axis=0)
+        return Excerpts(features, lengths, chosen["skip"].copy()), chosen["state"].astype(np.float32)
+
+    def forget(self, slots: np.ndarray, after: np.ndarray) -> None:
+        """Erase these streams' windows that end past these steps, and any that may be theirs."""
+        owners, order = self._field("slot", self._live), np.argsort(slots)
+        places = order[np.searchsorted(slots, owners, sorter=order).clip(max=len(slots) - 1)]
+        theirs = (slots[places] == owners) & (self._field("stop", self._live) > after[places])
+        self._erase(theirs | (owners == UNKNOWN_SLOT))
+
+    def clear(self) -> None:
+        self._erase(np.ones(len(self._live), bool))
+
+    def _erase(self, doomed: np.ndarray) -> None:
+        firsts, sizes = self._field("first", self._live), self._field("length", self._live) + self._margin
+        self._steps.erase(spans(firsts[doomed], sizes[doomed]))
+        # Steps that outlast their window have no owner any more, so they may be these streams' too.
+        orphans = np.arange(max(0, self._steps.count - self._steps.capacity), firsts.min(initial=self._steps.count))
+        stored = self._steps.records["features"].take(orphans % self._steps.capacity, axis=0)
+        self._steps.erase(orphans[stored.any(axis=1)])
+        self._windows.erase(self._live[doomed])
+        self._live = self._live[~doomed]
 
     def export(self, changes: Changes) -> None:
-        if self.windows.count > self.windows.exported:
-            counts = np.array([self.rows.count, self.windows.count, self.oldest, self.longest_held], np.int64)
-            changes.writes.append((self._counts_file, 0, counts.tobytes()))
-        self.rows.export(changes)
-        self.windows.export(changes)
+        if self._windows.unexported_bytes:
+            counts = np.array([self._steps.count, self._windows.count, self._oldest, self.longest_held], np.int64)
+            changes.writes.append((self._files.counts, 0, counts.tobytes()))
+        self._steps.export(changes)
+        self._windows.export(changes)

@@ -6,7 +6,7 @@ import numpy as np
 from fastapi import APIRouter, Query, Response
 
 from bptt_engine.errors import NotFoundError
-from bptt_engine.state.results import Results
+from bptt_engine.results import Results
 from service import answers
 from service.bodies import Json
 from service.gateway import GatewayDependency
@@ -33,7 +33,7 @@ def _describe(model: Model, streams: dict[str, int]) -> list[dict[str, Any]]:
 def _worst_first(model: Model, slots: np.ndarray) -> np.ndarray:
     if not len(slots):
         return slots
-    skills = np.array([stream["skill"] for stream in Results(model.spec, model.files).streams(slots)], float)
+    skills = Results(model.spec, model.files).skills(slots)
     return slots[np.argsort(skills, kind="stable")]
 
 

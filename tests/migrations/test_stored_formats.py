@@ -47,7 +47,7 @@ def upgraded(version, redis_socket):
         pipeline.execute()
     with serving(url) as http:
         stored = {path: http.get(path) for served in recorded.served.values() for path in served.stored}
-        with training(url, make_learner=None, lease_seconds=4):
+        with training(url, make_engine=None, lease_seconds=4):
             yield Upgraded(http, stored)
 
 

@@ -28,7 +28,7 @@ HOSTS = 60
 def http(redis_socket):
     """A gateway and a trainer for all these tests, each of which names its own models."""
     url = f"unix://{redis_socket}"
-    with serving(url) as client, training(url, make_learner=None, lease_seconds=30):
+    with serving(url) as client, training(url, make_engine=None, lease_seconds=30):
         yield client
         for model in ok(client.get("/v1/models"))["models"]:
             ok(client.delete(f"/v1/models/{quote(model['name'], safe='')}"))

@@ -111,7 +111,7 @@ def test_every_prefilled_body_works_as_it_stands(page, http, redis_url):
         answer = execute(page, operation, media_type)
         assert answer.ok, (operation, media_type, answer.text())
 
-    with training(redis_url, make_learner=None, lease_seconds=30):
+    with training(redis_url, make_engine=None, lease_seconds=30):
         send("create_model")
         for operation in ("post_stream_events", "post_events"):
             for media_type in ("application/json", "text/csv", "application/x-ndjson"):

@@ -21,7 +21,7 @@ def test_chunks_resends_reads_and_restarts_do_not_matter(http, store):
     values, times = wave(400), hours(400)
     edges = [0, 1, 2, 9, 40, 41, 100, 170, 171, 260, 333, 400]
     for part in range(0, len(edges) - 1, 4):
-        with training(store.url, make_learner=None, lease_seconds=4):
+        with training(store.url, make_engine=None, lease_seconds=4):
             for start, stop in zip(edges[part : part + 4], edges[part + 1 :], strict=False):
                 chunk = {"time": times[start:stop], "y": values[start:stop]}
                 ok(http.send_events("rough", "s", chunk, offset=start))
@@ -40,7 +40,7 @@ def test_later_values_do_not_change_earlier_forecasts(http, trainer):
 
 
 def test_reading_writes_nothing(http, store):
-    with training(store.url, make_learner=None, lease_seconds=4):
+    with training(store.url, make_engine=None, lease_seconds=4):
         http.learn("m", "s", {"y": wave(200)})
     before = store.contents()
     for path in ("", "/gradients", "/anomalies", "/snapshots", "/streams", "/streams/s", "/streams/s/forecast"):

@@ -122,8 +122,8 @@ def test_ready_needs_a_trainer_and_a_store_that_it_can_read(http, store):
     with training(store.url):
         wait_until(lambda: http.get("/readyz").is_success, 10)
     refused(http.get("/readyz"), 503, "trainer")
-    store.client.set("bptt:format", 2)
-    refused(http.get("/v1/models"), 503, "format 2")
+    store.client.set("bptt:format", 99)
+    refused(http.get("/v1/models"), 503, "format 99")
 
 
 def test_without_redis_the_gateway_is_alive_and_asks_for_retries(tmp_path):

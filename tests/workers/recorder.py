@@ -1,8 +1,7 @@
-"""A stand-in for the learner that writes down all it is given, so that tests can see what was consumed, and when."""
+"""A stand-in for the engine that writes down all it is given, so that tests can see what was consumed, and when."""
 
 import json
 import time
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -14,7 +13,7 @@ RAISES, KILLS, SLOW = 666.0, 667.0, 0.25
 
 
 class Recorder:
-    needs_export = False
+    needs_export = rebuilding = False
     cached_bytes = 0
 
     def __init__(self, spec, storage):
@@ -53,7 +52,7 @@ class Recorder:
 
     def export(self):
         changes, self.changes = self.changes, Changes()
-        return SimpleNamespace(changes=changes, anomalies=[])
+        return changes
 
 
 def recorded(client, model, stream):

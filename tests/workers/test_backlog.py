@@ -38,6 +38,7 @@ class Queue:
     def take(self, seconds=0.01):
         if not (taken := self.backlog.take(seconds)):
             return None
+        self.backlog.count_as_processed(taken)
         events, codes = taken.events, taken.events.values[:, 0].tolist()
         cells = iter([events.labels["y"][int(code)] for code in codes] if self.spec.categorical else codes)
         return {

@@ -153,8 +153,8 @@ def test_a_trainer_finishes_a_deletion_that_a_crash_cut_short(store):
 
 
 def test_newer_data_is_refused_by_name(store):
-    store.client.set("bptt:format", 2)
-    with pytest.raises(StoreFormatError, match=r"store format 2.*Upgrade"):
+    store.client.set("bptt:format", 99)
+    with pytest.raises(StoreFormatError, match=r"store format 99.*Upgrade"):
         store.send("m", {"s": [1.0]})
     assert store.model_keys() == set()
 

@@ -11,9 +11,10 @@ import redis
 
 from bptt_engine.errors import NotFoundError
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state.report import REPORT_FILE, Report
+from bptt_engine.state.layout import ANOMALIES_FILE, REPORT_FILE
+from bptt_engine.state.report import Report
 from workers.store.connection import run_script
-from workers.store.files import ANOMALIES, BIRTHS, Files, ledger_file
+from workers.store.files import BIRTHS, Files, ledger_file
 from workers.store.keys import EXPIRING, Keys
 from workers.store.leases import live_trainers, sweep_trash
 from workers.store.log import SetAside
@@ -25,7 +26,7 @@ SWEEP_ROUNDS = 50
 
 @lru_cache(maxsize=4096)
 def parse_spec(text: bytes) -> ModelSpec:
-    return ModelSpec.model_validate_json(text)
+    return ModelSpec.from_stored(text)
 
 
 def unknown_model(name: str) -> NotFoundError:
@@ -115,7 +116,7 @@ class Model:
 
     def anomalies(self) -> list[dict[str, Any]]:
         """Newest first, each with its `slot`."""
-        return msgspec.json.decode(self.files.whole(ANOMALIES) or b"[]")
+        return msgspec.json.decode(self.files.whole(ANOMALIES_FILE) or b"[]")
 
     def _matching(self, search: str) -> Iterator[tuple[str, int]]:
         wanted, start = search.casefold(), 0

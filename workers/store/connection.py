@@ -14,7 +14,8 @@ from redis.backoff import NoBackoff
 from redis.exceptions import MasterDownError, NoScriptError, ReadOnlyError, ResponseError
 from redis.retry import Retry
 
-from bptt_engine.state.storage import FORMAT_VERSION, Changes
+from bptt_engine.state.layout import FORMAT_VERSION
+from bptt_engine.state.storage import Changes
 from workers.store import fitness
 from workers.store.errors import LeaseLostError, StoreFormatError
 from workers.store.keys import Keys

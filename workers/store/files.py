@@ -16,8 +16,6 @@ LAST_SEEN = RecordFile("store/last_seen", np.dtype("<f8"))
 """When each stream last got an event, in models whose streams expire; zero for a free slot."""
 BIRTHS = RecordFile("store/births", np.dtype("<i8"))
 """The entry with which each stream began. It tells a stream from an earlier one of the same name and slot."""
-ANOMALIES = "store/anomalies"
-"""A JSON list of the model's recent anomalies, newest first."""
 
 
 def ledger_file(spec: ModelSpec) -> RecordFile:

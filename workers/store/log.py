@@ -62,9 +62,10 @@ class Outcome:
     """Events whose stream was deleted before their turn."""
     freed_slots: list[int] = field(default_factory=list)
     spec: ModelSpec | None = None
+    rebuilt: bool = False
 
     def __bool__(self) -> bool:
-        return bool(self.advanced or self.finished or self.set_aside)
+        return bool(self.advanced or self.finished or self.set_aside or self.rebuilt)
 
 
 class Log:

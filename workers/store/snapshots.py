@@ -7,7 +7,8 @@ from typing import cast
 import msgspec
 
 from bptt_engine.errors import NotFoundError, TooLargeError
-from bptt_engine.state.report import REPORT_FILE, Report
+from bptt_engine.state.layout import REPORT_FILE
+from bptt_engine.state.report import Report
 from bptt_engine.state.storage import Changes
 from workers.store.catalog import Model
 from workers.store.draft import Draft

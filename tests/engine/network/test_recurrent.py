@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from bptt_engine.network import recurrent, threads
+from bptt_engine.network import threads
 from bptt_engine.network.cells import CELLS
 from bptt_engine.network.recurrent import Recurrent
 
@@ -233,18 +233,20 @@ def test_weights_are_read_afresh_from_wherever_they_point(cell):
     assert_identical(results_and_gradients(core, *arguments), results_and_gradients(other, *arguments))
 
 
-@every_cell
-def test_the_accelerator_takes_large_calls_and_gives_the_same_results(cell, monkeypatch):
-    """The CPU stands in for the device."""
-    core = Recurrent(cell, 6, 24)
-    small, large = batch(core, 5, 3), batch(core, 5, 20)
-    expected = [results_and_gradients(core, *arguments) for arguments in (small, large)]
-    monkeypatch.setattr(recurrent, "ACCELERATOR_PRODUCTS", 10 * core.layers[0].weight.numel())
-    core.accelerator = torch.device("cpu")
-    assert_identical(results_and_gradients(core, *small), expected[0])
-    found = results_and_gradients(core, *large)
-    assert_near(found, expected[1])
-    assert type(found[0].grad_fn) is not type(expected[1][0].grad_fn)
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU, torch.nn.RNN])
+@pytest.mark.parametrize("bias", [True, False])
+def test_a_copy_goes_back_to_torch(kind, bias):
+    plain, inputs = kind(3, 8, num_layers=2, bias=bias), torch.randn(6, 2, 3)
+    before = torch.get_rng_state()
+    back = Recurrent.from_torch(plain).to_torch()
+    assert type(back) is kind and back.state_dict().keys() == plain.state_dict().keys()
+    torch.testing.assert_close(back(inputs), plain(inputs))
+    assert_identical(torch.get_rng_state(), before)
+
+
+def test_a_cell_that_torch_lacks_says_so():
+    with pytest.raises(ValueError, match="torch has no layer like 'lru'"):
+        Recurrent("lru", 3, 8).to_torch()
 
 
 @every_cell

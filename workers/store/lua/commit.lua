@@ -3,6 +3,8 @@
 -- comparison refuses both a stale trainer and a dead incarnation. A full Redis must allow this, or it never drains.
 local incarnation, lease = ARGV[1], ARGV[2]
 if not holds(incarnation, lease) then return redis.error_reply('LEASE ' .. incarnation) end
+-- This may be a migrated model, which an earlier release must not open.
+if tonumber(stored_format) ~= FORMAT then redis.call('SET', 'bptt:format', FORMAT) end
 run_commands(3)
 if redis.call('XLEN', key(incarnation, 'log')) == 0 then redis.call('SREM', PENDING, incarnation) end
 announce(COMMITTED, incarnation)

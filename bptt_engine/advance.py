@@ -1,0 +1,62 @@
+"""Take streams through a feed: score each step with the weights as they are, and learn the windows that fall due."""
+
+from typing import Protocol
+
+import numpy as np
+
+from bptt_engine.network.threads import beside
+from bptt_engine.scoring.scorer import Scorer
+from bptt_engine.state.cache import StreamCache
+from bptt_engine.state.layout import Progress
+from bptt_engine.timeline.feed import GAP, GOES_ON, Feed
+from bptt_engine.training.model import Model
+
+MOST_STEPS_AT_ONCE = 1024
+CROWD_STREAMS = 32
+"""From this many, streams run on past a due update, by less than a window, so that more is scored beside it."""
+THREAD_STEPS = 2048
+"""Steps from which scoring them is worth a thread beside the learning. Results are the same either way."""
+
+
+class Learning(Protocol):
+    def due_at(self, cache: StreamCache, streams: np.ndarray) -> np.ndarray: ...
+
+    def learn(self, cache: StreamCache, streams: np.ndarray, due: np.ndarray, closing: np.ndarray) -> None: ...
+
+
+class Advance:
+    def __init__(
+        self, model: Model, cache: StreamCache, progress: Progress, scorer: Scorer, learning: Learning
+    ) -> None:
+        self._model, self._cache, self._progress = model, cache, progress
+        self._scorer, self._learning = scorer, learning
+
+    def through(self, feed: Feed) -> None:
+        cache = self._cache
+        while len(waiting := feed.waiting()):
+            streams, steps = feed.streams[waiting], cache.position.view.steps
+            due_at = self._learning.due_at(cache, streams)
+            overshoot = self._model.spec.training.window_steps - 1 if len(streams) >= CROWD_STREAMS else 0
+            counts, reasons = feed.fill(waiting, np.minimum(due_at + overshoot, steps[streams] + MOST_STEPS_AT_ONCE))
+            closing = reasons != GOES_ON
+            self._score_and_learn(streams, counts, steps[streams] + counts >= due_at, closing)
+            if closing.any():
+                starts = steps[streams]
+                starts[reasons == GAP] = feed.next_steps(waiting[reasons == GAP])
+                self._progress.open_sequences -= cache.count_open(streams[closing])
+                cache.start_sequences(streams[closing], starts[closing])
+
+    def _score_and_learn(self, streams: np.ndarray, counts: np.ndarray, due: np.ndarray, closing: np.ndarray) -> None:
+        cache, model = self._cache, self._model
+        score = self._scorer.claim(streams[counts > 0], counts[counts > 0])
+        if not (due | closing).any():
+            score()
+            return
+        if model.can_serve_while_learning and counts.sum() >= THREAD_STEPS:
+            with model.steady_averages(), beside(score):
+                self._learning.learn(cache, streams, due, closing)
+        else:
+            score()
+            self._learning.learn(cache, streams, due, closing)
+        for task, _ in model.branches:
+            task.review(cache, streams[due | closing])

@@ -1,0 +1,196 @@
+"""What a trainer drives: one model's weights and streams, as a cache of its storage."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import msgspec
+import numpy as np
+import safetensors.numpy
+
+from bptt_engine import migrations, revisions
+from bptt_engine.advance import Advance
+from bptt_engine.errors import DeviceError
+from bptt_engine.events import Events
+from bptt_engine.network.cores import CoreFactory
+from bptt_engine.network.devices import CPU, choose_device, give_up
+from bptt_engine.network.threads import kernels_only
+from bptt_engine.rebuild import STREAMS_AT_ONCE, Rebuild
+from bptt_engine.scoring.alarms import Alarms
+from bptt_engine.scoring.scorer import Scorer
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.cache import StreamCache
+from bptt_engine.state.history import Runs
+from bptt_engine.state.layout import PROGRESS_FILE, REPORT_FILE, VOCABULARY_FILE, WEIGHTS_FILE, Layout, Progress
+from bptt_engine.state.report import Report
+from bptt_engine.state.snapshot import Snapshot, fit_snapshot
+from bptt_engine.state.storage import Changes, MemoryStorage, PendingFiles, Storage
+from bptt_engine.state.vocabulary import Vocabulary
+from bptt_engine.timeline.feed import Feed, place_events
+from bptt_engine.training.loop import TrainingLoop
+from bptt_engine.training.model import Model
+
+DEFAULT_CACHE_BYTES = 2**30
+EXPORT_BYTES = 16 * 2**20
+
+
+class Engine:
+    """Streams are known by their slots. Nothing is stored until the caller commits what `export` returns."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        storage: Storage,
+        *,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
+        device: str = "auto",
+        core: CoreFactory | None = None,
+    ) -> None:
+        """The spec must be settled."""
+        self._storage = PendingFiles(storage, migrations.upgrade_files(spec, storage))
+        names = WEIGHTS_FILE, VOCABULARY_FILE, REPORT_FILE, PROGRESS_FILE
+        weights, labels, report, self._stored_progress = self._storage.read([(name, 0, None) for name in names])
+        self.report = Report.decode(report)
+        self._progress = msgspec.msgpack.decode(self._stored_progress or b"\x80", type=Progress)
+        self._vocabulary = Vocabulary(spec, labels)
+
+        layout = Layout(spec)
+        saved = safetensors.numpy.load(weights) if weights else {}
+        self.model = Model(spec, layout, saved, choose_device(device, spec), core)
+        self.report.maturity = self.model.maturity
+        self._cache = StreamCache(layout, self.model.core_sizes(), self._storage, cache_bytes)
+        self._alarms = Alarms(layout, self._storage)
+        self._training = TrainingLoop(self.model, self._progress, self.report, self._storage)
+        scorer = Scorer(self.model, self._cache, self._progress, self.report, self._keep_new_steps)
+        self._advance = Advance(self.model, self._cache, self._progress, scorer, self._training)
+        self._rebuild: Rebuild | None = None
+
+    def process(self, slots: np.ndarray, events: Events) -> None:
+        """Score these events, and take every update that falls due. Late rows may leave streams `rebuilding`."""
+        cache, spec = self._cache, self.model.spec
+        self._rebuild = None
+        streams = cache.fetch(slots)
+        feed = Feed(spec, cache, streams, place_events(spec, cache, streams, events, self._vocabulary.number(events)))
+        with self._computing():
+            self._advance.through(feed)
+        self._queue_rebuilds(revisions.collect(cache, streams, feed.revised))
+
+    def _keep_new_steps(self, streams: np.ndarray, runs: Runs) -> None:
+        self._cache.history.append(runs)
+        self.report.anomalies += self._note_alarms(streams, runs)
+
+    def _keep_renewed_steps(self, streams: np.ndarray, runs: Runs) -> None:
+        self._cache.history.rewrite(runs)
+        self._note_alarms(streams, runs)
+
+    def _note_alarms(self, streams: np.ndarray, runs: Runs) -> int:
+        return self._alarms.note(runs, self.model.spec.anomaly_threshold, self._cache.position.view.clock, streams)
+
+    def rebuild(self, slots: np.ndarray, from_steps: np.ndarray) -> None:
+        """Have `catch_up` run these streams again, as if all their steps from these on had been revised."""
+        self._rebuild = None
+        streams = self._cache.fetch(slots)
+        stops = self._cache.position.view.steps[streams]
+        chosen = from_steps < stops
+        revisions.mark(self._cache, streams[chosen], from_steps[chosen], stops[chosen])
+        self._queue_rebuilds(streams[chosen])
+
+    def _queue_rebuilds(self, streams: np.ndarray) -> None:
+        if len(streams):
+            self._progress.rebuilding = list(
+                dict.fromkeys(self._progress.rebuilding + self._cache.slots[streams].tolist())
+            )
+
+    @property
+    def rebuilding(self) -> bool:
+        """Whether `catch_up` has work to do. That outlasts a restart."""
+        return bool(self._progress.rebuilding)
+
+    def catch_up(self, most_steps: int) -> int:
+        """Do about so many steps of the rebuilds that are due, and return how many."""
+        progress = self._progress
+        if self._rebuild is None:
+            slots = np.array(progress.rebuilding[:STREAMS_AT_ONCE], np.int64)
+            self._rebuild = Rebuild(self.model, self._cache, progress, self._training, slots)
+            self._alarms.withdraw(slots, self._rebuild.first_revised)
+        with self._computing():
+            steps = self._rebuild.go_on(most_steps, self._keep_renewed_steps)
+        if self._rebuild.done:
+            del progress.rebuilding[: len(self._rebuild.slots)]
+            self._rebuild = None
+        return steps
+
+    def drop(self, slots: np.ndarray) -> None:
+        """Delete streams, and all that is stored of their values. What the weights learned from them stays."""
+        streams, gone = self._cache.fetch(slots), set(slots.tolist())
+        self._progress.open_sequences -= self._cache.count_open(streams)
+        self._progress.rebuilding = [slot for slot in self._progress.rebuilding if slot not in gone]
+        self._rebuild = None
+        self._cache.clear(streams)
+        self._alarms.withdraw(slots, np.zeros_like(slots))
+        self._training.forget(slots, after=np.zeros_like(slots))
+
+    def revise(self, spec: ModelSpec) -> None:
+        """Go on under a spec whose live fields were changed."""
+        self.model.revise(spec)
+
+    def restore(self, data: bytes) -> None:
+        """Roll the weights and the optimizer back to a snapshot. Streams keep their place."""
+        snapshot = Snapshot.unpack_model(data)
+        vocabulary = fit_snapshot(snapshot, self.model.spec, self._vocabulary)
+        self.model.load(safetensors.numpy.load(migrations.upgrade_weights(snapshot)))
+        self._vocabulary, vocabulary.changed = vocabulary, True
+        self._training.forget_all()  # They may be what the weights were rolled back from.
+        self._progress.by_lag, self._progress.profiled_at = [], 0
+        self.report.note_restore(self.model.maturity)
+
+    def clocks(self, slots: np.ndarray) -> np.ndarray:
+        """Each stream's `CLOCK`, after the rows that it has been given."""
+        streams = self._cache.fetch(slots)
+        return self._cache.position.view.clock.take(streams)
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        try:
+            with kernels_only():
+                yield
+        except RuntimeError as error:
+            if (device := self.model.device) == CPU:
+                raise
+            give_up(device)
+            raise DeviceError(f"The device {device} failed: {error}") from error
+
+    @property
+    def needs_export(self) -> bool:
+        unexported = self._cache.unexported_bytes + self._training.unexported_bytes
+        return self._cache.over_budget or unexported > EXPORT_BYTES
+
+    @property
+    def cached_bytes(self) -> int:
+        return self._cache.nbytes + self.model.nbytes + self._training.nbytes
+
+    def export(self) -> Changes:
+        """All that changed since the last export. Storage must hold it before the engine next reads."""
+        changes = Changes()
+        self._alarms.export(changes, self.model.spec, self._vocabulary)
+        self._cache.export(changes)
+        self._training.export(changes)
+        changes.replace(REPORT_FILE, self.report.encode())
+        if (progress := msgspec.msgpack.encode(self._progress)) != self._stored_progress:
+            changes.replace(PROGRESS_FILE, progress)
+        if self.model.changed:
+            with self._computing():
+                changes.replace(WEIGHTS_FILE, safetensors.numpy.save(self.model.export()))
+        if self._vocabulary.changed:
+            changes.replace(VOCABULARY_FILE, self._vocabulary.encode())
+        self._stored_progress = progress
+        self.model.changed = self._vocabulary.changed = False
+        return self._storage.followed_by(changes)
+
+
+def warm_up() -> None:
+    """Load or compile the default model's kernels, so that no event waits for that."""
+    steps = 200
+    engine = Engine(ModelSpec(targets=["y"], categorical=[], time_column="time"), MemoryStorage(), device="cpu")
+    values, times = np.sin(np.arange(steps))[:, None], np.arange(steps) * 3_600_000_000
+    engine.process(np.array([0]), Events(np.array([steps]), np.array([False]), values, times))
+    engine.export()

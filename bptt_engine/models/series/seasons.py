@@ -1,0 +1,77 @@
+"""Find cycles in a stream's own values."""
+
+import numpy as np
+
+from bptt_engine.jit import kernel
+from bptt_engine.models.series.rows import LARGEST, SMALLEST
+
+CHANCE = 1.5
+"""How far a wandering series seems to repeat by chance, over the root of the number of cycles."""
+LEAST_PROMINENCE = 0.08
+CLEARLY_BETTER = 0.4
+"""How much more a cycle in the data must stand out, to replace those of the calendar."""
+
+
+def autocorrelations(values: np.ndarray) -> np.ndarray:
+    """(streams, columns, steps) to (streams, steps // 2), robust to holes, wild values and trends."""
+    steps, values = values.shape[2], np.clip(values, -LARGEST, LARGEST)
+    ordered = np.sort(values, axis=2)  # NaN sorts last.
+    present = np.count_nonzero(~np.isnan(values), axis=2, keepdims=True)
+    low, middle, high = (
+        np.take_along_axis(ordered, np.round((present - 1) * share).astype(np.int64), 2)
+        for share in (0.002, 0.5, 0.998)
+    )
+    second_low, second_high = ordered[..., 1:2], np.take_along_axis(ordered, np.maximum(present - 2, 0), 2)
+    centred = np.nan_to_num(np.clip(values, np.maximum(low, second_low), np.minimum(high, second_high)) - middle)
+    centred /= np.abs(centred).max(axis=2, keepdims=True) + SMALLEST
+    ramp = np.linspace(-1, 1, steps)
+    slopes = np.einsum("sct,t->sc", centred, ramp) / (ramp @ ramp)
+    centred -= centred.mean(axis=2, keepdims=True) + slopes[..., None] * ramp
+    power = np.abs(np.fft.rfft(centred, 2 * steps)) ** 2
+    covariance = np.fft.irfft(power)[..., : steps // 2] / np.arange(steps, steps - steps // 2, -1)
+    return np.ascontiguousarray((covariance / (covariance[..., :1] + 1e-12)).mean(axis=1))
+
+
+@kernel
+def _prominence(correlation: np.ndarray, period: int) -> float:
+    """How far the correlation at this lag's first multiples stands above that half a period to either side."""
+    total, multiples = 0.0, min(4, (len(correlation) - 1) // period)
+    for lag in range(period, multiples * period + 1, period):
+        before = correlation[lag - period // 2]
+        after = correlation[lag + period // 2] if lag + period // 2 < len(correlation) else before
+        total += correlation[lag] - (before + after) / 2
+    return total / multiples
+
+
+@kernel
+def choose(correlations: np.ndarray, calendar: np.ndarray) -> np.ndarray:
+    """(streams, 2): the calendar's seasons, unless the data clearly have others."""
+    seasons = calendar.copy()
+    for stream, correlation in enumerate(correlations):
+        longest = 2 * len(correlation) // 3
+        prominences = np.zeros(longest + 1)
+        for period in range(2, longest + 1):
+            nearby = correlation[period - max(1, period // 8) : period + max(1, period // 8) + 1]
+            if correlation[period] >= nearby.max():
+                prominences[period] = _prominence(correlation, period) - CHANCE * np.sqrt(
+                    period / (2 * len(correlation))
+                )
+        bar = LEAST_PROMINENCE
+        for period in calendar[stream]:
+            if period:
+                bar = max(bar, CLEARLY_BETTER + (2 * _prominence(correlation, period) if period <= longest else 0))
+        if prominences.max() < bar:
+            continue
+        # Multiples of a cycle stand out as much as it does, so take the shortest that comes close.
+        short = int(np.argmax(prominences >= 0.7 * prominences.max()))
+        for period in range(max(2, short - 1 - short // 50), min(short + 2 + short // 50, longest + 1)):
+            if correlation[period::period].mean() > correlation[short::short].mean():
+                short = period
+        if (calendar[stream] == short).any():
+            continue
+        long, rise = 0, 0.01
+        for lag in range(2 * short, len(correlation), short):
+            if correlation[lag] - correlation[short:lag:short].min() > 1.25 * rise:
+                long, rise = lag, correlation[lag] - correlation[short:lag:short].min()
+        seasons[stream, 0], seasons[stream, 1] = short, long
+    return seasons

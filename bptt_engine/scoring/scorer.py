@@ -1,0 +1,121 @@
+"""Run the averaged networks over streams' new steps: scores for each step, and the newest forecast."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+
+from bptt_engine.events import starts
+from bptt_engine.models.task import Excerpts, Predictions, Served, Span, on_device
+from bptt_engine.scoring import anomalies
+from bptt_engine.state.cache import StreamCache, by_lane
+from bptt_engine.state.history import Runs, mark_openings
+from bptt_engine.state.layout import SCORE_STEPS, USUAL_SURPRISE, Progress
+from bptt_engine.state.report import COUNT, READY_AFTER_UPDATES, Report, smoothed
+from bptt_engine.training.model import Branch, Model
+
+BLOCK_FLOATS = 2**19
+"""Streams advance in blocks of about this many floats of network output, which stay in the processor's cache."""
+FLOATS_A_LOOKAHEAD_STEP = 32
+QUALITY_AUDITS, QUALITY_STEPS = 200.0, 5000.0
+"""How many checked forecasts, or steps of events, a model's skill looks back over."""
+GROWN_UPDATES, LEAST_GROWTH = 2000, 0.1
+"""A model with fewer looks back less far, or the errors of its first hours would long hide what it can do now."""
+HIDDEN_NORM_RATE = 0.1
+
+
+class Scorer:
+    def __init__(
+        self,
+        model: Model,
+        cache: StreamCache,
+        progress: Progress,
+        report: Report,
+        keep: Callable[[np.ndarray, Runs], None],
+    ) -> None:
+        """`keep` is given the streams of each block, and their scored steps."""
+        self._model, self._cache, self._progress, self._report, self._keep = model, cache, progress, report, keep
+        layout = cache.layout
+        self._is_category = np.isin(layout.predicted, layout.categorical)
+        stored = progress.usual_surprises or bytes(USUAL_SURPRISE.itemsize * int(self._is_category.sum()))
+        self._usual_surprises = np.frombuffer(bytearray(stored), USUAL_SURPRISE)
+
+    def claim(self, streams: np.ndarray, counts: np.ndarray) -> Callable[[], None]:
+        """Count the next steps in these streams' rings as theirs, and return the work of scoring them."""
+        cache, model = self._cache, self._model
+        position = cache.position.edit(streams)
+        first, maturity = position.steps[streams], model.maturity
+        if len(starting := streams[first == position.sequence_start[streams]]):
+            self._progress.open_sequences += len(starting)
+            for task, _ in model.branches:
+                task.start(cache, starting)
+        position.steps[streams] = first + counts
+        width = max(model.spec.network.hidden_size, 2 * model.spec.horizon, model.most_classes)
+        lane_floats = int(counts.max(initial=1)) * width + FLOATS_A_LOOKAHEAD_STEP * cache.layout.lookahead
+        size = max(1, BLOCK_FLOATS // (lane_floats * model.lanes))
+
+        @torch.no_grad()
+        def score() -> None:
+            for block in (np.s_[start : start + size] for start in range(0, len(streams), size)):
+                self._score(Span(streams[block], first[block], counts[block]), maturity)
+
+        return score
+
+    def _score(self, span: Span, maturity: int) -> None:
+        """`maturity` is as it was at the claim, since learning may go on beside this."""
+        predictions = Predictions(*np.full((2, span.counts.sum(), len(self._cache.layout.predicted)), np.nan))
+        tallies = [self._predict(branch, span, predictions) for branch in self._model.branches]
+        if tallies[0].any():
+            self._note_quality(tallies[0], span, maturity)
+        steps = self._judge(span, predictions, maturity >= READY_AFTER_UPDATES)
+        self._keep(span.streams, Runs(self._cache.slots[span.streams], span.first, span.counts, steps))
+
+    def _predict(self, branch: Branch, span: Span, predictions: Predictions) -> np.ndarray:
+        cache, task, network = self._cache, branch.task, branch.optimizer.average
+        lanes, states = (
+            task.lanes_of(span.streams),
+            by_lane(cache.networks[task.name].serving.edit(span.streams).packed),
+        )
+        lengths = span.counts.repeat(task.lanes)
+        excerpts = Excerpts(task.serving_features(cache, span), lengths, np.zeros_like(lengths))
+        window = task.window(excerpts, self._model.device)
+        outputs, final = network(window, on_device(states[lanes], self._model.device))
+
+        norms = torch.linalg.vector_norm(network.core.hidden(final), dim=1).numpy(force=True)
+        states[lanes] = final.numpy(force=True)
+        if not np.isfinite(mean_norm := float(norms.sum()) / len(norms)):
+            states[lanes[~np.isfinite(norms)]] = 0  # Or one overflow would spoil the lane for good.
+        elif branch is self._model.branches[0]:
+            cache.hidden_norm.edit(span.streams).norm[span.streams] = norms[:: task.lanes]
+            self._report.hidden_norm = smoothed(self._report.hidden_norm, mean_norm, HIDDEN_NORM_RATE)
+        return task.predict(network, cache, Served(span, excerpts, window, outputs, final), predictions)
+
+    def _note_quality(self, tally: np.ndarray, span: Span, maturity: int) -> None:
+        checked, memory = (tally[COUNT], QUALITY_AUDITS) if tally[COUNT] else (span.counts.sum(), QUALITY_STEPS)
+        if self._model.spec.learning:
+            memory *= min(max(maturity / GROWN_UPDATES, LEAST_GROWTH), 1) ** 2
+        self._report.note_quality(tally, np.exp(-checked / max(memory, self._progress.open_sequences)))
+
+    def _judge(self, span: Span, predictions: Predictions, ready: bool) -> np.ndarray:
+        """The steps as the history keeps them."""
+        cache, layout, spec = self._cache, self._cache.layout, self._model.spec
+        sequence_start = cache.position.view.sequence_start
+        columns = anomalies.Columns(layout.predicted, self._is_category, self._model.stats.known, self._usual_surprises)
+        actual, surprises, scores, culprits = anomalies.score_steps(
+            span,
+            predictions,
+            anomalies.Past(cache.ring, sequence_start, cache.seasons.view.periods, layout.lookback),
+            columns,
+            anomalies.Rules(ready, spec.learning, spec.anomaly_threshold),
+            cache.detectors.edit(span.streams),
+        )
+        self._progress.usual_surprises = self._usual_surprises.tobytes()
+        steps = np.empty(len(actual), layout.step)
+        steps["actual"] = actual
+        steps["expected"] = predictions.expected
+        steps["surprise"] = surprises
+        steps["score"] = scores * SCORE_STEPS + 1.5
+        steps["culprit"] = culprits[:, None]
+        if (opening := span.first == sequence_start[span.streams]).any():
+            mark_openings(steps, starts(span.counts)[opening])
+        return steps

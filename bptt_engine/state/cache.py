@@ -1,0 +1,268 @@
+"""The streams in memory: a bounded cache of their records and recent values.
+
+A *slot* is a stream's lasting number in its model. `streams` are places in this cache, which last until an export.
+"""
+
+from typing import Generic, NamedTuple, Self
+
+import numpy as np
+
+from bptt_engine.events import spans
+from bptt_engine.state.history import History
+from bptt_engine.state.layout import CoreSizes, EngineRecords, HiddenState, Layout, NetworkRecords, Sensitivity
+from bptt_engine.state.records import Fields, Record
+from bptt_engine.state.storage import Changes, MemoryStorage, RecordFile, Storage
+
+FREE = -1
+LOADED_AT_ONCE = 64
+"""Streams whose recent values are read from storage together."""
+SPARE_SHARE = 8
+"""An eviction frees one part in so many more than it must, or a full cache would force a commit for every newcomer."""
+
+
+class _CachedFile:
+    """The records of one file, and which streams' have changed."""
+
+    def __init__(self, file: RecordFile) -> None:
+        self.file = file
+        self.records: list[Cached] = []
+        self.changed = np.zeros(0, bool)
+
+    def load(self, storage: Storage, slots: np.ndarray, streams: np.ndarray) -> None:
+        stored = self.file.read(storage, slots)
+        for cached in self.records:
+            for array, loaded in zip(cached.unmarked, cached.record.within(stored), strict=True):
+                array[streams] = loaded
+
+    def export(self, changes: Changes, slots: np.ndarray) -> None:
+        if not len(streams := np.flatnonzero(self.changed)):
+            return
+        streams = streams[np.argsort(slots[streams])]
+        stored = np.empty(len(streams), self.file.dtype)
+        for cached in self.records:
+            for array, outgoing in zip(cached.view, cached.record.within(stored), strict=True):
+                outgoing[...] = array.take(streams, axis=0)
+        changes.writes += self.file.writes(slots[streams], stored)
+        self.changed[streams] = False
+
+
+class Cached(Generic[Fields]):
+    """One record of every cached stream."""
+
+    view: Fields
+    """Read-only."""
+    unmarked: Fields
+    """For a kernel that finds out which streams it edits. Call `edit` with those afterwards."""
+
+    def __init__(self, record: Record[Fields], file: _CachedFile) -> None:
+        self.record, self._file = record, file
+        self._hold(record.zeros(0))
+
+    def edit(self, streams: np.ndarray) -> Fields:
+        """The arrays, to be changed for these streams, which the next export will store."""
+        self._file.changed[streams] = True
+        return self.unmarked
+
+    def reset(self, streams: np.ndarray) -> None:
+        for array in self.edit(streams):
+            array[streams] = 0
+
+    def copy(self, streams: np.ndarray, source: Self, source_streams: np.ndarray) -> None:
+        for array, theirs in zip(self.edit(streams), source.view, strict=True):
+            array[streams] = theirs[source_streams]
+
+    def grow(self, size: int) -> None:
+        self._hold(self.record.kind(*(_grown(array, size) for array in self.view)))
+
+    def _hold(self, arrays: Fields) -> None:
+        self.unmarked = arrays
+        self.view = self.record.kind(*(array.view() for array in arrays))
+        for array in self.view:
+            array.flags.writeable = False
+
+
+class NetworkState(NamedTuple):
+    serving: Cached[HiddenState]
+    training: Cached[HiddenState]
+    sensitivity: Cached[Sensitivity]
+
+
+class StreamCache:
+    ring: np.ndarray
+    """(streams, width, ring_steps): the newest values of the open sequence, step `n` at `n % ring_steps`."""
+
+    def __init__(self, layout: Layout, cores: dict[str, CoreSizes], storage: Storage, budget_bytes: int) -> None:
+        self.layout, self._cores, self._storage = layout, cores, storage
+        self.history = History(layout, storage)
+        self._files: dict[str, _CachedFile] = {}
+        self._records: list[Cached] = []
+        private = EngineRecords(layout, cores)
+
+        self.position = self._hold(layout.position)
+        self.open_step = self._hold(layout.open_step)
+        self.held_rows = self._hold(layout.held_rows)
+        self.revisions = self._hold(private.revisions)
+        self.learned = self._hold(private.learned)
+        self.hidden_norm = self._hold(layout.hidden_norm)
+        self.detectors = self._hold(private.detectors)
+        self.networks = {name: self._hold_state(private.networks[name]) for name in cores}
+
+        self.serving_trackers = self._hold(private.serving_trackers)
+        self.training_trackers = self._hold(private.training_trackers)
+        self.forecast = self._hold(layout.forecast)
+        self.seasons = self._hold(layout.seasons)
+        self.calibration = self._hold(layout.calibration)
+        self.forecast_errors = self._hold(layout.forecast_errors)
+        self.audits = self._hold(private.audits)
+
+        self.next_categories = self._hold(layout.next_categories)
+        self.event_errors = self._hold(layout.event_errors)
+        self.last_known = self._hold(private.last_known)
+
+        self.ring = np.zeros((0, layout.width, layout.ring_steps))
+        self.slots = np.zeros(0, np.int64)
+        self._last_used = np.zeros(0, np.int64)
+        self._stored_steps = np.zeros((0, 2), np.int64)  # Those that have pages in storage: first and stop.
+        self._stream_of_slot = np.zeros(0, np.int64)
+        record_bytes = sum(cached.file.dtype.itemsize for cached in self._files.values())
+        self._stream_bytes = record_bytes + self.ring.itemsize * layout.width * layout.ring_steps
+        self._most_streams = max(1, budget_bytes // self._stream_bytes)
+        self._held_streams = self._calls = 0
+
+    def _hold(self, record: Record[Fields]) -> Cached[Fields]:
+        file = self._files.setdefault(record.file.name, _CachedFile(record.file))
+        cached = Cached(record, file)
+        file.records.append(cached)
+        self._records.append(cached)
+        return cached
+
+    def _hold_state(self, records: NetworkRecords) -> NetworkState:
+        return NetworkState(self._hold(records.serving), self._hold(records.training), self._hold(records.sensitivity))
+
+    @property
+    def nbytes(self) -> int:
+        return self._held_streams * self._stream_bytes
+
+    @property
+    def over_budget(self) -> bool:
+        return self._held_streams > self._most_streams
+
+    @property
+    def unexported_bytes(self) -> int:
+        records = sum(np.count_nonzero(cached.changed) * cached.file.dtype.itemsize for cached in self._files.values())
+        return int(records) + self.history.unexported_bytes
+
+    def fetch(self, slots: np.ndarray) -> np.ndarray:
+        """The places of these streams, loading those that are not in memory."""
+        if (short := int(slots.max(initial=-1)) + 1 - len(self._stream_of_slot)) > 0:
+            self._stream_of_slot = np.append(self._stream_of_slot, np.full(short + len(self._stream_of_slot), FREE))
+        absent = slots[self._stream_of_slot[slots] == FREE]
+        if len(absent):
+            self._load(absent, self._claim(len(absent)))
+        streams = self._stream_of_slot[slots]
+        self._calls += 1
+        self._last_used[streams] = self._calls
+        return streams
+
+    def _claim(self, count: int) -> np.ndarray:
+        size, needed = len(self.slots), self._held_streams + count
+        if needed > size:
+            self._grow(max(needed, min(2 * size, self._most_streams + self._most_streams // SPARE_SHARE)))
+            self.slots[size:] = FREE
+        self._held_streams = needed
+        return np.flatnonzero(self.slots == FREE)[:count]
+
+    def _grow(self, size: int) -> None:
+        for cached in self._records:
+            cached.grow(size)
+        for file in self._files.values():
+            file.changed = _grown(file.changed, size)
+        self.ring = _grown(self.ring, size)
+        self.slots = _grown(self.slots, size)
+        self._last_used = _grown(self._last_used, size)
+        self._stored_steps = _grown(self._stored_steps, size)
+
+    def _load(self, slots: np.ndarray, streams: np.ndarray) -> None:
+        for file in self._files.values():
+            file.load(self._storage, slots, streams)
+        self.slots[streams] = slots
+        self._stream_of_slot[slots] = streams
+        position = self.position.view
+        self._stored_steps[streams] = np.stack([position.kept_from[streams], position.steps[streams]], axis=1)
+
+        in_sequence = streams[position.steps[streams] > position.sequence_start[streams]]
+        for start in range(0, len(in_sequence), LOADED_AT_ONCE):
+            some = in_sequence[start : start + LOADED_AT_ONCE]
+            first = np.maximum(position.sequence_start[some], position.steps[some] - self.layout.ring_steps)
+            counts = position.steps[some] - first
+            values = self.history.read(self.slots[some], first, counts).steps["actual"]
+            self.ring[np.repeat(some, counts), :, spans(first, counts) % self.layout.ring_steps] = values
+
+    def start_sequences(self, streams: np.ndarray, starts: np.ndarray) -> None:
+        """Go on from these steps with fresh hidden states."""
+        position, learned = self.position.edit(streams), self.learned.edit(streams)
+        outlived = starts - position.steps[streams] >= self.layout.kept_steps
+        position.kept_from[streams[outlived]] = starts[outlived]
+        position.steps[streams] = position.sequence_start[streams] = starts
+        learned.until[streams] = learned.cursor[streams] = starts
+        for state in self.networks.values():
+            for cached in state:
+                cached.reset(streams)
+
+    def count_open(self, streams: np.ndarray) -> int:
+        """How many of these streams are in a sequence that has steps."""
+        position = self.position.view
+        return int(np.count_nonzero(position.steps[streams] > position.sequence_start[streams]))
+
+    def oldest_steps(self, streams: np.ndarray) -> np.ndarray:
+        """The first steps that stay in the history, however long ago the last export was."""
+        position = self.position.view
+        return np.maximum(position.kept_from[streams], position.steps[streams] - self.layout.kept_steps)
+
+    def scratch(self) -> "StreamCache":
+        """An empty cache of the same shape, which is never stored."""
+        return StreamCache(self.layout, self._cores, MemoryStorage(), budget_bytes=0)
+
+    def adopt(self, streams: np.ndarray, scratch: "StreamCache", scratch_streams: np.ndarray) -> None:
+        """Take over all that follows from the history."""
+        for ours, theirs in zip(self._records, scratch._records, strict=True):
+            if ours.record.derived:
+                ours.copy(streams, theirs, scratch_streams)
+
+    def clear(self, streams: np.ndarray) -> None:
+        """Make these streams as if they had never been."""
+        self.history.forget(self.slots[streams], self._stored_steps[streams])
+        self._stored_steps[streams] = 0
+        for cached in self._records:
+            cached.reset(streams)
+
+    def export(self, changes: Changes) -> None:
+        """Add what changed, and then let go of the streams least recently used."""
+        streams = np.flatnonzero(self._files[self.position.record.file.name].changed)
+        position = self.position.edit(streams)
+        position.kept_from[streams] = self.oldest_steps(streams)
+        kept = np.stack([position.kept_from[streams], position.steps[streams]], axis=1)
+        self.history.export(changes, self.slots[streams], self._stored_steps[streams], kept)
+        self._stored_steps[streams] = kept
+        for file in self._files.values():
+            file.export(changes, self.slots)
+        if self.over_budget:
+            self._evict()
+
+    def _evict(self) -> None:
+        held = np.flatnonzero(self.slots != FREE)
+        self._held_streams = self._most_streams - self._most_streams // SPARE_SHARE
+        evicted = held[np.argsort(self._last_used[held], kind="stable")[: len(held) - self._held_streams]]
+        self._stream_of_slot[self.slots[evicted]] = FREE
+        self.slots[evicted] = FREE
+
+
+def by_lane(array: np.ndarray) -> np.ndarray:
+    """A field of shape (streams, lanes, ...) with the first two axes as one."""
+    return array.reshape(array.shape[0] * array.shape[1], *array.shape[2:])
+
+
+def _grown(array: np.ndarray, size: int) -> np.ndarray:
+    grown = np.zeros((size, *array.shape[1:]), array.dtype)
+    grown[: len(array)] = array
+    return grown

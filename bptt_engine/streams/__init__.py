@@ -1,1 +1,0 @@
-"""What a learner holds for each stream, and how events become its steps."""

@@ -1,0 +1,91 @@
+"""Merge the rows that share a step."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bptt_engine.jit import kernel
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.layout import Layout, OpenStep
+
+LAST, MEAN, SUM, MIN, MAX, COUNT = range(6)
+_BY_NAME = {"last": LAST, "mean": MEAN, "sum": SUM, "min": MIN, "max": MAX, "count": COUNT}
+
+
+class PlacedRows(NamedTuple):
+    """Rows with their steps, grouped by stream, in the order to apply them."""
+
+    counts: np.ndarray
+    ends: np.ndarray
+    """(streams,) whether the sequence is complete after these rows."""
+    steps: np.ndarray
+    values: np.ndarray
+
+
+def merge_rules(spec: ModelSpec, layout: Layout) -> np.ndarray:
+    """How each column is merged. Categories and times can only be replaced."""
+    rules = np.full(layout.width, _BY_NAME[spec.aggregate or "last"])
+    rules[layout.categorical] = rules[len(layout.columns) :] = LAST
+    return rules
+
+
+@kernel
+def aggregate(
+    rows: PlacedRows, rules: np.ndarray, streams: np.ndarray, next_steps: np.ndarray, open_step: OpenStep
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return counts, steps and values. A step stays open until a later row, or the end, shows that it is complete."""
+    counts = np.zeros_like(rows.counts)
+    steps = np.empty(len(rows.steps) + len(streams), np.int64)
+    values = np.empty((len(steps), len(rules)))
+    row = out = 0
+    for index, stream in enumerate(streams):
+        begin, closed = out, next_steps[stream]
+        for offset in range(rows.counts[index] + rows.ends[index]):
+            ending = offset == rows.counts[index]
+            if open_step.stop[stream] and (ending or rows.steps[row] >= open_step.stop[stream]):
+                closed = open_step.stop[stream]
+                steps[out] = closed - 1
+                for column in range(len(rules)):
+                    values[out, column] = open_step.values[stream, column]
+                open_step.stop[stream] = 0
+                out += 1
+            if ending:
+                break
+            if rows.steps[row] < max(closed, open_step.stop[stream] - 1):  # Late: it may still fill a missing step.
+                steps[out] = rows.steps[row]
+                closed = max(closed, rows.steps[row] + 1)
+                for column, rule in enumerate(rules):
+                    value = rows.values[row, column]
+                    values[out, column] = (0.0 if np.isnan(value) else 1.0) if rule == COUNT else value
+                out += 1
+            else:
+                _add_row(open_step, stream, rows.values[row], rules)
+                open_step.stop[stream] = rows.steps[row] + 1
+            row += 1
+        counts[index] = out - begin
+    return counts, steps[:out], values[:out]
+
+
+@kernel
+def _add_row(open_step: OpenStep, stream: int, row: np.ndarray, rules: np.ndarray) -> None:
+    values, counts = open_step.values[stream], open_step.counts[stream]
+    for column, rule in enumerate(rules):
+        if not open_step.stop[stream]:
+            values[column] = 0 if rule == COUNT else np.nan
+            counts[column] = 0
+        if not np.isnan(row[column]):
+            counts[column] += 1
+            values[column] = _merge(rule, values[column], row[column], counts[column])
+
+
+@kernel
+def _merge(rule: int, so_far: float, value: float, count: float) -> float:
+    if rule == COUNT:
+        return count
+    if count == 1 or rule == LAST:
+        return value
+    if rule == MEAN:
+        return so_far + (value - so_far) / count
+    if rule == SUM:
+        return so_far + value
+    return min(so_far, value) if rule == MIN else max(so_far, value)

@@ -1,1 +1,0 @@
-"""A tower is a recurrent network with its lanes: `series` for numeric targets, `events` for all else."""

@@ -1,0 +1,203 @@
+"""A network's weights, their moving average and their optimizer: one flat buffer each, so an update is a few calls."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from bptt_engine.errors import DataError
+from bptt_engine.models.interface import Loss, Network
+from bptt_engine.spec import TrainingSpec
+
+AVERAGE_RATE = 0.03
+YOUNG_AVERAGE = 5
+"""At first the average follows about the last fifth of the updates."""
+SQUARES_MOMENTUM = 0.999
+MOST_DECAY_RATE = 0.1
+"""Weight decay follows the learning rate only so far, or a wild rate would wipe the weights."""
+RPROP_STEP_SIZES = (1e-6, 0.05)
+LBFGS_ITERATIONS = 4
+_ALIGNMENT = 16
+
+
+class Update(NamedTuple):
+    loss: Loss
+    norm: float
+    """Of the gradient, before clipping. If it is not finite, no weight was changed."""
+
+
+class Optimizer:
+    """Trains `network`. `average` is a twin that follows it, and that answers users."""
+
+    def __init__(self, network: Network, average: Network, training: TrainingSpec) -> None:
+        self.network, self.average = network, average.requires_grad_(False).eval()
+        self.training, self.updates = training, 0
+        named = dict(network.named_parameters())
+        self._places: dict[str, tuple[int, torch.Size]] = {}
+        size = learned = 0
+        for name in sorted(named, key=lambda name: not named[name].requires_grad):  # Fixed weights go last.
+            self._places[name] = size, named[name].shape
+            size += -(-named[name].numel() // _ALIGNMENT) * _ALIGNMENT
+            learned = size if named[name].requires_grad else learned
+
+        device = next(network.parameters()).device
+        self._weights, self._average, self._gradient, self._decay = (torch.zeros(size, device=device) for _ in range(4))
+        for module, flat in ((network, self._weights), (average, self._average)):
+            for name, weight in module.named_parameters():
+                weight.data = self._view(flat, name).copy_(weight.detach())
+        self._gradients: dict[str, Tensor] = {}
+        for name, rates in network.decay_rates().items():
+            if named[name].requires_grad:
+                self._gradients[name] = named[name].grad = self._view(self._gradient, name)
+                self._view(self._decay, name).copy_(rates)
+        self._learned = nn.Parameter(self._weights[:learned])
+        self._learned.grad = self._gradient[:learned]
+        self._rule = self._new_rule()
+        self._has_buffers = any(True for _ in network.buffers())
+        self._steady = False
+
+    @property
+    def nbytes(self) -> int:
+        """With the optimizer's two moments."""
+        return 6 * self._weights.nbytes
+
+    def _view(self, flat: Tensor, name: str) -> Tensor:
+        start, shape = self._places[name]
+        return flat[start : start + shape.numel()].view(shape)
+
+    def _new_rule(self) -> torch.optim.Optimizer:
+        weights = [self._learned]
+        match self.training.optimizer:
+            case "adamw":
+                return torch.optim.AdamW(weights, weight_decay=0, fused=True)
+            case "sgd":
+                return torch.optim.SGD(weights, momentum=self.training.momentum)
+            case "rprop":
+                return torch.optim.Rprop(weights, step_sizes=RPROP_STEP_SIZES)
+            case "lbfgs":
+                return torch.optim.LBFGS(weights, max_iter=LBFGS_ITERATIONS, line_search_fn="strong_wolfe")
+
+    def step(self, loss: Loss, again: Callable[[], Loss]) -> Update:
+        """Backward, clip, update, average. `again` recomputes the loss, for a search along a line."""
+        if not loss.targets.any() or not np.isfinite(loss.by_lane).all():
+            return Update(loss, np.nan)
+        self._backward(loss)
+        norm = float(torch.linalg.vector_norm(self._gradient))
+        if not np.isfinite(norm):
+            return Update(loss, norm)
+        if self.training.optimizer == "lbfgs":
+            self._search(again)
+        else:
+            self._descend(norm)
+        self.updates += 1
+        self._average.lerp_(self._weights, max(AVERAGE_RATE, min(1, YOUNG_AVERAGE / self.updates)))
+        self._share_buffers()
+        return Update(loss, norm)
+
+    def _backward(self, loss: Loss) -> Tensor:
+        self._gradient.zero_()
+        mean = loss.mean()
+        mean.backward()
+        return mean.detach()
+
+    def _descend(self, norm: float) -> None:
+        training, group = self.training, self._rule.param_groups[0]
+        if norm > training.clip_norm:
+            self._gradient.mul_(training.clip_norm / norm)
+        group["lr"] = training.learning_rate
+        if training.optimizer == "sgd":
+            group["momentum"] = training.momentum
+        if training.optimizer == "adamw":
+            group["betas"] = (training.momentum, SQUARES_MOMENTUM)
+            self._weights.addcmul_(self._weights, self._decay, value=-min(training.learning_rate, MOST_DECAY_RATE))
+        self._rule.step()
+
+    def _search(self, again: Callable[[], Loss]) -> None:
+        before = self._weights.clone()
+        # Curvature does not carry over to another batch.
+        self._new_rule().step(lambda: self._backward(again()))  # type: ignore[arg-type, return-value]
+        if not self._weights.isfinite().all():
+            self._weights.copy_(before)
+
+    def _share_buffers(self) -> None:
+        """Such as the running statistics of a user's cell."""
+        if self._has_buffers and not self._steady:
+            for ours, theirs in zip(self.network.buffers(), self.average.buffers(), strict=True):
+                theirs.copy_(ours)
+
+    @contextmanager
+    def steady_average(self) -> Iterator[None]:
+        """Keep the averaged twin as it is until the end, so that it can answer while updates are taken."""
+        twins, self._average = self._average, self._average.clone()
+        self._steady = True
+        try:
+            yield
+        finally:
+            self._average, self._steady = twins.copy_(self._average), False
+            self._share_buffers()
+
+    def squared_norms(self) -> dict[str, float]:
+        """Of the newest gradient, by parameter."""
+        return {name: float(gradient.square().sum()) for name, gradient in self._gradients.items()}
+
+    def export(self, network: str) -> dict[str, np.ndarray]:
+        """Each tensor by its parameter's name, so that it can be loaded into a network that has grown."""
+        flats = {"": self._weights, "average/": self._average}
+        saved = {f"updates/{network}": np.array([self.updates])}
+        for key, value in self._rule.state.get(self._learned, {}).items():
+            if value is not None and value.ndim:
+                flats[f"optimizer/{key}/"] = value
+            elif value is not None:
+                saved[f"optimizer/{key}/{network}"] = value.numpy(force=True).reshape(1)
+        for prefix, flat in flats.items():
+            flat = flat.cpu()
+            names = [name for name, (start, _) in self._places.items() if start < len(flat)]
+            saved |= {f"{prefix}{network}.{name}": self._view(flat, name).numpy() for name in names}
+        return saved | {f"{network}.{name}": buffer.numpy(force=True) for name, buffer in self._buffers().items()}
+
+    def _buffers(self) -> dict[str, Tensor]:
+        return {name: buffer for name, buffer in self.network.named_buffers() if not buffer.is_complex()}
+
+    def load(self, network: str, saved: Mapping[str, np.ndarray]) -> None:
+        """Where a parameter has grown since, its new part keeps its first values."""
+        buffers = self._buffers()
+        self._check_fit(network, saved, {*self._places, *buffers})
+        self.updates = int(saved[f"updates/{network}"][0])
+        state = self._rule.state[self._learned]
+        for key, array in saved.items():
+            prefix, _, path = key.rpartition("/")
+            owner, _, name = path.partition(".")
+            field = prefix.removeprefix("optimizer/")
+            if owner != network or prefix == "updates":
+                continue
+            if not name:
+                state[field] = torch.tensor(array[0], device=self._weights.device)
+            elif name in buffers:
+                buffers[name].copy_(torch.tensor(array).view_as(buffers[name]))
+            elif self._places[name][0] < len(flat := self._flat(field)):
+                self._view(flat, name)[tuple(map(slice, array.shape))] = torch.tensor(array)
+        self._share_buffers()
+
+    def _flat(self, field: str) -> Tensor:
+        if field in ("", "average"):
+            return self._average if field else self._weights
+        state = self._rule.state[self._learned]
+        if field not in state:
+            first = self.training.learning_rate if field == "step_size" else 0
+            state[field] = torch.full_like(self._learned.detach(), first)
+        return state[field]
+
+    def _check_fit(self, network: str, saved: Mapping[str, np.ndarray], names: set[str]) -> None:
+        prefix = f"{network}."
+        shapes = {key.removeprefix(prefix): array.shape for key, array in saved.items() if key.startswith(prefix)}
+        odd = names ^ shapes.keys() or {
+            name for name, (_, shape) in self._places.items() if name.startswith("core.") and shapes[name] != shape
+        }
+        if odd:
+            raise DataError(
+                f"The saved weights do not fit this network at {prefix}{min(odd)}. "
+                "Open them with the cell, or the `core`, that they were trained with."
+            )

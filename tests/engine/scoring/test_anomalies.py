@@ -1,0 +1,190 @@
+from itertools import pairwise
+
+import numpy as np
+import pytest
+
+from bptt_engine import Learner, ModelSpec
+from bptt_engine.scoring import anomalies
+
+STEPS = np.arange(2000)
+EVENTS = {"targets": ["y"], "categorical": ["y"]}
+
+
+def noise(seed=0):
+    return np.random.default_rng(seed).normal(size=len(STEPS))
+
+
+def wave(seed=0):
+    return 10 + np.sin(STEPS * 2 * np.pi / 24 + seed) + 0.1 * noise(seed)
+
+
+def learner(**spec):
+    return Learner(ModelSpec(training={"replay": 2}, **spec))
+
+
+def scores(data, **spec):
+    model = learner(**spec)
+    model.observe("s", data if isinstance(data, dict) else {"y": data})
+    return model.scores("s", limit=4000)
+
+
+def flagged(page):
+    return np.flatnonzero(page["is_anomaly"]).tolist()
+
+
+def alarms(data, **spec):
+    return flagged(scores(data, **spec))
+
+
+@pytest.mark.parametrize(
+    ("values", "most"),
+    [
+        pytest.param(wave(), 0, id="seasonal"),
+        pytest.param(np.sin(STEPS * 2 * np.pi / 24), 0, id="noiseless"),
+        pytest.param(noise(), 0, id="noise"),
+        pytest.param(0.05 * STEPS + noise(), 0, id="trend"),
+        pytest.param(noise().cumsum(), 1, id="walk"),
+        pytest.param(1e9 + np.random.default_rng(0).poisson(5, len(STEPS)).cumsum(), 0, id="counter"),
+        pytest.param(0.1 * STEPS, 0, id="line"),
+        pytest.param(0.0 * STEPS, 0, id="constant"),
+        pytest.param(np.random.default_rng(0).standard_t(3, len(STEPS)), 4, id="heavy tails"),
+        pytest.param((noise() > 1.6) * np.random.default_rng(1).poisson(4, len(STEPS)), 4, id="intermittent"),
+    ],
+)
+def test_ordinary_streams_seldom_alarm(values, most):
+    assert len(alarms(values)) <= most
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1e-12, 0), (1e20, 0), (1, 1e9)])
+def test_each_of_two_equal_spikes_alarms_once_at_any_scale(scale, offset):
+    values = wave()
+    values[[1500, 1800]] += 8
+    assert alarms(scale * values + offset) == [1500, 1800]
+
+
+def test_a_spike_is_seen_again_exactly_a_week_later_and_its_echoes_are_not():
+    values = wave()
+    values[[1200, 1368]] += 8
+    assert alarms(values, seasons=[24, 168]) == [1200, 1368]
+
+
+def test_a_level_shift_alarms_once_and_hides_no_later_spike():
+    values = wave() + 20 * (STEPS >= 1200)
+    values[1800] += 3
+    assert alarms(values) == [1200, 1800]
+
+
+def test_only_a_much_worse_step_alarms_within_an_incident():
+    values = wave()
+    values[[1500, 1510, 1520]] += [3, 3, 30]
+    assert alarms(values) == [1500, 1520]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda values: values[1500], id="stuck"),
+        pytest.param(lambda values: 4 * values[1500:], id="louder"),
+        pytest.param(lambda values: values[1500:] + np.minimum(STEPS[:500] / 10, 5), id="drifting"),
+    ],
+)
+def test_changes_without_a_spike_alarm(change):
+    values = noise()
+    values[1500:] = change(values)
+    assert 1500 <= alarms(values)[0] < 1560
+
+
+def test_a_pattern_that_stays_away_alarms():
+    values = 1.0 * (STEPS % 48 >= 24) + 0.02 * noise()
+    values[1800:1824] -= 1
+    assert alarms(values, seasons=[48])[0] == 1800
+
+
+def test_a_change_after_a_constant_stretch_alarms():
+    assert alarms(7 + 0.001 * (STEPS >= 1500)) == [1500]
+
+
+@pytest.mark.parametrize("step", [0, 1, 16, 40, 64, 96, 600])
+def test_a_wild_value_does_not_blind_the_detector(step):
+    values = wave()
+    values[step] = 5e19
+    values[[1500, 1800]] += 8
+    assert alarms(values) == [step] * (step > anomalies.WARM_UP) + [1500, 1800]
+
+
+def test_the_largest_floats_and_holes_leave_scores_finite():
+    values = wave()
+    values[[600, 601, 624, 625]], values[700:900] = [1.7e308, -1.7e308] * 2, np.nan
+    values[1800] += 8
+    page = scores(values)
+    for name in ("surprise", "anomaly_score"):
+        assert [cell is None for cell in page[name]] == np.isnan(values).tolist()
+    assert flagged(page)[-1] == 1800
+
+
+def test_warming_up_is_quiet():
+    values = wave()[: anomalies.WARM_UP]
+    values[[5, 30, 70, 95]] += [10, 100, 1000, 10_000]
+    assert alarms(values) == []
+
+
+def test_the_column_at_fault_is_named_and_the_others_add_no_alarms():
+    columns = {f"c{index}": 10.0**index * wave(index) for index in range(8)}
+    columns["c1"][1500] += 30
+    columns["c5"][1800] -= 3e5
+    page = scores(columns | {"kind": list("ab") * 1000}, targets=[*columns, "kind"], categorical=["kind"])
+    assert {step: page["anomaly_column"][step] for step in flagged(page)} == {1500: "c1", 1800: "c5"}
+
+
+def test_a_higher_threshold_still_gives_one_alarm_for_what_passes_it():
+    values = wave()
+    values[[1200, 1500]] += [1.2, 20]
+    assert alarms(values) == [1200, 1500]
+    assert alarms(values, anomaly_threshold=0.99) == [1500]
+
+
+@pytest.mark.parametrize("values", [wave(), np.random.default_rng(0).standard_t(2, len(STEPS))], ids=["wave", "heavy"])
+def test_surprise_is_calibrated(values):
+    surprise = np.array(scores(values)["surprise"][300:])
+    assert 0.035 < np.mean(surprise > 3.0) < 0.065
+    assert 0.002 < np.mean(surprise > 4.6) < 0.02
+
+
+def test_a_new_label_alarms_among_random_ones():
+    labels = np.random.default_rng(0).choice(list("abcdefgh"), len(STEPS)).tolist()
+    labels[1500] = "z"
+    assert alarms(labels, **EVENTS) == [1500]
+
+
+def test_short_sequences_are_judged_by_what_the_model_has_seen():
+    model, visit = learner(**EVENTS), ["open", "read", "read", "write", "sync", "close"]
+    for batch in range(150):
+        streams = [f"{batch}/{index}" for index in range(4) for _ in visit]
+        model.observe(None, {"stream": streams, "y": visit * 4}, end_sequence=True)
+    model.observe("usual", {"y": visit}, end_sequence=True)
+    model.observe("odd", {"y": ["open", "read", "close"]}, end_sequence=True)
+    assert flagged(model.scores("0/0")) == flagged(model.scores("usual")) == []
+    assert flagged(model.scores("odd")) == [2]
+
+    model.revise(model.spec.patched({"learning": False}))
+    failing = [f"failing/{index}" for index in range(1000) for _ in visit]
+    model.observe(None, {"stream": failing, "y": visit[::-1] * 1000}, end_sequence=True)
+    assert flagged(model.scores("failing/999")) == flagged(model.scores("failing/0")) != []
+
+
+def test_chunks_and_restarts_change_no_score(tmp_path):
+    values, labels = wave()[:900], list("abc") * 300
+    values[[500, 505, 700]], labels[800] = [20, np.nan, 30], "z"
+    spec = {"targets": ["y", "kind"], "categorical": ["kind"]}
+    whole, model = scores({"y": values, "kind": labels}, **spec), learner(**spec)
+    for first, stop in pairwise([0, 1, 17, 300, 501, 502, 530, 799, 900]):
+        model.observe("s", {"y": values[first:stop], "kind": labels[first:stop]})
+        model.save(tmp_path / "model")
+        model = Learner.load(tmp_path / "model")
+    assert flagged(model.scores("s")) == flagged(whole) == [500, 700, 800]
+    np.testing.assert_allclose(model.scores("s")["anomaly_score"], whole["anomaly_score"], atol=1e-4)
+
+
+def test_later_values_change_no_score():
+    values = wave()[:700]
+    assert scores(values)["anomaly_score"][:600] == scores(values + (STEPS[:700] >= 600))["anomaly_score"][:600]

@@ -1,0 +1,222 @@
+"""One model in the care of a trainer: take a slice of its backlog, learn, commit.
+
+All that it holds is a cache of Redis. After any failure it is thrown away, and a new one starts from the last
+commit. That one is careful at first: it notes each slice's entries before it tries them and commits after, so that
+the next crash has a name. Entries that crash together are then tried alone, and three crashes alone set one aside.
+"""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import msgspec
+import redis
+
+from bptt_engine.errors import DataError, DeviceError
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.storage import Storage
+from workers.backlog import Backlog
+from workers.store.catalog import parse_spec
+from workers.store.leases import Lease
+from workers.store.log import FETCH_ENTRIES, Entry, Log, Outcome, SetAside, Suspicion
+
+if TYPE_CHECKING:
+    from bptt_engine.engine import Engine
+
+EngineFactory = Callable[[ModelSpec, Storage], "Engine"]
+
+COMMIT_SECONDS = 1.0
+QUICK_COMMIT_SECONDS = 0.25
+MOST_COMMIT_SHARE = 0.03
+"""A backlog is committed more often than every `COMMIT_SECONDS` while that takes no more of the time than this."""
+LEAST_COMMIT_GAP_SECONDS = 0.05
+"""Between commits that nobody waits for, lest a trickle of events be all commits."""
+CAREFUL_SECONDS = 2 * COMMIT_SECONDS
+STRIKES = 3
+REBUILT_STEPS_AT_ONCE = 512
+IDLE_ENGINE_BYTES = 2**19
+
+logger = logging.getLogger(__name__)
+
+
+class LeasedModel:
+    def __init__(self, client: redis.Redis, lease: Lease, make_engine: EngineFactory) -> None:
+        self.lease, self.spec = lease, parse_spec(lease.spec)
+        self._log, self._make_engine = Log(client, lease), make_engine
+        self.backlog = Backlog(self.spec, self._load_bodies)
+        self.has_news = True
+        """Whether the log may hold entries that have not been fetched."""
+        self.cached_bytes = 0
+        self.last_awaited = float("-inf")
+        """When a request last came to wait while other events were queued."""
+        self._engine: Engine | None = None
+        self._attempt: list[int] = []
+        self._committed_at, self._uncommitted_since, self._commit_seconds = float("-inf"), 0.0, 0.0
+
+        self._suspicion = found = msgspec.json.decode(lease.suspicion or b"{}", type=Suspicion)
+        troubled = lease.after_death or found != Suspicion()
+        self._careful_seconds = CAREFUL_SECONDS if troubled else 0.0
+        for number in found.attempt:
+            found.strikes[number] = found.strikes.get(number, 0) + (len(found.attempt) == 1)
+        found.attempt = []
+
+    @property
+    def has_work(self) -> bool:
+        return self.has_news or bool(self.backlog) or self._rebuilding
+
+    @property
+    def _rebuilding(self) -> bool:
+        return self._engine is not None and self._engine.rebuilding
+
+    @property
+    def commit_due_at(self) -> float:
+        """When to commit if there is no more work by then."""
+        return self._committed_at + LEAST_COMMIT_GAP_SECONDS if self.backlog.outcome else 0.0
+
+    def work(self, seconds: float, kills_a_stand_in: Callable[[Lease, int], bool]) -> None:
+        """Do about this much of the backlog, and commit if it is time."""
+        self._attempt = []
+        self._log.settle(wait=False)
+        self._fetch()
+        if not self.backlog and not self._rebuilding:
+            self._careful_seconds = 0.0
+            return
+        started = time.monotonic()
+        if not self.backlog.outcome:
+            self._uncommitted_since = started
+        engine, suspect = self._open_engine(), self._next_suspect()
+        if suspect is not None and self._suspicion.strikes[suspect] >= STRIKES:
+            self._judge(suspect, kills_a_stand_in)
+            return
+        careful = self._careful_seconds > 0 or suspect is not None
+        if not self._step(seconds, suspect, careful) and suspect is not None:
+            del self._suspicion.strikes[suspect]
+        now = time.monotonic()
+        self._careful_seconds -= now - started
+        interval = min(COMMIT_SECONDS, max(QUICK_COMMIT_SECONDS, self._commit_seconds / MOST_COMMIT_SHARE))
+        if careful or self.backlog.has_answers:
+            self.commit()
+        elif engine.needs_export or now - self._uncommitted_since >= interval:
+            self.commit(in_background=True)
+        self._measure()
+
+    def commit(self, in_background: bool = False) -> None:
+        outcome, started = self.backlog.outcome, time.monotonic()
+        if not outcome:
+            self._log.settle()
+            return
+        changes = self._open_engine().export()
+        self._suspicion.error = self._suspicion.error if self._suspicion.strikes else ""
+        self._log.commit(outcome, changes, self._suspicion, self._commit_seconds, in_background=in_background)
+        self.backlog.outcome, self.backlog.has_answers = Outcome(), False
+        self._committed_at = time.monotonic()
+        self._commit_seconds = self._committed_at - started
+        self._measure()
+
+    def blame(self, error: Exception) -> bool:
+        """Leave word of an exception for the model's next holder. False if no entry can be at fault."""
+        entries = [] if isinstance(error, OSError | ImportError | DeviceError) else self._attempt
+        text = f"{type(error).__name__}: {error}"[:500].encode(errors="replace").decode()
+        self._log.record(Suspicion(entries, text, self._suspicion.strikes))
+        return bool(entries)
+
+    def try_entry(self, number: int, on_start: Callable[[], None]) -> None:
+        """Process all that is left of one entry, and store nothing."""
+        self._fetch()
+        engine = self._open_engine()
+        on_start()
+        while number in self.backlog and self._step(COMMIT_SECONDS, number, careful=False):
+            pass
+        engine.export()
+
+    def _open_engine(self) -> "Engine":
+        if self._engine is None:
+            self._engine = self._make_engine(self.spec, self._log)
+            self._measure()  # This loads the stored state now, when a failure to do so cannot pass for an entry's.
+        return self._engine
+
+    def _load_bodies(self, numbers: Sequence[int]) -> list[bytes]:
+        self._attempt = list(numbers)  # A body may be too damaged to unpack.
+        return self._log.bodies(numbers)
+
+    def _fetch(self) -> None:
+        while self.has_news and self.backlog.wants_more:
+            entries = self._log.fetch()
+            if self.backlog and any(entry.head.awaited for entry in entries):
+                self.last_awaited = time.monotonic()
+            self.backlog.add(entries)
+            self.has_news = len(entries) == FETCH_ENTRIES
+
+    def _step(self, seconds: float, only_entry: int | None, careful: bool) -> bool:
+        """Apply the next order, stretch of a rebuild, or slice; False if there is none."""
+        order = self.backlog.due_order()
+        if order and only_entry in (None, order.number):
+            self._begin([order.number], careful)
+            self._obey(order)
+        elif self._rebuilding:
+            self._catch_up(seconds)
+        elif taken := self.backlog.take(seconds, only_entry):
+            self._begin(taken.entries, careful)
+            started = time.monotonic()
+            if len(taken.slots):
+                self._open_engine().process(taken.slots, taken.events)
+            self.backlog.pace.record(taken.events.counts, time.monotonic() - started, seconds)
+            if only_entry is not None:  # What a suspect sets off must fail in its name.
+                self._catch_up(float("inf"))
+            # Entries stay open until their rebuilds are done: a request waits for those, and a crash resumes them.
+            self.backlog.count_as_processed(taken, keep_open=self._rebuilding)
+        else:
+            return False
+        return True
+
+    def _catch_up(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._rebuilding:
+            self._open_engine().catch_up(REBUILT_STEPS_AT_ONCE)
+            self.backlog.outcome.rebuilt = True
+            if time.monotonic() >= deadline:
+                break
+
+    def _begin(self, entries: list[int], careful: bool) -> None:
+        self._attempt = entries
+        if careful:
+            self._log.record(Suspicion(entries, "", self._suspicion.strikes))
+
+    def _obey(self, order: Entry) -> None:
+        engine = self._open_engine()
+        if order.head.kind == "drop":
+            engine.drop(order.head.parts["slot"].astype(int))
+        elif order.head.kind == "patch":
+            self.spec = self.backlog.outcome.spec = parse_spec(*self._log.bodies([order.number]))
+            engine.revise(self.spec)
+        else:
+            try:
+                engine.restore(*self._log.bodies([order.number]))
+            except DataError as error:
+                self._set_aside(order.number, str(error))
+                return
+        self.backlog.finish_order()
+
+    def _next_suspect(self) -> int | None:
+        strikes = self._suspicion.strikes
+        for number in [number for number in strikes if number not in self.backlog]:
+            del strikes[number]
+        return min(strikes, default=None)
+
+    def _judge(self, number: int, kills_a_stand_in: Callable[[Lease, int], bool]) -> None:
+        # A death leaves no cause behind: it may have been someone's `kill -9`, three times over.
+        if self._suspicion.error or kills_a_stand_in(self.lease, number):
+            self._set_aside(number, self._suspicion.error or "The trainer's process died.")
+        del self._suspicion.strikes[number]
+        self.commit()
+
+    def _set_aside(self, number: int, error: str) -> None:
+        entry = self.backlog.remove(number)
+        report = SetAside(number, entry.head.kind, int(entry.progress.clip(0).sum()), error)
+        self.backlog.outcome.set_aside.append((entry, report))
+        logger.error("Model %r: entry %d (%d events) is set aside. %s", self.lease.name, number, report.events, error)
+
+    def _measure(self) -> None:
+        engine_bytes = IDLE_ENGINE_BYTES + self._engine.cached_bytes if self._engine else 0
+        self.cached_bytes = engine_bytes + self.backlog.cached_bytes

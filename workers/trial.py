@@ -1,0 +1,43 @@
+"""Try an entry in a process of its own, to tell one that kills trainers from one that was merely there."""
+
+import contextlib
+import multiprocessing
+import threading
+from multiprocessing.connection import Connection
+
+from workers.leased_model import EngineFactory, LeasedModel
+from workers.store import connect
+from workers.store.errors import LeaseLostError, RedisError
+from workers.store.leases import Lease
+
+TRIALS = 2
+"""The first stand-in could be killed from outside too, a moment before its trainer."""
+
+
+def kills_a_stand_in(
+    redis_url: str, make_engine: EngineFactory, stop: threading.Event, lease: Lease, entry: int
+) -> bool:
+    context = multiprocessing.get_context("spawn")
+    for _ in range(TRIALS):
+        receiver, sender = context.Pipe(duplex=False)
+        with receiver:
+            with sender:
+                stand_in = context.Process(target=_try_entry, args=(redis_url, make_engine, lease, entry, sender))
+                stand_in.start()
+            while stand_in.is_alive() and not stop.is_set():
+                stand_in.join(0.1)
+            stand_in.kill()
+            stand_in.join()
+            said = []
+            with contextlib.suppress(EOFError):
+                while True:
+                    said.append(receiver.recv_bytes())
+        if stop.is_set() or said != [b"started"]:
+            return False
+    return True
+
+
+def _try_entry(redis_url: str, make_engine: EngineFactory, lease: Lease, entry: int, sender: Connection) -> None:
+    with contextlib.suppress(RedisError, LeaseLostError):
+        LeasedModel(connect(redis_url), lease, make_engine).try_entry(entry, lambda: sender.send_bytes(b"started"))
+    sender.send_bytes(b"survived")
