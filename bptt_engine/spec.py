@@ -42,6 +42,7 @@ LIVE_FIELDS = (
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Names = Annotated[list[Name], Field(max_length=MAX_COLUMNS)]
+Bounds = tuple[float | None, float | None]
 
 
 _STORED = "stored"
@@ -134,9 +135,11 @@ class ModelSpec(Settings):
     """Columns that are read and forecast."""
     covariates: Names = []
     """Columns that are only read."""
+    future_covariates: Names = []
+    """Columns that are read, and known ahead: a row with these alone, for a step to come, is a plan."""
     outcomes: Names = []
     """Columns that are predicted for the current step and never read."""
-    categorical: Annotated[list[Name], Field(max_length=3 * MAX_COLUMNS)] | None = None
+    categorical: Annotated[list[Name], Field(max_length=4 * MAX_COLUMNS)] | None = None
     """Which of those columns hold categories."""
     time_column: Name | Annotated[list[Name], Field(min_length=1, max_length=6)] | None = None
     """One column, or several that spell a time together."""
@@ -145,17 +148,21 @@ class ModelSpec(Settings):
     """A name such as `iso8601`, `day_first` or `epoch_ms`, or a pattern such as `%d/%m/%Y %H:%M`."""
     decimal_mark: Literal[".", ","] | None = None
     """Decides numbers such as 1,234 that could be read either way."""
-    units: Annotated[dict[Name, Annotated[str, Field(max_length=16)]], Field(max_length=3 * MAX_COLUMNS)] = {}
+    units: Annotated[dict[Name, Annotated[str, Field(max_length=16)]], Field(max_length=4 * MAX_COLUMNS)] = {}
     """For a column, the unit that its cells may carry, such as `kWh` or `%`."""
     missing_values: Annotated[list[Annotated[str, Field(max_length=256)] | float], Field(max_length=64)] = []
     interval: Annotated[str, Field(max_length=32)] | None = None
     """The time between steps, such as `15m`; `event` makes each event a step. Null infers it per stream."""
     aggregate: Literal["mean", "sum", "min", "max", "last", "count"] | None = None
     timezone: Name = "UTC"
+    holidays: Annotated[str, Field(max_length=32)] | None = None
+    """A country or region whose public holidays matter, such as `US` or `DE-BY`."""
     seasons: Annotated[list[Annotated[int, Field(ge=2, le=20_000)]], Field(max_length=3)] | None = None
     """Cycle lengths in steps. Null takes them from the interval or finds them in the data."""
     horizon: int = Field(24, ge=1, le=1024)
     quantiles: Annotated[list[Annotated[float, Field(gt=0, lt=1)]], Field(max_length=21)] = [0.05, 0.1, 0.5, 0.9, 0.95]
+    bounds: Annotated[dict[Name, Bounds], Field(max_length=MAX_COLUMNS)] = {}
+    """For a numeric target, `[low, high]`; null leaves a side open. Without it, limits that the data show are kept."""
     anomaly_threshold: float = Field(0.5, gt=0, le=1)
     history_steps: int = Field(4096, ge=1, le=MAX_HISTORY_STEPS)
     """Steps of scores that stay readable, at least."""
@@ -175,6 +182,20 @@ class ModelSpec(Settings):
         except (ZoneInfoNotFoundError, ValueError, OSError):
             raise ValueError(f"{name!r} is not a time zone: use a name such as 'Europe/Berlin'") from None
         return name
+
+    @field_validator("holidays")
+    @classmethod
+    def _known_region(cls, region: str | None, info: ValidationInfo) -> str | None:
+        if region is None or info.context == _STORED:
+            return region
+        from holidays import country_holidays  # It is slow to import, and few models need it.
+
+        country, _, part = region.upper().partition("-")
+        try:
+            country_holidays(country, subdiv=part or None)
+        except (NotImplementedError, TypeError):
+            raise ValueError(f"no holidays are known for {region!r}: use an ISO code such as 'US' or 'DE-BY'") from None
+        return region.upper()
 
     @field_validator("interval")
     @classmethod
@@ -201,17 +222,32 @@ class ModelSpec(Settings):
 
     @model_validator(mode="after")
     def _columns_have_one_role(self) -> Self:
-        named = [*(self.targets or []), *self.covariates, *self.outcomes]
+        named = self.columns
         if repeated := sorted({name for name in named if named.count(name) > 1}):
             raise ValueError(f"{repeated[0]!r} is named twice: give each column one role")
         if self.targets == [] and not self.outcomes:
             raise ValueError("there is nothing to predict: name targets or outcomes")
-        if self.targets == [] and not self.covariates:
+        if self.targets == [] and not self.all_covariates:
             raise ValueError("outcomes are never read, so the network has no input: name covariates or targets")
         if self.targets is not None and (stray := set(self.categorical or []) - set(named)):
             raise ValueError(
                 f"categorical column {min(stray)!r} has no role: add it to targets, covariates or outcomes"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _forecasts_can_use_their_settings(self) -> Self:
+        numeric = None if self.targets is None else set(self.targets) - set(self.categorical or [])
+        for name, (low, high) in self.bounds.items():
+            if numeric is not None and name not in numeric:
+                raise ValueError(f"bounds are for numeric targets, and {name!r} is none: leave it out")
+            if low is not None and high is not None and low >= high:
+                raise ValueError(f"the bounds of {name!r} leave no room: give [low, high], with low below high")
+        for setting in ("future_covariates", "holidays"):
+            if getattr(self, setting) and self.interval == "event":
+                raise ValueError(f"{setting} need steps that have times: send a time column, or leave them out")
+            if getattr(self, setting) and numeric == set():
+                raise ValueError(f"{setting} serve the forecasts of numeric targets, and there is none: leave them out")
         return self
 
     @model_validator(mode="after")
@@ -278,7 +314,11 @@ class ModelSpec(Settings):
     @property
     def columns(self) -> list[str]:
         """The value columns, in the order that arrays hold them."""
-        return [*(self.targets or []), *self.covariates, *self.outcomes]
+        return [*(self.targets or []), *self.all_covariates, *self.outcomes]
+
+    @property
+    def all_covariates(self) -> list[str]:
+        return [*self.covariates, *self.future_covariates]
 
     @property
     def time_columns(self) -> list[str]:

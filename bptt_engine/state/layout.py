@@ -250,8 +250,8 @@ class Layout:
 
         self.numeric_targets = positions(spec.targets or [], categorical=False)
         self.categorical_targets = positions(spec.targets or [], categorical=True)
-        self.numeric_covariates = positions(spec.covariates, categorical=False)
-        self.categorical_covariates = positions(spec.covariates, categorical=True)
+        self.numeric_covariates = positions(spec.all_covariates, categorical=False)
+        self.categorical_covariates = positions(spec.all_covariates, categorical=True)
         self.numeric_outcomes = positions(spec.outcomes, categorical=False)
         self.categorical_outcomes = positions(spec.outcomes, categorical=True)
         self.categorical = positions(self.columns, categorical=True)

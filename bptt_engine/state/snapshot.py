@@ -102,6 +102,7 @@ def _shape(spec: ModelSpec) -> dict[str, object]:
     return {
         "targets": spec.targets,
         "covariates": spec.covariates,
+        "future_covariates": spec.future_covariates,
         "outcomes": spec.outcomes,
         "categorical": sorted(spec.categorical or []),
         "horizon": spec.horizon,

@@ -24,7 +24,7 @@ class SeriesTask(Task):
     def __init__(self, spec: ModelSpec, layout: Layout, stats: ColumnStats) -> None:
         super().__init__(spec, layout, stats)
         self.lanes, self.margin = layout.lanes, spec.horizon
-        self.width = rows.own_features(layout.season_slots) + len(spec.covariates)
+        self.width = rows.own_features(layout.season_slots) + len(spec.all_covariates)
         self._zone = np.stack(grid.utc_offsets(spec.timezone))
         self._stride = audit.audit_stride(spec.horizon)
         self._band = np.searchsorted(layout.levels, BAND)
