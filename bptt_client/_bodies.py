@@ -1,18 +1,21 @@
 """Turn what callers hold into request bodies: Arrow for frames and arrays, JSON for plain Python values."""
 
+import contextlib
 import io
 import json
 import math
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
 from bptt_client._errors import DataError
+from bptt_engine.tables.frames import plain_columns
 
 ARROW = "application/vnd.apache.arrow.stream"
 JSON = "application/json"
 SAMPLE_ROWS = 4096
+_ARRAY_LIBRARIES = ("numpy", "polars", "pyarrow")
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Table:
     def __init__(self, data: Any) -> None:
         self._data = _arrow_or_plain(data)
         if isinstance(self._data, dict):
-            lengths = {name: len(cells) for name, cells in self._data.items() if _is_column(cells)}
+            lengths = {name: len(cells) for name, cells in self._data.items() if isinstance(cells, list)}
             if len(set(lengths.values())) > 1:
                 raise DataError(f"The columns must be of one length, and have {lengths} values. Nothing was sent.")
             self.rows = max(lengths.values(), default=1)
@@ -39,10 +42,7 @@ class Table:
     def sort_by(self, column: str) -> bool:
         """Sort, if the column holds times or numbers. The order of text would take interpreting."""
         data = self._data
-        if _library(data) == "polars":
-            if (kind := data.schema.get(column)) is not None and (kind.is_temporal() or kind.is_numeric()):
-                self._data = data.sort(column, maintain_order=True)
-        elif _library(data) == "pyarrow" and column in data.schema.names:
+        if not isinstance(data, dict | list) and column in data.schema.names:
             from pyarrow import types
 
             kind = data.schema.field(column).type
@@ -53,7 +53,7 @@ class Table:
     def body(self, start: int, stop: int) -> Body:
         data = self._data
         if isinstance(data, dict):
-            part = {name: cells[start:stop] if _is_column(cells) else cells for name, cells in data.items()}
+            part = {name: cells[start:stop] if isinstance(cells, list) else cells for name, cells in data.items()}
             return Body(_json(part), JSON, start, stop)
         if isinstance(data, list):
             return Body(_json(data[start:stop]), JSON, start, stop)
@@ -78,65 +78,36 @@ def _library(value: Any) -> str:
     return type(value).__module__.partition(".")[0]
 
 
-def _is_column(cells: Any) -> bool:
-    return isinstance(cells, Sized) and not isinstance(cells, str | bytes | Mapping) and getattr(cells, "ndim", 1) > 0
-
-
 def _arrow_or_plain(data: Any) -> Any:
-    if _library(data) == "pandas":
-        data = _pandas_columns(data)
-    elif _library(data) == "polars":
-        return (data.to_frame() if hasattr(data, "to_frame") else data).lazy().collect()
-    elif _library(data) == "pyarrow":
-        return data
-    if not isinstance(data, Mapping):
-        if isinstance(data, str | bytes) or not hasattr(data, "__iter__") or _library(data) == "numpy":
+    try:
+        columns = plain_columns(data)
+    except ValueError as error:
+        raise DataError(f"{error} Nothing was sent.") from None
+    if columns is None:
+        if isinstance(data, str | bytes) or not isinstance(data, Iterable) or _library(data) == "numpy":
             raise DataError(f"Cannot send a {type(data).__name__}: pass a frame, a dict of columns, or rows as dicts.")
         return list(data)
-    columns = {str(name): cells for name, cells in data.items()}
-    if any(hasattr(cells, "dtype") for cells in columns.values()) and all(map(_is_column, columns.values())):
-        try:
-            import pyarrow as pa
+    arrays = [
+        name for name, cells in columns.items() if _library(cells) in _ARRAY_LIBRARIES and hasattr(cells, "__len__")
+    ]
+    if not arrays:
+        return columns
+    import pyarrow as pa
 
+    for name in arrays:
+        columns[name] = columns[name].to_arrow() if _library(columns[name]) == "polars" else columns[name]
+    if all(name in arrays or isinstance(cells, list) for name, cells in columns.items()):
+        # Mixed types are left to JSON, so that the service can name the cell at fault.
+        with contextlib.suppress(ValueError, TypeError, NotImplementedError, OverflowError):
             return pa.table(columns)
-        except (ImportError, ValueError, TypeError, NotImplementedError, OverflowError):
-            pass  # Such as a column of mixed types. JSON carries it, and the service names the cell at fault.
-    return {name: _cells(cells) if _is_column(cells) else cells for name, cells in columns.items()}
-
-
-def _pandas_columns(frame: Any) -> dict[Any, Any]:
-    import pandas as pd
-
-    if isinstance(frame, pd.Series):
-        frame = frame.to_frame("value" if frame.name is None else frame.name)
-    if not frame.columns.is_unique:
-        raise DataError("Two columns have the same name: rename one. Nothing was sent.")
-    columns = dict(frame.items())
-    for level, name in enumerate(frame.index.names):
-        labels = frame.index.get_level_values(level)
-        if name is not None or not pd.api.types.is_numeric_dtype(labels):  # Bare row numbers are not data.
-            columns.setdefault("time" if name is None else name, pd.Series(labels))
-    return {
-        name: cells.dt.to_timestamp() if isinstance(cells.dtype, pd.PeriodDtype) else cells
-        for name, cells in columns.items()
-    }
-
-
-def _cells(column: Any) -> list[Any]:
-    if _library(column) == "pandas":
-        return [None if missing else cell for cell, missing in zip(column, column.isna(), strict=True)]
-    return column if isinstance(column, list) else list(column)
+    return columns | {name: pa.table({name: columns[name]})[name].to_pylist() for name in arrays}
 
 
 def _arrow(table: Any) -> bytes:
-    sink = io.BytesIO()
-    if _library(table) == "polars":
-        table.write_ipc_stream(sink)
-    else:
-        import pyarrow as pa
+    import pyarrow as pa
 
-        with pa.ipc.new_stream(sink, table.schema) as writer:
-            writer.write(table)
+    with pa.ipc.new_stream(sink := io.BytesIO(), table.schema) as writer:
+        writer.write(table)
     return sink.getvalue()
 
 

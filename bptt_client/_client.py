@@ -3,9 +3,10 @@ import itertools
 import logging
 import os
 import random
+import ssl
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
@@ -24,13 +25,15 @@ PART_BYTES = 48 * 2**20
 WAIT_SECONDS = 30
 FIRST_CONTACT_SECONDS = 2
 LONGEST_PAUSE_SECONDS = 5
+SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.02, 0.5
 
 
 class Client:
     """A connection to a bptt service; safe to share between threads.
 
     `url` and `token` default to `BPTT_URL` and `BPTT_API_TOKEN`. A request that is safe to repeat is
-    retried for `retry_seconds` while the service is full or out of reach.
+    retried for `retry_seconds` while the service is full or out of reach; with `outwait_backlog`, for as long as a
+    model's queue takes to drain.
     """
 
     def __init__(
@@ -40,6 +43,7 @@ class Client:
         token: str | None = None,
         timeout_seconds: float = 120,
         retry_seconds: float = 300,
+        outwait_backlog: bool = False,
         part_bytes: int = PART_BYTES,
         transport: httpx.BaseTransport | None = None,
     ) -> None:
@@ -52,6 +56,7 @@ class Client:
             raise BpttError(f"The service's URL must look like {DEFAULT_URL}.")
         self.url = str(address.copy_with(username=None, password=None)).rstrip("/")
         self._retry_seconds, self._part_bytes = retry_seconds, part_bytes
+        self._outwait_backlog = outwait_backlog
         self._wait_seconds = min(WAIT_SECONDS, timeout_seconds / 2)
         self._has_answered = False
         local = address.host in ("localhost", "127.0.0.1", "::1")
@@ -60,7 +65,7 @@ class Client:
             headers=_authorization(token),
             timeout=httpx.Timeout(timeout_seconds, connect=10),
             transport=transport,
-            verify=address.scheme == "https",  # Plain HTTP has no use for certificates, which are slow to load.
+            verify=address.scheme == "https" and _authorities(),  # They are slow to load, so only where needed.
             trust_env=not local,  # A proxy cannot reach this machine's loopback, and must not see its token.
         )
 
@@ -115,12 +120,16 @@ class Client:
             self.wait(model)
         return receipt
 
-    def wait(self, model: str) -> dict[str, Any]:
-        """Block until the model has processed as many events as it has accepted by now. Returns its status."""
+    def wait(self, model: str, on_status: Callable[[dict[str, Any]], None] = lambda _: None) -> dict[str, Any]:
+        """Block until the model has processed all that it has accepted by now. Returns its status.
+
+        Counts cannot show that, since another sender's later events may be processed first.
+        """
         status, began = self.status(model), time.monotonic()
-        goal = status["events_accepted"]
-        while status["backlog"] and status["events_processed"] < goal:
-            time.sleep(min(0.5, 0.02 + (time.monotonic() - began) / 20))
+        goal = status["newest_entry"]
+        while (waiting := status["oldest_waiting_entry"]) is not None and waiting <= goal:
+            on_status(status)
+            time.sleep(min(LONGEST_POLL_SECONDS, SHORTEST_POLL_SECONDS + (time.monotonic() - began) / 20))
             status = self.status(model)
         return status
 
@@ -238,6 +247,11 @@ class Client:
             try:
                 response = self._http.request(method, path, **request)
             except httpx.TransportError as fault:
+                if "CERTIFICATE_VERIFY_FAILED" in str(fault):
+                    raise BpttError(
+                        f"The certificate of {self.url} is not trusted ({fault}). For a private authority, name its "
+                        "certificate in SSL_CERT_FILE."
+                    ) from None
                 error: BpttError = UnavailableError(
                     f"Cannot reach {self.url} ({fault or type(fault).__name__}). Is `bptt serve` running there?"
                 )
@@ -250,6 +264,8 @@ class Client:
                 error = error_from(response)
                 if response.status_code not in BUSY_STATUSES:
                     raise error
+                if response.status_code == httpx.codes.TOO_MANY_REQUESTS and self._outwait_backlog:
+                    started = time.monotonic()
                 if (asked := response.headers.get("retry-after", "")).isdecimal():
                     pause = int(asked) + pause / 10
             if time.monotonic() + pause - started > patience:
@@ -257,6 +273,11 @@ class Client:
             log.info("%s Trying again in %.1f s.", error, pause)
             time.sleep(pause)
         raise error
+
+
+def _authorities() -> ssl.SSLContext | bool:
+    """httpx reads these variables only with those of proxies, which are off for loopback."""
+    return ssl.create_default_context() if os.environ.keys() & {"SSL_CERT_FILE", "SSL_CERT_DIR"} else True
 
 
 def _authorization(token: str | None) -> Mapping[str, str]:

@@ -46,4 +46,6 @@ def error_from(response: httpx.Response) -> BpttError:
         detail = str(response.json()["detail"])
     except (ValueError, KeyError, TypeError):
         detail = f"The answer was {response.status_code} {response.reason_phrase}, and not from bptt. Check the URL."
+        if response.status_code == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
+            detail = "A proxy refused the body as too large. Raise its limit: in nginx, client_max_body_size."
     return _KINDS.get(response.status_code, BpttError)(detail, response.status_code)

@@ -13,7 +13,7 @@ from bptt_engine.learner import Learner
 from bptt_engine.models.series.audit import audit_stride
 from bptt_engine.spec import MAX_HISTORY_STEPS, ModelSpec
 from bptt_engine.state.layout import BAND
-from bptt_engine.tables.columns import sorted_for_upload
+from bptt_engine.tables.ordering import sorted_for_upload
 
 WARM_UP_SHARE = 0.25
 MOST_ORIGINS, MOST_STREAMS, MOST_SEQUENCES = 500, 50, 2000

@@ -61,6 +61,10 @@ class ModelStatus(Quality):
     events_accepted: int
     events_processed: int
     backlog: int
+    newest_entry: int
+    """Requests are queued as entries, numbered from 1."""
+    oldest_waiting_entry: int | None
+    """All entries before it are processed or set aside; null if all are."""
     steps_trained: int
     updates: int
     loss: float | None

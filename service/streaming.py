@@ -24,7 +24,8 @@ BATCH_BYTES = 2**19
 BATCH_SECONDS = 0.25
 PATIENCE_SECONDS = 600.0
 """How long a full queue slows the sender down before the upload is refused."""
-COUNTS = ("accepted", "duplicates", "late")
+COUNTS = ("accepted", "duplicates", "late", "dropped")
+MOST_NOTES = 32
 
 
 class Upload:
@@ -32,6 +33,7 @@ class Upload:
         self._ingest, self._model, self._stream, self._offset = ingest, model, stream, offset
         self._counts: Counter[str] = Counter()
         self._receipt: dict[str, Any] = {}
+        self._notes: list[str] = []
         self._streams: dict[str, None] = {} if stream is None else {stream: None}
         self._last_reading: Reading | None = None
 
@@ -41,9 +43,8 @@ class Upload:
         try:
             async with contextlib.aclosing(_batches(chunks, batch_bytes)) as batches:
                 async for data in batches:
-                    await asyncio.to_thread(decoder.feed, data)
-                    await self._add(await asyncio.to_thread(decoder.take))
-            await self._add(await asyncio.to_thread(decoder.take, True))
+                    await self._add(await asyncio.to_thread(decoder.read, data))
+            await self._add(await asyncio.to_thread(decoder.read, b"", final=True))
             ticket = await self._finish(wait, end_sequence)
         except (BpttError, RedisError) as error:
             if self._receipt:
@@ -51,10 +52,12 @@ class Upload:
                 resume = "" if next_offset is None else f" Resume from offset {next_offset}."
                 error.add_note(f"This concerns a later batch: the upload's first {rows:,} rows are stored.{resume}")
             raise
-        return Accepted(self._receipt | {name: self._counts[name] for name in COUNTS}, ticket)
+        totals = {name: self._counts[name] for name in COUNTS if name in self._receipt}
+        return Accepted(self._receipt | totals | ({"notes": self._notes} if self._notes else {}), ticket)
 
-    async def _add(self, table: Table | None) -> None:
-        if table is not None and len(table):
+    async def _add(self, table: Table) -> None:
+        self._notes += table.notes
+        if len(table):
             await self._submit(partial(read_events, table, stream=self._stream))
 
     async def _finish(self, wait: bool, end_sequence: bool) -> Ticket:
@@ -88,7 +91,9 @@ class Upload:
                 if time.monotonic() > give_up_at:
                     raise
                 await asyncio.sleep(BATCH_SECONDS)
-        self._counts.update({name: receipt[name] for name in COUNTS})
+        self._counts.update({name: receipt.get(name, 0) for name in COUNTS})
+        if len(self._notes) < MOST_NOTES:
+            self._notes += [note for note in receipt.get("notes", ()) if note not in self._notes]
         self._receipt |= receipt
         if self._offset is not None:
             self._offset += receipt["accepted"] + receipt["duplicates"]

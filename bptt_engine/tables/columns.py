@@ -1,9 +1,10 @@
 """From a table to events: the one reader behind the gateway, the commands and the library."""
 
 import contextlib
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,20 @@ from bptt_engine.errors import DataError
 from bptt_engine.events import Events
 from bptt_engine.spec import ModelSpec
 from bptt_engine.tables import mistakes
-from bptt_engine.tables.labels import check_stream_name, read_categories, read_streams
+from bptt_engine.tables.formats import read_file
+from bptt_engine.tables.frames import plain_columns
+from bptt_engine.tables.labels import MAX_LABEL_LENGTH, check_stream_name, read_categories, read_streams
 from bptt_engine.tables.numerals import proven_mark, resolve, scan
-from bptt_engine.tables.roles import COUNT_TARGET, Survey, settle_roles
-from bptt_engine.tables.table import Table, as_frame, as_text, check_size, find_column, listed, shown
-from bptt_engine.tables.times import Times, read_times
+from bptt_engine.tables.profiles import Profile
+from bptt_engine.tables.roles import COUNT_TARGET, Survey
+from bptt_engine.tables.table import Table, check_size, from_columns, from_rows
+from bptt_engine.tables.times import read_times
+from bptt_engine.tables.words import listed, shown
 from bptt_engine.timeline import grid
 
-__all__ = ["Reading", "Table", "as_frame", "read_events", "sorted_for_upload", "warm_up"]
+__all__ = ["Reading", "Table", "as_frame", "read_events", "warm_up"]
+
+_SHOWN_ROWS = 5
 
 
 @dataclass
@@ -38,202 +45,178 @@ class Reading:
     @property
     def notices(self) -> dict[str, list[str]]:
         """Columns that the body has and the model does not read, and the reverse. For every receipt."""
-        used = set(self.sources.values())
-        ignored = [name[:256] for name in self.table.columns if name not in used]
-        absent = [name for name in self.spec.columns if name not in self.sources and not _is_tally(self.spec, name)]
-        found = {"ignored_columns": ignored, "absent_columns": absent if len(self.table) else []}
-        return {kind: names for kind, names in found.items() if names}
+        ignored = [name[:MAX_LABEL_LENGTH] for name in _unused(self.table, self.sources)]
+        absent = _absent(self.spec, self.sources) if len(self.table) else []
+        return {kind: names for kind, names in (("ignored_columns", ignored), ("absent_columns", absent)) if names}
 
     @cached_property
     def description(self) -> dict[str, Any]:
         """How the body was read, ready for JSON."""
-        spec, events, survey = self.spec, self.events, Survey(self.table, self.spec)
-        roles = {spec.stream_column: "stream"} | dict.fromkeys(spec.time_columns, "time")
-        for role, names in (("target", spec.targets), ("covariate", spec.covariates), ("outcome", spec.outcomes)):
-            roles |= {name: f"categorical {role}" if name in events.labels else role for name in names or []}
-        used = {source: roles[name] for name, source in self.sources.items()}
-        times = None if events.times is None or not len(events) else events.times
-        span = [None, None] if times is None else grid.format_times(np.array([times.min(), times.max()]))
-        return self.table.notes | {
+        spec, events = self.spec, self.events
+        span: list[Any] = [None, None]
+        if events.times is not None and len(events):
+            span = grid.format_times(np.array([events.times.min(), events.times.max()]))
+        return self.table.facts | {
             "rows": len(events),
             "streams": len(self.names),
-            "columns": {name[:256]: used.get(name) or _why_ignored(survey, name) for name in self.table.columns},
+            "columns": {source[:MAX_LABEL_LENGTH]: self._role(source) for source in self.table.columns},
             "time_format": spec.time_format,
             "decimal_mark": spec.decimal_mark,
             "first_time": span[0],
             "last_time": span[1],
             "missing": dict(zip(spec.columns, np.isnan(events.values).sum(axis=0).tolist(), strict=True)),
-            "first_rows": {
-                name: [
-                    None if value != value else events.labels[name][int(value)] if name in events.labels else value
-                    for value in column
-                ]
-                for name, column in zip(spec.columns, events.values[:5].T.tolist(), strict=True)
-            },
+            "first_rows": {name: self.column(name, _SHOWN_ROWS).to_list() for name in spec.columns},
         }
 
+    def column(self, name: str, rows: int | None = None) -> pl.Series:
+        """The numbers or categories that were read, null where missing."""
+        values = pl.Series(name, self.events.values[:rows, self.spec.columns.index(name)], nan_to_null=True)
+        labels = self.events.labels.get(name)
+        return values if labels is None else pl.Series(name, labels, pl.String).gather(values.cast(pl.Int64))
 
-def _why_ignored(survey: Survey, name: str) -> str:
-    kind = survey.kind(name) if len(survey.table) else "empty"
-    return f"ignored ({(survey.why_no_target(name) or 'not in the spec') if kind == 'numbers' else kind})"
+    def _role(self, source: str) -> str:
+        spec = self.spec
+        name = next((name for name in self.sources if self.sources[name] == source), None)
+        if name is None:
+            column = Profile(self.table, source, spec)
+            return (
+                f"ignored ({(column.why_no_target or 'not in the spec') if column.kind == 'numbers' else column.kind})"
+            )
+        if name not in spec.columns:
+            return "time" if name in spec.time_columns else "stream"
+        role = "target" if name in (spec.targets or []) else "outcome" if name in spec.outcomes else "covariate"
+        return f"categorical {role}" if name in self.events.labels else role
+
+
+def as_frame(data: Any) -> Table:
+    """Take a row, a list of rows, a mapping of columns, a pandas, polars or Arrow table, or the path of a file."""
+    if isinstance(data, Table):
+        return data
+    if isinstance(data, str | PathLike):
+        return read_file(Path(data))
+    columns = plain_columns(data)
+    return from_rows(data) if columns is None else from_columns(columns)
 
 
 def read_events(frame: Any, spec: ModelSpec, *, stream: str | None, end_sequence: bool = False) -> Reading:
     """Read the events of one stream or, with `stream=None`, of those that `spec.stream_column` names."""
-    table = as_frame(frame)
+    table = as_frame(frame).for_model(spec)
     if stream is not None:
         check_stream_name(stream)
     if not table.height:
         return _no_rows(table, spec, stream, end_sequence)
     if spec.settled:
         return _read(table, spec, stream, end_sequence, None)
-    survey = Survey(table, spec)
-    fields = settle_roles(survey)
-    if spec.interval == "event" and "time_column" in fields:
+    if spec.interval == "event":
         # Times are then only labels, and no reason to refuse the events.
         with contextlib.suppress(DataError):
-            return _read(table, _with(spec, fields), stream, end_sequence, survey)
-        del fields["time_column"]
-    return _read(table, _with(spec, fields), stream, end_sequence, survey)
-
-
-def _with(spec: ModelSpec, fields: dict[str, Any]) -> ModelSpec:
-    return ModelSpec.parse(spec.model_dump() | fields)
+            survey = Survey(table, spec)
+            return _read(table, survey.settle_roles(find_times=True), stream, end_sequence, survey)
+    survey = Survey(table, spec)
+    return _read(table, survey.settle_roles(find_times=spec.interval != "event"), stream, end_sequence, survey)
 
 
 def _no_rows(table: Table, spec: ModelSpec, stream: str | None, end_sequence: bool) -> Reading:
     if stream is None or not end_sequence or not spec.settled:
-        raise DataError(
-            'The body has no rows. Send at least one, such as {"value": 1.5}, or a header and a line of CSV.'
-        )
+        raise DataError('The body has no rows. Send one such as {"value": 1.5}, or a header and a line of CSV.')
     times = None if spec.time_column is None else np.zeros(0, np.int64)
     labels: dict[str, list[str]] = {name: [] for name in spec.categorical or []}
     events = Events(np.zeros(1, np.int64), np.ones(1, bool), np.zeros((0, len(spec.columns))), times, labels)
-    return Reading(spec, [stream], events, replace(table, columns={}), {})
+    return Reading(spec, [stream], events, replace(table, columns={}), {}, table.notes)
 
 
 def _read(table: Table, spec: ModelSpec, stream: str | None, end_sequence: bool, survey: Survey | None) -> Reading:
     """`survey` is given while this table settles the spec."""
     sources = _find_sources(table, spec)
-    codes, names = _streams(table, spec, sources, stream)
+    codes, names = (None, [stream]) if stream is not None else _streams(table, spec, sources)
     values, labels = _values(table, spec, sources, survey)
-    times = None
-    if spec.time_column is not None:
-        streams = np.arange(table.height) if codes is None and len(names) > 1 else codes
-        times = read_times(table, _time_sources(table, spec, sources), spec, streams)
-    if survey is not None:
-        spec = _with(spec, _settle_steps(spec, times, codes))
-        if survey.spec.targets is None and stream is not None and not spec.aggregate and not labels:
-            mistakes.check_series_by_name(table, [name for name in table.columns if name not in sources.values()])
+    streams = np.arange(table.height) if codes is None and len(names) > 1 else codes
+    read = partial(read_times, table, _time_sources(table, spec, sources), streams)
+    if survey:
+        spec, times = survey.settle_steps(spec, read, streams)
+    else:
+        times = read(spec).microseconds if spec.time_column else None
 
-    counts, order = _grouping(codes, len(names), table.height, times and times.microseconds)
-    moments = None if times is None else times.microseconds if order is None else times.microseconds[order]
-    if times and moments is not None and len(names) < table.height and spec.on_grid and not spec.aggregate:
-        repeats = np.count_nonzero(moments[1:] == moments[:-1])
-        if repeats >= max(2, table.height / 4):
-            mistakes.check_series_by_time(table, _separators(table, spec, sources, survey), times.microseconds, codes)
-    ends = np.ones(len(names), bool) if end_sequence else np.zeros(len(names), bool)
-    events = Events(counts, ends, values if order is None else values.take(order, axis=0), moments, labels)
-    return Reading(spec, names, events, table, sources)
+    counts, order = _grouping(codes, len(names), table.height, times)
+    events = Events(counts, np.full(len(names), end_sequence), values, times, labels)
+    if order is not None:
+        events = replace(events, values=values.take(order, axis=0), times=None if times is None else times[order])
+    if len(names) < table.height:
+        series = mistakes.SeriesCheck(table, spec, times, codes)
+        if stream is not None and spec.stream_column in sources and spec.stream_column not in spec.columns:
+            series.by_label(sources[spec.stream_column])
+        chose_targets = survey and survey.spec.targets is None
+        if chose_targets and stream is not None and not spec.aggregate and not labels:
+            series.by_name(_unused(table, sources))
+        if events.times is not None and spec.on_grid and not spec.aggregate:
+            series.by_time(events.times, _unused(table, sources) + (survey.whole_targets if survey else []))
+    return Reading(spec, names, events, table, sources, table.notes + (survey.notes if survey else []))
 
 
-def _is_tally(spec: ModelSpec, name: str) -> bool:
-    return name == COUNT_TARGET and spec.aggregate == "count"
+def _unused(table: Table, sources: dict[str, str]) -> list[str]:
+    used = set(sources.values())
+    return [name for name in table.columns if name not in used]
+
+
+def _absent(spec: ModelSpec, sources: dict[str, str]) -> list[str]:
+    tally = COUNT_TARGET if spec.aggregate == "count" else None
+    return [name for name in spec.columns if name not in sources and name != tally]
 
 
 def _find_sources(table: Table, spec: ModelSpec) -> dict[str, str]:
-    columns = spec.columns
-    wanted = [*columns, *spec.time_columns, spec.stream_column]
+    wanted = [*spec.columns, *spec.time_columns, spec.stream_column]
     sources = {name: name for name in wanted if name in table.columns}
     for name in wanted if len(sources) < len(table.columns) else ():
-        if name not in sources and (source := find_column(table, name, {*wanted, *sources.values()})) is not None:
+        if name not in sources and (source := table.find(name, {*wanted, *sources.values()})) is not None:
             sources[name] = source
-    if absent := [name for name in columns if name not in sources and not _is_tally(spec, name)]:
-        mistakes.check_absent_columns(
-            table, spec, absent, [name for name in table.columns if name not in sources.values()]
-        )
+    if absent := _absent(spec, sources):
+        mistakes.check_absent_columns(table, spec, absent, _unused(table, sources))
     return sources
 
 
-def _streams(
-    table: Table, spec: ModelSpec, sources: dict[str, str], stream: str | None
-) -> tuple[np.ndarray | None, list[str]]:
-    source = sources.get(spec.stream_column)
-    if stream is not None:
-        names_streams = table.height > 1 and spec.stream_column not in spec.columns
-        if source is not None and names_streams and as_text(table, source).drop_nulls().n_unique() > 1:
-            raise mistakes.several_series(table, source)
-        return None, [stream]
-    if source is None:
+def _streams(table: Table, spec: ModelSpec, sources: dict[str, str]) -> tuple[np.ndarray | None, list[str]]:
+    if spec.stream_column not in sources:
         raise DataError(
             f"No column {shown(spec.stream_column)} tells the streams apart among {listed(list(table.columns))}. "
             "Add it, create the model with another stream_column, or send the rows to one named stream."
         )
-    return read_streams(table, source)
+    return read_streams(table, sources[spec.stream_column])
 
 
 def _values(
     table: Table, spec: ModelSpec, sources: dict[str, str], survey: Survey | None
 ) -> tuple[np.ndarray, dict[str, list[str]]]:
-    columns, categorical = spec.columns, spec.categorical or []
+    columns = spec.columns
     check_size(table.height, len(columns), table.max_bytes)
+    labels: dict[str, list[str]] = {name: [] for name in spec.categorical or []}
     numerals = {
-        name: survey.numerals(sources[name]) if survey else scan(table, sources[name], spec, thorough=False)
+        name: survey.profiles[sources[name]].numerals if survey else scan(table, sources[name], spec, thorough=False)
         for name in columns
-        if name in sources and name not in categorical
+        if name in sources and name not in labels
     }
     mark = proven_mark(numerals.values())
     values = np.empty((table.height, len(columns)))
-    labels: dict[str, list[str]] = {name: [] for name in categorical}
     for position, name in enumerate(columns):
         if name in numerals:
-            values[:, position] = resolve(table, sources[name], numerals[name], spec, mark, spec.units.get(name))
+            values[:, position] = resolve(table, name, numerals[name], spec, mark)
         elif name in sources:
             values[:, position], labels[name] = read_categories(table, sources[name], spec.missing_values)
         else:
-            values[:, position] = 1.0 if _is_tally(spec, name) else np.nan
+            values[:, position] = np.nan if name in _absent(spec, sources) else 1.0
     return values, labels
 
 
 def _time_sources(table: Table, spec: ModelSpec, sources: dict[str, str]) -> list[str]:
-    found = [sources[name] for name in spec.time_columns if name in sources]
-    if len(found) == len(spec.time_columns):
-        return found
+    if not (lacking := [name for name in spec.time_columns if name not in sources]):
+        return [sources[name] for name in spec.time_columns]
     # An upload joins the parts of a time once, and sends the instant under the first one's name.
-    first = table.columns[sources[spec.time_columns[0]]] if spec.time_columns[0] in sources else None
+    first = table.columns.get(source := sources.get(spec.time_columns[0], ""))
     if isinstance(first, pl.Series) and getattr(first.dtype, "time_zone", None):
-        return found[:1]
-    lacking = next(name for name in spec.time_columns if name not in sources)
+        return [source]
     raise DataError(
-        f"The model takes its times from column {shown(lacking)}, but the body has only "
+        f"The model takes its times from column {shown(lacking[0])}, but the body has only "
         f"{listed(list(table.columns))}. Add that column."
     )
-
-
-def _settle_steps(spec: ModelSpec, times: Times | None, codes: np.ndarray | None) -> dict[str, Any]:
-    if times is None:
-        if spec.aggregate or spec.interval not in (None, "event"):
-            raise DataError(
-                f"The spec sets {'aggregate' if spec.aggregate else 'an interval'}, which needs times, but no column "
-                "holds any. Add one, or create the model with time_column and time_format."
-            )
-        return {"interval": "event"}
-    interval = spec.interval if spec.on_grid else "event"
-    if spec.aggregate and interval is None:
-        interval = grid.regular_interval(times.microseconds if codes is None else times.microseconds[codes == 0], spec)
-        if interval is None:
-            raise DataError(
-                "These times are too few or too irregular to show what aggregate should combine. Create the model "
-                "with an interval too, such as 1m or 1h."
-            )
-    return {"interval": interval, "time_format": spec.time_format or times.format}
-
-
-def _separators(table: Table, spec: ModelSpec, sources: dict[str, str], survey: Survey | None) -> list[str]:
-    """The columns that might name a series: the unused ones, and whole numbers that were just taken for targets."""
-    guessed = [sources[name] for name in spec.targets or []] if survey and survey.spec.targets is None else []
-    whole = [name for name in guessed if survey and len(guessed) > 1 and survey.is_whole(name)]
-    return [name for name in table.columns if name not in sources.values() or name in whole]
 
 
 def _grouping(
@@ -259,43 +242,6 @@ def _grouping(
             positions = np.arange(rows)[:: -1 if backwards > np.count_nonzero(gaps > 0) else 1]
             order = positions[np.lexsort([times[positions]] + ([] if codes is None else [codes[positions]]))]
     return counts, order
-
-
-def sorted_for_upload(frame: Any, spec: ModelSpec, rest: Iterable[Table] = ()) -> tuple[ModelSpec, pl.DataFrame]:
-    """Give a file's rows typed and in time order, so that any split of them reads the same.
-
-    `frame` settles the spec, and `rest` has any further blocks of the file.
-    """
-    table = as_frame(frame)
-    many = find_column(table, spec.stream_column, spec.columns) is not None and spec.stream_column not in spec.columns
-    stream = None if many else "upload"
-    reading = read_events(table, spec, stream=stream)
-    spec = reading.spec
-    blocks = [_typed_rows(reading, many), *(_typed_rows(read_events(each, spec, stream=stream), many) for each in rest)]
-    # Streams advance together, as they would have live, so that their windows train in one batch.
-    if not spec.time_columns:
-        rows, turn = pl.concat(blocks, rechunk=False), pl.int_range(pl.len()).over(spec.stream_column)
-        return spec, rows.sort(turn, maintain_order=True) if many else rows
-    time = spec.time_columns[0]
-    if blocks[0][time].to_physical()[0] > blocks[-1][time].to_physical()[0]:
-        blocks.reverse()  # In a newest-first file, rows that share a time are reversed too.
-    rows = pl.concat(blocks, rechunk=False)
-    return spec, rows if rows[time].is_sorted() else rows.sort(time, maintain_order=True)
-
-
-def _typed_rows(reading: Reading, many: bool) -> pl.DataFrame:
-    spec, events, columns = reading.spec, reading.events, {}
-    if many:
-        owners = np.repeat(np.arange(len(reading.names)), events.counts)
-        columns[spec.stream_column] = pl.Series(reading.names).gather(owners)
-    if events.times is not None:
-        columns[spec.time_columns[0]] = pl.Series(events.times).cast(pl.Datetime("us", "UTC"))
-    for name, cells in zip(spec.columns, events.values.T, strict=True):
-        column = pl.Series(cells, nan_to_null=True)
-        labels = events.labels.get(name)
-        columns[name] = column if labels is None else pl.Series(labels, dtype=pl.String).gather(column.cast(pl.Int64))
-    rows = pl.DataFrame(columns)
-    return rows[np.argsort(events.times, kind="stable")] if many and events.times is not None else rows
 
 
 def warm_up() -> None:

@@ -2,19 +2,24 @@
 
 import contextlib
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
 
+from bptt_engine.errors import DataError
 from bptt_engine.spec import ModelSpec
-from bptt_engine.tables.table import Column, Table, as_text, shown
+from bptt_engine.tables.table import Column, Table
+from bptt_engine.tables.words import setting, shown
 
 MISSING_WORDS = (
     *("", "-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "..", "?", "na", "n/a", "n.a.", "#n/a", "#na", "<na>", "\\n"),
     *("nan", "-nan", "nat", "null", "nil", "none", "missing", "unavailable", "unknown", "undefined"),
 )
+TRUTH = "true/false"
+SWITCHES = ("on/off", "yes/no")
+"""Words for 1 and 0. In a numeric column they may as well mean that there is no reading, so they count as a unit."""
 _SIGN = r"[-+]?"
 _CURRENCY = r"(?:[A-Z]{0,2}\p{Sc})"
 _ADORNED = (
@@ -49,7 +54,6 @@ class Numerals:
     undecided_marks: np.ndarray = field(default_factory=lambda: _NOWHERE)
     unit: str = ""
     unit_row: int = 0
-    booleans: bool = False
 
 
 def plain_numbers(column: Column) -> np.ndarray | None:
@@ -73,34 +77,35 @@ def scan(table: Table, name: str, spec: ModelSpec, *, thorough: bool) -> Numeral
     """Read a column by its own evidence. Unless `thorough`, skip the search for a mark where a point must be it."""
     column = table.columns[name]
     if (values := plain_numbers(column)) is not None:
-        return Numerals(values, booleans=thorough and _holds_booleans(column))
-    text = as_text(table, name)
+        return Numerals(values)
+    text = table.text(name)
     if words := [word for word in spec.missing_values if isinstance(word, str)]:
-        text = text.set(text.str.strip_chars().is_in(words).fill_null(False), None)
-    if isinstance(column, list) and (typed := [row for row, cell in enumerate(column) if type(cell) is float]):
-        found = _scan_text(text.scatter(typed, None), table, spec, thorough)
-        found.values = found.values.copy()
-        found.values[typed] = [column[row] for row in typed]
-        return found
-    return _scan_text(text, table, spec, thorough)
+        text = _without(text, text.str.strip_chars().is_in(words))
+    find_mark = thorough or _assumed_mark(table, spec.decimal_mark) != "."
+    typed = [row for row, cell in enumerate(column) if type(cell) is float] if isinstance(column, list) else []
+    if not typed:
+        return _scan_text(text, spec, find_mark)
+    found = _scan_text(text.scatter(typed, None), spec, find_mark)
+    found.values = found.values.copy()
+    found.values[typed] = [column[row] for row in typed]
+    return found
 
 
-def _holds_booleans(column: Column) -> bool:
-    if isinstance(column, list):
-        return set(map(type, column)) - {type(None)} == {bool}
-    return isinstance(column, pl.Series) and column.dtype == pl.Boolean
+def _without(text: pl.Series, missing: pl.Series) -> pl.Series:
+    return text.set(missing.fill_null(False), None)
 
 
-def _scan_text(text: pl.Series, table: Table, spec: ModelSpec, thorough: bool) -> Numerals:
+def _scan_text(text: pl.Series, spec: ModelSpec, find_mark: bool) -> Numerals:
     numbers = text.cast(pl.Float64, strict=False)
     if numbers.null_count() > text.null_count():
         text = text.str.strip_chars()
-        text = text.set(text.str.to_lowercase().is_in(MISSING_WORDS).fill_null(False), None)
+        lower = text.str.to_lowercase()
+        text = _without(text, lower.is_in(MISSING_WORDS))
         numbers = text.cast(pl.Float64, strict=False)
-    if numbers.null_count() > text.null_count():
-        return _scan_adorned(text, numbers, spec)
+        if numbers.null_count() > text.null_count():
+            return _scan_switch(_without(lower, text.is_null())) or _scan_adorned(text, numbers, spec)
     found = Numerals(numbers.to_numpy())
-    if thorough or _assumed_mark(table, spec.decimal_mark) != ".":
+    if find_mark:
         either_way = text.str.contains(_EITHER_WAY)
         if (text.str.contains(".", literal=True) & ~either_way).any():
             found.mark = "."
@@ -110,10 +115,16 @@ def _scan_text(text: pl.Series, table: Table, spec: ModelSpec, thorough: bool) -
     return found
 
 
+def _scan_switch(lower: pl.Series) -> Numerals | None:
+    first = int(lower.is_not_null().to_numpy().argmax())
+    for unit in (TRUTH, *SWITCHES):
+        words = unit.split("/")
+        if lower[first] in words and lower.is_in(words).all():
+            return Numerals((lower == words[0]).cast(pl.Float64).to_numpy(), unit=unit, unit_row=first)
+    return None
+
+
 def _scan_adorned(text: pl.Series, numbers: pl.Series, spec: ModelSpec) -> Numerals:
-    lower = text.str.to_lowercase()
-    if lower.drop_nulls().is_in(["true", "false", "yes", "no", "on", "off"]).all():
-        return Numerals(lower.is_in(["true", "yes", "on"]).cast(pl.Float64).to_numpy(), booleans=True)
     digits, signs, units = _dissected(text)
     fits = {mark: digits.str.contains(pattern).fill_null(False).to_numpy() for mark, pattern in _WELL_FORMED.items()}
     proofs = {mark: int((fits[mark] & ~fits[other]).sum()) for mark, other in _GROUPING.items()}
@@ -148,12 +159,12 @@ def _dissected(text: pl.Series) -> tuple[pl.Series, pl.Series, pl.Series]:
     negations = (parts["open"] + parts["sign"] + parts["inner_sign"] + parts["trailing_sign"]).str.count_matches("[-(]")
     sound = (negations <= 1) & (parts["open"].str.len_bytes() == parts["close"].str.len_bytes())
     units = parts["prefix"] + parts["suffix"].fill_null("").str.strip_chars()
-    return parts["digits"].set(~sound.fill_null(False), None), 1.0 - 2.0 * negations, units
+    return _without(parts["digits"], ~sound.fill_null(False)), 1.0 - 2.0 * negations, units
 
 
 def _assumed_mark(table: Table, settled: str | None) -> str | None:
     """A point is decimal, except in the files that spreadsheets write where the comma is."""
-    return settled or (None if table.separator == ";" else ".")
+    return settled or (None if table.facts.get("separator") == ";" else ".")
 
 
 def proven_mark(columns: Iterable[Numerals]) -> str | None:
@@ -161,37 +172,42 @@ def proven_mark(columns: Iterable[Numerals]) -> str | None:
     return marks.pop() if len(marks) == 1 else None
 
 
-def resolve(
-    table: Table, name: str, found: Numerals, spec: ModelSpec, mark: str | None, unit: str | None
-) -> np.ndarray:
-    """A column's values, or a refusal that names the cell. `mark` is the one that the other columns prove."""
+def resolve(table: Table, name: str, found: Numerals, spec: ModelSpec, mark: str | None) -> np.ndarray:
+    """The values of the model's column `name`, or a refusal. `mark` is the one that the other columns prove."""
+    values, unit = found.values, spec.units.get(name)
+
+    def refusal(row: int, fault: str) -> DataError:
+        return table.refusal(table.find(name, spec.columns) or name, row, fault)
+
     if len(found.unreadable):
-        raise table.refusal(
-            name,
+        raise refusal(
             found.unreadable[0],
             f"which is not a number{f' in {shown(found.unit)}' if found.unit else ' like the others'}. Correct it, "
             "or add it to the model's missing_values, or create the model with the column in categorical.",
         )
-    if found.unit and found.unit != unit:
-        raise table.refusal(
-            name,
+    if found.unit not in ("", TRUTH, unit):
+        raise refusal(
             found.unit_row,
-            f"but the model reads this column {f'in {shown(unit)}' if unit else 'with no unit'}. "
-            "Send bare numbers, or name that unit in the model's units.",
+            f"but the model reads this column {f'in {shown(unit)}' if unit else 'as bare numbers'}. Convert it, or "
+            f"give the model {setting(units=spec.units | {name: found.unit})}"
+            + (" to read it as 1 or 0, or add it to missing_values." if found.unit in SWITCHES else "."),
         )
-    values = found.values
     if len(found.undecided):
-        mark = spec.decimal_mark or mark or guessed_mark(table, found)
-        if mark is None:
-            raise table.refusal(
-                name,
+        if not (mark := spec.decimal_mark or mark or guessed_mark(table, found)):
+            raise refusal(
                 found.undecided[0],
-                "whose mark could be decimal or could group thousands. Set the model's decimal_mark to '.' or ','.",
+                "whose mark could be decimal or could group thousands. "
+                f"Give the model {setting(decimal_mark='.')} or {setting(decimal_mark=',')}.",
             )
         grouped = found.undecided[found.undecided_marks != mark]
         values = values.copy()
         values[grouped] = np.round(values[grouped] * 1000)
-    return checked(table, name, values, spec.missing_values)
+    for sentinel in spec.missing_values:
+        with contextlib.suppress(ValueError):
+            values = np.where(values == float(sentinel), np.nan, values)
+    if np.count_nonzero(infinite := np.isinf(values)):
+        raise refusal(int(infinite.argmax()), "which is not finite. Send null for a missing value.")
+    return values
 
 
 def guessed_mark(table: Table, found: Numerals) -> str | None:
@@ -204,12 +220,3 @@ def guessed_mark(table: Table, found: Numerals) -> str | None:
     if len(marks) == 1 and np.count_nonzero(bare >= 10) >= 2:
         return _GROUPING[marks.pop()]
     return None
-
-
-def checked(table: Table, name: str, values: np.ndarray, missing_values: Sequence[str | float]) -> np.ndarray:
-    for sentinel in missing_values:
-        with contextlib.suppress(ValueError):
-            values = np.where(values == float(sentinel), np.nan, values)
-    if np.count_nonzero(infinite := np.isinf(values)):
-        raise table.refusal(name, int(infinite.argmax()), "which is not finite. Send null for a missing value.")
-    return values

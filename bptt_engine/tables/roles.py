@@ -1,274 +1,139 @@
 """Settle what a spec leaves open from the first table: which columns are times, targets or neither."""
 
-import re
-from dataclasses import dataclass, field
-from itertools import takewhile
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import polars as pl
 
 from bptt_engine.errors import DataError
+from bptt_engine.intervals import DAY
 from bptt_engine.spec import MAX_COLUMNS, ModelSpec
-from bptt_engine.tables.numerals import Numerals, guessed_mark, plain_numbers, proven_mark, scan
-from bptt_engine.tables.spellings import look_like_dates, tidied
-from bptt_engine.tables.table import Table, as_text, find_column, folded, is_nested, listed, shown
-from bptt_engine.tables.times import numeric_time_format
+from bptt_engine.tables import mistakes
+from bptt_engine.tables.numerals import SWITCHES, TRUTH, guessed_mark, proven_mark
+from bptt_engine.tables.profiles import Profile
+from bptt_engine.tables.table import Table
+from bptt_engine.tables.time_columns import find_time_columns
+from bptt_engine.tables.times import Times
+from bptt_engine.tables.words import listed, setting, shown
+from bptt_engine.tables.zones import zone_named_in
+from bptt_engine.timeline import grid
 
 COUNT_TARGET = "count"
-_SAMPLE_ROWS = 64
-_TIME_NAME = re.compile(
-    r"[_@#]? ?((unix|epoch|utc|local|event|start|observation) ?)?"
-    r"(t|ts|ds|dt|time|date|date ?time|time ?stamp|epoch|unix|datum|zeit|zeitstempel|uhrzeit|fecha|hora|heure|période)"
-    r"( ?(utc|local|s|ms|us|ns|millis|\(.*\)|\[.*\]))?|.* (at|timestamp|date)"
-)
-# The names of each part of a time, and its largest value: HR is also a heart rate.
-_PARTS = (
-    (("year", "yr", "yyyy", "jahr", "año", "année"), 2100),
-    (("month", "mo", "mnth", "mon", "monat", "mes", "mois", "quarter", "qtr"), 12),
-    (("day", "dy", "dd", "day of month", "tag", "día", "jour"), 31),
-    (("hour", "hr", "hh", "hour of day", "stunde", "hora", "heure"), 24),
-    (("minute", "mn"), 59),
-    (("second",), 60),
-)
-_CALENDAR_NAME = re.compile(
-    r"(is ?)?(week ?day|week ?end|work(ing)? ?day|holiday)|(day ?of ?|week ?of ?)(week|year)|dow|doy|week|season"
-    r"|(decimal|fractional) ?(date|year)|year ?month|period"
-)
-_ROW_NUMBER_NAME = re.compile(
-    r"|#|unnamed(: ?\d+)?|index|idx|row|row ?(id|no|num|number)|no\.|nr\.?|step|instant|seq|sequence|index level \d+"
-)
-_ID_NAME = re.compile(r"(.* )?(id|uuid)")
+_FEW_ROWS = 16
+"""In fewer, an empty column is likelier a sensor that is silent just now than one that is never filled."""
 
 
-@dataclass
 class Survey:
-    """A table's columns by what they hold. Each is scanned once, for settling and for reading."""
+    def __init__(self, table: Table, spec: ModelSpec) -> None:
+        self.table, self.spec = table, spec
+        self.profiles = {name: Profile(table, name, spec) for name in table.columns}
+        self.notes: list[str] = []
+        self.whole_targets: list[str] = []
+        """Chosen beside others, they may be a shop's or a meter's number instead."""
 
-    table: Table
-    spec: ModelSpec
-    scanned: dict[str, Numerals] = field(default_factory=dict)
-    kinds: dict[str, str] = field(default_factory=dict)
-    samples: dict[str, pl.Series] = field(default_factory=dict)
+    def settle_roles(self, *, find_times: bool) -> ModelSpec:
+        """All but what needs the times to be read."""
+        spec, stream = self.spec, self._find(self.spec.stream_column)
+        present = {name: column for name in spec.columns if (column := self._find(name))}
+        taken = [*present.values(), *map(self._find, spec.time_columns), stream]
+        free = [column for column in self.profiles.values() if column not in taken]
+        if spec.targets is None:
+            mistakes.check_time_runs_down([column.name for column in free])
+        if find_times and not spec.time_columns and (found := find_time_columns(free, stream, self.notes)):
+            names = [column.name.strip() or column.name for column in found]
+            spec = _with(spec, time_column=names if names[1:] else names[0])
+            free = [column for column in free if column not in found]
+        targets = spec.targets
+        if targets is None:
+            declared = {self._find(name): name for name in spec.categorical or []}
+            chosen = [] if spec.aggregate == "count" else _choose_targets(spec, free, list(declared))
+            self.whole_targets = [column.name for column in chosen if chosen[1:] and column.is_whole]
+            named = {declared.get(column) or column.name.strip() or column.name: column for column in chosen}
+            targets, present = [COUNT_TARGET] if spec.aggregate == "count" else list(named), present | named
+        return _with(spec, targets=targets, **self._settle_cells(present, [*targets, *spec.outcomes]))
 
-    def numerals(self, name: str) -> Numerals:
-        if name not in self.scanned:
-            self.scanned[name] = scan(self.table, name, self.spec, thorough=True)
-        return self.scanned[name]
+    def _find(self, name: str) -> Profile | None:
+        source = self.table.find(name, self.spec.columns)
+        return None if source is None else self.profiles[source]
 
-    def sample(self, name: str) -> pl.Series:
-        """Some cells from all over the column, tidied."""
-        if name not in self.samples:
-            column = self.table.columns[name]
-            # Spelling out every typed time would cost more than reading the whole table.
-            is_time = isinstance(column, pl.Series) and column.dtype in (pl.Datetime, pl.Date)
-            cells = (pl.Series(column) if is_time else as_text(self.table, name)).drop_nulls()
-            text = tidied(cells.gather_every(max(1, len(cells) // _SAMPLE_ROWS)).cast(pl.String))
-            self.samples[name] = text.filter(text != "")
-        return self.samples[name]
+    def _settle_cells(self, present: dict[str, Profile], predicted: list[str]) -> dict[str, Any]:
+        spec, categorical = self.spec, self.spec.categorical
+        if categorical is None:
+            categorical = [
+                name
+                for name, column in present.items()
+                if column.kind in ("text", "dates") or (column.kind == "true or false" and name in predicted)
+            ]
+        numeric = {name: column.numerals for name, column in present.items() if name not in categorical}
+        guesses = {guessed_mark(self.table, found) for found in numeric.values() if len(found.undecided)} - {None}
+        mark = spec.decimal_mark or proven_mark(numeric.values()) or (guesses.pop() if len(guesses) == 1 else None)
+        units = {
+            name: found.unit
+            for name, found in numeric.items()
+            if found.unit not in ("", TRUTH) and not (found.unit in SWITCHES and name in predicted)
+        }
+        return {"categorical": categorical, "decimal_mark": mark, "units": units | spec.units}
 
-    def kind(self, name: str) -> str:
-        """`numbers`, `true or false`, `text`, `dates`, `nested` or `empty`. Some bad cells leave numbers numbers."""
-        if name not in self.kinds:
-            self.kinds[name] = self._find_kind(name)
-        return self.kinds[name]
-
-    def _find_kind(self, name: str) -> str:
-        column = self.table.columns[name]
-        if is_nested(column):
-            return "nested"
-        if isinstance(column, pl.Series) and column.dtype in (pl.Datetime, pl.Date):
-            return "dates"
-        if plain_numbers(column) is None and self._share_of_dates(name) == 1:
-            return "dates"
-        found = self.numerals(name)
-        if found.booleans:
-            return "true or false"
-        readable = np.count_nonzero(~np.isnan(found.values))
-        if readable >= len(found.unreadable):
-            return "text" if self._is_code(name, found) else "numbers" if readable else "empty"
-        return "dates" if self._share_of_dates(name) >= 0.5 else "text"
-
-    def _share_of_dates(self, name: str) -> float:
-        sample = self.sample(name)
-        unlike_numbers = sample.cast(pl.Float64, strict=False).is_null()
-        return int((look_like_dates(sample) & unlike_numbers).sum()) / max(len(sample), 1)
-
-    def _is_code(self, name: str, found: Numerals) -> bool:
-        """Whether the digits spell a name, as 007 and 5G do."""
-        if found.mark or len(found.undecided) or plain_numbers(self.table.columns[name]) is not None:
-            return False
-        pattern = r"^\s*(?:0[0-9]+|[0-9]\p{L})\s*$" if found.unit else r"^\s*0[0-9]+\s*$"
-        return bool(as_text(self.table, name).str.contains(pattern).any())
-
-    def why_no_target(self, name: str) -> str | None:
-        """Why a column of numbers measures nothing, if so."""
-        plain, values = folded(re.sub(r"(?<=[a-z])(?=I[Dd]$)", " ", name)), self.numerals(name).values
-        known = values[np.isfinite(values)]
-        if _CALENDAR_NAME.fullmatch(plain) or any(self.is_part(name, part) for part in _PARTS):
-            return "calendar"
-        if _ID_NAME.fullmatch(plain):
-            return "an id"
-        gaps = np.diff(known.clip(-1e300, 1e300))
-        steady = not len(gaps) or max((gaps >= 0).mean(), (gaps <= 0).mean()) >= 0.9
-        counts_up = len(values) >= 20 and values[0] in (0, 1) and bool((gaps == 1).all())
-        if self.is_whole(name) and (
-            (steady and _ROW_NUMBER_NAME.fullmatch(plain)) or (counts_up and self.is_first(name))
-        ):
-            return "row numbers"
-        return "elapsed time" if steady and _named_like_time(name) else None
-
-    def is_first(self, name: str) -> bool:
-        return name == next(iter(self.table.columns))
-
-    def is_part(self, name: str, part: tuple[tuple[str, ...], int]) -> bool:
-        """Whether a column is that part of a time, by its name and its values."""
-        names, largest = part
-        if folded(name) not in names or self.kind(name) in ("nested", "dates", "empty"):
-            return False
-        return self.is_whole(name) and not np.any(self.numerals(name).values > largest)
-
-    def is_whole(self, name: str) -> bool:
-        values = self.numerals(name).values
-        return not np.any(values > np.floor(values))
+    def settle_steps(
+        self, spec: ModelSpec, read_times: Callable[[ModelSpec], Times], streams: np.ndarray | None
+    ) -> tuple[ModelSpec, np.ndarray | None]:
+        """The rest of the spec, and the rows' times."""
+        if not spec.time_column:
+            if spec.aggregate or spec.interval not in (None, "event"):
+                raise DataError(
+                    f"The spec sets {'aggregate' if spec.aggregate else 'an interval'}, which needs times, but no "
+                    "column holds any. Add one, or create the model with time_column and time_format."
+                )
+            return _with(spec, interval="event"), None
+        times, time_format, is_local = read_times(spec)
+        needs_zone = is_local and spec.timezone == "UTC" and (times % DAY).any()
+        if needs_zone and (zone := zone_named_in(" ".join(spec.time_columns), self.table.preamble)):
+            self.notes.append(f"The model's timezone is {zone}, which the table names.")
+            times = read_times(spec := _with(spec, timezone=zone)).microseconds
+        interval = spec.interval if spec.on_grid else "event"
+        if spec.aggregate and not interval:
+            first = times if streams is None else times[streams == 0]
+            if not (interval := grid.regular_interval(first, spec)):
+                raise DataError(
+                    "These times are too few or too irregular to show what aggregate should combine. Create the model "
+                    f"with an interval too, such as {setting(interval=mistakes.round_interval(first))}."
+                )
+        return _with(spec, interval=interval, time_format=spec.time_format or time_format), times
 
 
-def find_time_columns(survey: Survey, free: list[str]) -> list[str]:
-    """The columns that give the rows' times, if any do."""
-    dated = [name for name in free if _holds_dates(survey, name)]
-    parts = [next((name for name in free if survey.is_part(name, part)), None) for part in _PARTS]
-    if dated:
-        ranks = {name: (_has_clock(survey, name), _named_like_time(name)) for name in dated}
-        best, *tied = (name for name in dated if ranks[name] == max(ranks.values()))
-        if tied:
-            best = max(best, *tied, key=lambda name: _variety(survey.table, name))
-        if _has_clock(survey, best):
-            return [best]
-        clocks = [name for name in free if name != best and _holds_times_of_day(survey, name)]
-        return [best, *(sorted(clocks, key=_named_like_time, reverse=True)[:1] or _leading(parts[3:]))]
-    if parts[0] and (years := survey.sample(parts[0])).str.contains(r"^[12][0-9]{3}(\.0)?$").all() and len(years):
-        return _leading(parts)
-    for name in filter(_named_like_time, free):
-        if survey.kind(name) == "text" and not _holds_times_of_day(survey, name):
-            return [name]
-    return []
+def _with(spec: ModelSpec, **fields: Any) -> ModelSpec:
+    return ModelSpec.parse(spec.model_dump() | fields)
 
 
-def _named_like_time(name: str) -> bool:
-    """A capital T is a temperature."""
-    return name.strip() != "T" and bool(_TIME_NAME.fullmatch(folded(name)))
+def _choose_targets(spec: ModelSpec, free: list[Profile], declared: list[Profile | None]) -> list[Profile]:
+    def of_kind(*kinds: str) -> list[Profile]:
+        return [column for column in free if column.kind in kinds and column.name.strip()]
 
-
-def _leading(parts: list[str | None]) -> list[str]:
-    return [name for name in takewhile(bool, parts) if name]
-
-
-def _holds_dates(survey: Survey, name: str) -> bool:
-    kind = survey.kind(name)
-    if kind == "numbers" and (_named_like_time(name) or folded(name) in ("day", "month", "period", "year month")):
-        values = survey.numerals(name).values
-        finite = values[np.isfinite(values)]
-        return bool(len(finite)) and numeric_time_format(finite, name) is not None
-    if kind == "dates" and not _named_like_time(name) and not survey.is_first(name):
-        # Versions such as 1.2.10 are spelled like dates.
-        return not survey.sample(name).str.contains(r"^[0-9]+\.[0-9]+\.[0-9]{2}$").all()
-    return kind == "dates"
-
-
-def _has_clock(survey: Survey, name: str) -> bool:
-    if survey.kind(name) == "numbers":
-        return bool(np.nanmax(survey.numerals(name).values) >= 1e8)
-    sample = survey.sample(name).str.replace(r"[t ]0?0:00(:00(\.0+)?)?$", "")
-    return bool(sample.str.contains(r"[0-9][:h][0-9]{2}|[0-9]t[0-9]| [0-9]{1,2}\.[0-9]{2}(\.[0-9]{2})?$").any())
-
-
-def _holds_times_of_day(survey: Survey, name: str) -> bool:
-    if survey.kind(name) == "nested":
-        return False
-    marks = "[:.]" if _named_like_time(name) and survey.kind(name) != "numbers" else ":"
-    sample = survey.sample(name)
-    return 2 * sample.str.contains(rf"^[0-9]{{1,2}}({marks}[0-9]{{2}}| ?[ap]m$)").sum() > len(sample)
-
-
-def _variety(table: Table, name: str) -> int:
-    return as_text(table, name).n_unique()
-
-
-def settle_roles(survey: Survey) -> dict[str, Any]:
-    """The fields of a spec that the table settles, but for those that need its times."""
-    table, spec = survey.table, survey.spec
-    given = {name: find_column(table, name, spec.columns) for name in spec.columns}
-    named_times = spec.time_columns
-    taken = {*given.values(), *(find_column(table, name, spec.columns) for name in named_times)}
-    stream_column = find_column(table, spec.stream_column, spec.columns)
-    free = [name for name in table.columns if name not in taken and name != stream_column]
-
-    fields: dict[str, Any] = {}
-    if not named_times and (found := find_time_columns(survey, free)):
-        names = [name.strip() or name for name in found]
-        fields["time_column"], free = (
-            names if len(names) > 1 else names[0],
-            [name for name in free if name not in found],
-        )
-
-    declared = {find_column(table, name, spec.columns): name for name in spec.categorical or []}
-    if spec.targets is None:
-        chosen = _choose_targets(survey, free, declared)
-        given |= {declared.get(name) or name.strip() or name: name for name in chosen}
-        fields["targets"] = [name for name in given if name not in spec.columns]
-        if spec.aggregate == "count" and not chosen:
-            fields["targets"] = [COUNT_TARGET]
-    present = {name: source for name, source in given.items() if source is not None}
-    if spec.categorical is None:
-        fields["categorical"] = [
-            name
-            for name, source in present.items()
-            if survey.kind(source) in ("text", "dates")
-            or (survey.kind(source) == "true or false" and name not in spec.covariates)
-        ]
-    categorical = fields.get("categorical", spec.categorical) or []
-    numeric = {name: survey.numerals(source) for name, source in present.items() if name not in categorical}
-    guesses = {guessed_mark(table, found) for found in numeric.values() if len(found.undecided)} - {None}
-    fields["decimal_mark"] = (
-        spec.decimal_mark or proven_mark(numeric.values()) or (guesses.pop() if len(guesses) == 1 else None)
-    )
-    fields["units"] = {name: found.unit for name, found in numeric.items() if found.unit} | spec.units
-    return fields
-
-
-def _choose_targets(survey: Survey, free: list[str], declared: dict[str | None, str]) -> list[str]:
-    spec = survey.spec
-    if spec.aggregate == "count":
-        return []
-    kinds = {name: survey.kind(name) for name in free}
-    numbers = [name for name in free if kinds[name] == "numbers" and name not in declared]
-    measured = [name for name in numbers if not survey.why_no_target(name)]
-    # In a few rows an empty column is likelier a sensor that is silent just now than one that is never filled.
-    silent = [name for name in free if kinds[name] == "empty" and len(survey.table) < 16 and measured and name.strip()]
-    chosen = {*measured, *(name for name in silent if not survey.why_no_target(name)), *declared}
-    if len(targets := [name for name in free if name in chosen]) > MAX_COLUMNS:
+    chosen = [column for column in free if column.is_measured]
+    if chosen and len(chosen[0].table) < _FEW_ROWS:
+        chosen += [column for column in of_kind("empty") if not column.why_no_target]
+    targets = [column for column in free if column in chosen or column in declared]
+    if len(targets) > MAX_COLUMNS:
         raise DataError(
             f"{len(targets)} columns hold numbers, but a model has at most {MAX_COLUMNS} targets. Name the ones to "
-            "forecast in targets, or send each series as a stream."
+            f"forecast, as in {setting(targets=[targets[0].name])}, or send each series as a stream."
         )
     if targets or (spec.outcomes and spec.covariates):
         return targets
-    texts = [name for name in free if kinds[name] in ("text", "true or false")]
-    for candidates in (
-        [name for name in texts if not _ID_NAME.fullmatch(folded(name))] or texts,
-        [name for name in numbers if name.strip()],
-        [name for name in free if kinds[name] == "empty" and name.strip()],
-    ):
-        varying = [name for name in candidates if _variety(survey.table, name) > 1]
-        if len(candidates) == 1 or len(varying) == 1:
-            return varying or candidates
-        if candidates:
-            raise DataError(
-                f"No column measures a number, and it is not clear which of {listed(candidates)} to predict. "
-                "Create the model with targets."
-            )
-    held = ", ".join(f"{shown(name)} is {kind}" for name, kind in list(kinds.items())[:4])
+    texts = of_kind("text", "true or false")
+    candidates = [text for text in texts if not text.is_named_id] or texts or of_kind("numbers") or of_kind("empty")
+    varying = [column for column in candidates if column.variety > 1]
+    if len(candidates) == 1 or len(varying) == 1:
+        mistakes.check_cells_are_split((varying or candidates)[0])
+        return varying or candidates
+    if candidates:
+        raise DataError(
+            f"No column measures a number, and it is not clear which of {listed([each.name for each in candidates])} "
+            f"to predict. Create the model with targets, as in {setting(targets=[candidates[0].name])}."
+        )
+    held = ", ".join(f"{shown(column.name)} is {column.kind}" for column in free[:4])
+    counting = f" To forecast how often events come, create the model with {setting(aggregate='count', interval='1h')}."
     raise DataError(
-        f"The body has nothing to predict{f' ({held})' if held else ''}. Send a column of numbers or text, as in "
-        "{\"value\": [1.5, 2.5]}, or create the model with aggregate 'count' to forecast how often events come."
+        f"The body has nothing to predict{f' ({held})' if held else ''}. Send numbers or text in a column of their "
+        f"own.{counting if spec.time_column else ''}"
     )

@@ -29,13 +29,15 @@ _MONTHS = {
     for name in (*names.split(), str(number), f"{number:02}")
 }
 # Abbreviations with several meanings, such as CST, BST and IST, are left out and so refused.
-_ZONE_HOURS = {
+ZONE_HOURS = {
     **dict.fromkeys(["z", "utc", "gmt", "wet"], 0),
     **{"west": 1, "cet": 1, "cest": 2, "mez": 1, "mesz": 2, "eet": 2, "eest": 3, "jst": 9, "aest": 10, "aedt": 11},
     **{"est": -5, "edt": -4, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7},
 }
 
-_NAME = "(?:" + "|".join(name for name in _MONTHS if not name.isdigit()) + ")"
+MONTH_NAME = "(?:" + "|".join(name for name in _MONTHS if not name.isdigit()) + ")"
+_FIRST_SHORT_YEAR = 69  # As in POSIX, 69 is 1969 and 68 is 2068.
+_WIDEST_OFFSET_HOURS = 14
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _DAY = r"(?P<day>[0-9]{1,2})(?:st|nd|rd|th)?"
 _YEAR, _SHORT_YEAR = r"(?P<year>[0-9]{4})", r"(?P<year>[0-9]{4}|[0-9]{2})"
@@ -45,20 +47,22 @@ _TIME = (
     r"(?: ?(?P<half>[ap])\.? ?m\.?)?"
 )
 _ZONE = (
-    rf" ?(?P<zone>{'|'.join(_ZONE_HOURS)})?"
+    rf" ?(?P<zone>{'|'.join(ZONE_HOURS)})?"
     r"(?:(?P<sign>[-+])(?P<zone_hours>[0-9]{1,2})(?::?(?P<zone_minutes>[0-5][0-9]))?(?: ?\(?[a-z ]+\)?|\[[a-z_/]+\])?)?"
 )
 _CLOCK = rf"(?:(?:[t_:]|,? (?:at |- )?){_TIME}{_ZONE})?"
+# A span of time is read as its start.
+_SPAN_END = r"(?: (?:-|\u2013|to|bis) [0-9][-0-9:./ t]*(?:[ap]m)?)?"
 _MONTH_NUMBER = r"(?P<month>[0-9]{1,2})"
 _ONE_READING = (
-    rf"{_YEAR}{_JOIN}(?P<month>[0-9]{{1,2}}|{_NAME}){_JOIN}{_DAY}\.?{_CLOCK}",
+    rf"{_YEAR}{_JOIN}(?P<month>[0-9]{{1,2}}|{MONTH_NAME}){_JOIN}{_DAY}\.?{_CLOCK}",
     rf"{_YEAR}年{_MONTH_NUMBER}月{_DAY}日{_CLOCK}",
     rf"{_YEAR}(?P<month>[0-9]{{2}})(?P<day>[0-9]{{2}})(?:[t_ :-]?{_TIME}{_ZONE})?",
-    rf"{_DAY}{_JOIN}?(?P<month>{_NAME})[.,]?{_JOIN}?{_SHORT_YEAR}{_CLOCK}",
-    rf"(?P<month>{_NAME})\.?{_JOIN}{_DAY},?{_JOIN}{_SHORT_YEAR}{_CLOCK}",
-    rf"(?P<month>{_NAME}) {_DAY} {_TIME}{_ZONE} {_YEAR}",
-    rf"{_YEAR}(?:[-/ ]| ?m)(?P<month>[0-9]{{1,2}}|{_NAME})",
-    rf"(?P<month>{_NAME})\.?{_JOIN}?{_YEAR}",
+    rf"{_DAY}{_JOIN}?(?P<month>{MONTH_NAME})[.,]?{_JOIN}?{_SHORT_YEAR}{_CLOCK}",
+    rf"(?P<month>{MONTH_NAME})\.?{_JOIN}{_DAY},?{_JOIN}{_SHORT_YEAR}{_CLOCK}",
+    rf"(?P<month>{MONTH_NAME}) {_DAY} {_TIME}{_ZONE} {_YEAR}",
+    rf"{_YEAR}(?:[-/ ]| ?m)(?P<month>[0-9]{{1,2}}|{MONTH_NAME})",
+    rf"(?P<month>{MONTH_NAME})\.?{_JOIN}?{_YEAR}",
     rf"{_MONTH_NUMBER}[-/]{_YEAR}",
     rf"{_YEAR}[-/ ]?q(?P<quarter>[1-4])",
     rf"q(?P<quarter>[1-4])[-/ ]?{_YEAR}",
@@ -86,12 +90,12 @@ def tidied(text: pl.Series) -> pl.Series:
 
 
 def look_like_dates(text: pl.Series) -> pl.Series:
-    return text.str.contains(f"^{_WEEKDAY}(?:{_ANY_DATE})$")
+    return text.str.contains(f"^{_WEEKDAY}(?:{_ANY_DATE}){_SPAN_END}$")
 
 
 def needs_order(text: pl.Series) -> pl.Series:
     """Which cells, such as 01/02/2024, leave it open what the day is."""
-    return text.str.contains(f"^{_WEEKDAY}{_BY_ORDER['day_first']}$")
+    return text.str.contains(f"^{_WEEKDAY}{_BY_ORDER['day_first']}{_SPAN_END}$")
 
 
 def read_spelled(text: pl.Series, order: str | None) -> WallTimes:
@@ -101,7 +105,7 @@ def read_spelled(text: pl.Series, order: str | None) -> WallTimes:
     for pattern in (*([_BY_ORDER[order]] if order else []), *_ONE_READING, *_DIGITS_ALONE):
         if not len(rows):
             break
-        pattern = f"^{_WEEKDAY}{pattern}$"
+        pattern = f"^{_WEEKDAY}{pattern}{_SPAN_END}$"
         matches = text.str.contains(pattern).fill_null(False)
         if matches.any():
             parts = text.filter(matches).str.extract_groups(pattern).struct.unnest()
@@ -123,7 +127,9 @@ def _assembled(parts: pl.DataFrame) -> WallTimes:
         return parts[name].replace_strict(meanings, default=None).fill_null(default).to_numpy()
 
     year, day, hour, minute, second = number("year"), number("day", 1), *map(number, ("hour", "minute", "second"))
-    year = np.where(parts["year"].str.len_bytes().to_numpy() == 2, year + np.where(year < 69, 2000, 1900), year)
+    year = np.where(
+        parts["year"].str.len_bytes().to_numpy() == 2, year + np.where(year < _FIRST_SHORT_YEAR, 2000, 1900), year
+    )
     month = looked_up("month", _MONTHS, 0) if "month" in parts.columns else 3 * number("quarter", 1) - 2
     months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
     first_day, next_first_day = ((months + ahead).astype("datetime64[D]").astype(np.int64) for ahead in (0, 1))
@@ -135,9 +141,9 @@ def _assembled(parts: pl.DataFrame) -> WallTimes:
     time_of_day = hour * HOUR + minute * MINUTE + second * SECOND
     if "fraction" in parts.columns:
         time_of_day += parts["fraction"].str.pad_end(6, "0").str.slice(0, 6).cast(pl.Int64).fill_null(0).to_numpy()
-    readable &= (time_of_day <= DAY) & (number("zone_hours") <= 14)
+    readable &= (time_of_day <= DAY) & (number("zone_hours") <= _WIDEST_OFFSET_HOURS)
 
     sign = looked_up("sign", {"+": 1, "-": -1}, 0)
-    named = looked_up("zone", _ZONE_HOURS, np.nan) * HOUR
+    named = looked_up("zone", ZONE_HOURS, np.nan) * HOUR
     offsets = np.where(sign, sign * (number("zone_hours") * HOUR + number("zone_minutes") * MINUTE), named)
     return WallTimes((first_day + day - 1) * DAY + time_of_day, offsets, readable)

@@ -1,8 +1,10 @@
 """A table's times, as microseconds since 1970 in UTC."""
 
 import contextlib
+import re
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,17 +12,22 @@ import polars as pl
 import pyarrow as pa
 
 from bptt_engine.errors import DataError
-from bptt_engine.intervals import DAY, HOUR, SECOND
+from bptt_engine.intervals import DAY, SECOND
 from bptt_engine.spec import ModelSpec
 from bptt_engine.tables.numerals import plain_numbers
 from bptt_engine.tables.spellings import WallTimes, needs_order, read_spelled, tidied
-from bptt_engine.tables.table import Column, Table, as_text, folded, shown
-from bptt_engine.timeline.clock import zone_table
+from bptt_engine.tables.table import Column, Table, holds_typed_times
+from bptt_engine.tables.words import folded, setting, shown
+from bptt_engine.tables.zones import localized, offset_in_name
 
-ORDERS = ("day_first", "month_first", "year_first")
+_ORDERS = ("day_first", "month_first", "year_first")
 _EARLIEST = int(np.datetime64("1000-01-01", "us").astype(np.int64))
-_EXCEL_EPOCH = -25_569 * DAY
-_EPOCH_MICROSECONDS = {"epoch_s": 1e6, "epoch_ms": 1e3, "epoch_us": 1.0, "epoch_ns": 1e-3, "excel": float(DAY)}
+_MICROSECONDS = {"epoch_s": 1e6, "epoch_ms": 1e3, "epoch_us": 1.0, "epoch_ns": 1e-3, "excel": float(DAY)}
+_LEAST_EPOCH = {"epoch_ns": 1e17, "epoch_us": 1e14, "epoch_ms": 1e11, "epoch_s": 1e8}  # 1973, in each unit.
+_SERIAL_OF_1955, _SERIAL_OF_1970, _SERIAL_OF_2000, _SERIAL_OF_2064 = 20_090, 25_569, 36_526, 59_902
+_LARGEST_MICROSECONDS = 4e18  # Safely within 64 bits.
+_LEAST_FULLNESS, _CLEAR_LEAD = 0.2, 4
+"""An order of day and month wins if it fills this share of a grid, and this many times the share of the next."""
 _UTC, _NAIVE, _TEXT = pa.timestamp("us", "UTC"), pa.timestamp("us"), pa.large_string()
 
 
@@ -28,68 +35,68 @@ class Times(NamedTuple):
     microseconds: np.ndarray
     format: str | None
     """None where the column's type says it all."""
+    is_local: bool
+    """Whether the model's zone decided any of them."""
 
 
-def read_times(table: Table, names: Sequence[str], spec: ModelSpec, streams: np.ndarray | None) -> Times:
+class _Walls(NamedTuple):
+    microseconds: np.ndarray
+    offsets: np.ndarray | int | None
+    """One for each row, NaN where it names none; or 0 if all are in UTC; or None if all are local."""
+    format: str | None
+
+
+def read_times(table: Table, names: Sequence[str], streams: np.ndarray | None, spec: ModelSpec) -> Times:
     """Read one column, or several that spell a time together. `streams` has each row's, if there are several."""
-    walls, offsets, time_format = _wall_times(table, names, spec.time_format)
-    if offsets is None:
-        times = _localized(walls, spec.timezone, streams)
-    elif isinstance(offsets, int):
+    if len(names) > 1:
+        table = _joined(table, names)
+    walls, offsets, time_format = _wall_times(table, names[0], spec.time_format)
+    named = offset_in_name(" ".join(names)[:512])
+    if isinstance(offsets, int):
         times = walls
     else:
-        named = walls - np.nan_to_num(offsets).astype(np.int64)
-        times = np.where(np.isnan(offsets), _localized(walls, spec.timezone, streams), named)
+        times = localized(walls, spec.timezone, streams) if named is None else walls - named
+        if offsets is not None:
+            times = np.where(np.isnan(offsets), times, walls - np.nan_to_num(offsets).astype(np.int64))
     earliest, latest = (times[0], times[0]) if len(times) == 1 else (times.min(), times.max())
     if latest > time.time_ns() // 1000 + DAY:
-        raise table.refusal(
-            names[0],
-            int(times.argmax()),
-            f"which as {time_format or 'a time'} is more than a day in the future. Correct it, or check time_format.",
-        )
+        fault = f"which as {time_format or 'a time'} is more than a day in the future"
+        raise table.refusal(names[0], int(times.argmax()), f"{fault}. Correct it, or check time_format.")
     if earliest < _EARLIEST:
-        raise table.refusal(names[0], int(times.argmin()), "which is before the year 1000. Check time_format.")
-    return Times(times, time_format)
+        raise table.refusal(names[0], int(times.argmin()), "which is before the year 1000. Correct it.")
+    return Times(times, time_format, named is None and (offsets is None or bool(np.isnan(offsets).any())))
 
 
-_Reading = tuple[np.ndarray, np.ndarray | int | None, str | None]
-"""Wall times; their offsets (0 for all in UTC, None for all local); and the format."""
-
-
-def _wall_times(table: Table, names: Sequence[str], time_format: str | None) -> _Reading:
-    column, patterned = table.columns[names[0]], "%" in (time_format or "")
-    if len(names) > 1:
-        text = _joined(table, names)
-    elif isinstance(column, pl.Series) and column.dtype in (pl.Datetime, pl.Date):
-        if column.null_count():
-            raise _unreadable(table, names, column.is_null().to_numpy(), None)
-        return column.dt.epoch("us").to_numpy(), 0 if getattr(column.dtype, "time_zone", None) else None, None
-    else:
-        # ISO 8601 has one meaning, so every model takes it, unless a pattern could give the same text another.
-        if not patterned and (reading := _plain_iso(column)):
-            return reading
-        if not patterned and time_format not in ORDERS and (reading := _epochs(table, names[0], time_format)):
-            return reading
-        text = as_text(table, names[0])
-    if time_format and patterned:
-        return _by_pattern(table, names, text.str.strip_chars(), time_format)
-    text = tidied(text)
-    order = time_format if time_format in ORDERS else None
+def _wall_times(table: Table, name: str, time_format: str | None) -> _Walls:
+    column, order = table.columns[name], time_format if time_format in _ORDERS else None
+    if holds_typed_times(column):
+        return _typed(table, name, column, None)
+    if time_format and "%" in time_format:
+        return _by_pattern(table, name, time_format)
+    # ISO 8601 has one meaning, so every model takes it.
+    if (walls := _plain_iso(column)) or (not order and (walls := _epochs(table, name, time_format))):
+        return walls
+    text = tidied(table.text(name))
     if time_format is None and (open_cells := needs_order(text)).any():
-        order, found = _in_likely_order(table, names, text, open_cells)
+        order, found = _in_likely_order(table, name, text, int(open_cells.arg_true()[0]))
     else:
         found = read_spelled(text, order)
-    if not found.readable.all():
-        raise _unreadable(table, names, ~found.readable, time_format or order)
+    _check_readable(table, name, found.readable, time_format or order)
     # A named month shows nothing about how the sender would write a numbered one.
-    is_iso = text[0][:4].isdigit()
-    return found.walls, found.offsets, order or ("iso8601" if is_iso else None)
+    return _Walls(found.walls, found.offsets, order or ("iso8601" if text[0][:4].isdigit() else None))
 
 
-def _plain_iso(column: Column) -> _Reading | None:
+def _typed(table: Table, name: str, moments: pl.Series, time_format: str | None) -> _Walls:
+    if moments.null_count():
+        _check_readable(table, name, moments.is_not_null().to_numpy(), time_format)
+    offset = 0 if getattr(moments.dtype, "time_zone", None) else None
+    return _Walls(moments.dt.epoch("us").to_numpy(), offset, time_format)
+
+
+def _plain_iso(column: Column) -> _Walls | None:
     if not isinstance(column, list | pl.Series) or not isinstance(first := column[0], str) or first[4:5] != "-":
         return None
-    zoned = len(first) > 10 and (first[-1] == "Z" or "+" in first or "-" in first[10:])
+    zoned = len(first) > len("2024-12-31") and (first[-1] == "Z" or "+" in first or first.count("-") > 2)
     with contextlib.suppress(pa.ArrowException):
         if isinstance(column, list):
             text = pa.array(column, _TEXT)
@@ -97,49 +104,48 @@ def _plain_iso(column: Column) -> _Reading | None:
             text = column.to_arrow(compat_level=pl.CompatLevel.oldest())
         if not text.null_count:
             walls = np.frombuffer(text.cast(_UTC if zoned else _NAIVE).buffers()[1], np.int64, len(text))
-            return walls, 0 if zoned else None, "iso8601"
+            return _Walls(walls, 0 if zoned else None, "iso8601")
     return None
 
 
-def _joined(table: Table, names: Sequence[str]) -> pl.Series:
-    """A date and a time of day, or year, month, day, hour, minute and second, as one text."""
-    first, *rest = (as_text(table, name).str.strip_chars().str.strip_suffix(".0") for name in names)
+def _joined(table: Table, names: Sequence[str]) -> Table:
+    """A date and a time of day, or year, month, day, hour, minute and second, as one text in the first's place."""
+    first, *rest = (table.text(name).str.strip_chars().str.strip_suffix(".0") for name in names)
     if first.str.contains(r"^[0-9]{4}$").any():
         joints = ["-q" if folded(names[1]) in ("quarter", "qtr") else "-", "-", " ", ":", ":"]
         rest[0] = rest[0].str.strip_chars_start("qQ")
     else:
         first, joints = first.str.replace(r"[T ]00:00(:00(\.0+)?)?$", ""), [" ", ":", ":", ".", "."]
+        # 00:00-01:00 is a span here, and not a time with an offset.
+        rest[0] = rest[0].str.replace(r"^(\d\d?:\d\d)[-\u2013]\d\d?:\d\d$", "$1")
     for joint, part in zip(joints, rest, strict=False):
-        first = first + joint + (part.str.zfill(2) if joint == ":" else part)
-    return first
+        first = first + joint + (part.str.zfill(2) if joint == ":" else part).fill_null("?")
+    return replace(table, columns={names[0]: first})
 
 
-def _epochs(table: Table, name: str, time_format: str | None) -> _Reading | None:
-    column = table.columns[name]
-    numbers = plain_numbers(column)
-    if numbers is None:
-        numbers = as_text(table, name).str.strip_chars().cast(pl.Float64, strict=False).to_numpy()
+def _epochs(table: Table, name: str, time_format: str | None) -> _Walls | None:
+    if (numbers := plain_numbers(table.columns[name])) is None:
+        numbers = table.text(name).str.strip_chars().cast(pl.Float64, strict=False).to_numpy()
     finite = np.isfinite(numbers)
-    if (count := np.count_nonzero(finite)) * 2 <= len(numbers):
+    if 2 * np.count_nonzero(finite) <= len(numbers):
         return None
-    if time_format not in _EPOCH_MICROSECONDS:
+    if time_format not in _MICROSECONDS:
         guess = numeric_time_format(numbers[finite], name)
         if guess == "iso8601":
             return None
-        if time_format:
-            raise _unreadable(table, [name], finite, time_format)
+        _check_readable(table, name, ~finite if time_format else finite, time_format)
         time_format = guess or "epoch_s"
-    if count < len(numbers):
-        raise _unreadable(table, [name], ~finite, time_format)
     assert time_format is not None
-    unit = _EPOCH_MICROSECONDS[time_format]
-    scaled = np.minimum(np.maximum(numbers, -4e18 / unit), 4e18 / unit) * unit
+    _check_readable(table, name, finite, time_format)
+    unit = _MICROSECONDS[time_format]
+    scaled = np.minimum(np.maximum(numbers, -_LARGEST_MICROSECONDS / unit), _LARGEST_MICROSECONDS / unit) * unit
     if time_format == "excel":
         # A serial number is written with too few decimals for more than whole seconds.
-        return np.rint(scaled / SECOND).astype(np.int64) * SECOND + _EXCEL_EPOCH, None, time_format
+        return _Walls(np.rint(scaled / SECOND).astype(np.int64) * SECOND - _SERIAL_OF_1970 * DAY, None, time_format)
     if time_format != "epoch_s" and numbers[0] >= 1e9 and scaled[0] < 100 * DAY:
-        raise table.refusal(name, 0, f"which is in a coarser unit than the model's time_format, {time_format}.")
-    return np.rint(scaled).astype(np.int64), 0, time_format
+        fix = setting(time_format=numeric_time_format(numbers[:1], name))
+        raise table.refusal(name, 0, f"which is in a coarser unit than {time_format}. Give the model {fix}.")
+    return _Walls(np.rint(scaled).astype(np.int64), 0, time_format)
 
 
 def numeric_time_format(numbers: np.ndarray, name: str) -> str | None:
@@ -153,44 +159,39 @@ def numeric_time_format(numbers: np.ndarray, name: str) -> str | None:
         if earliest <= year <= 2100 and 1 <= month <= 12 and 1 <= day <= 31:
             dated = len(digits) > 6 or folded(name) not in ("t", "time", "ts", "timestamp")
             return "iso8601" if dated else None
-    if 20_000 <= middle < 60_000 and ("dat" in folded(name) or _whole_minutes_of_days(numbers)):
+    if _SERIAL_OF_1955 <= middle < _SERIAL_OF_2064 and ("dat" in folded(name) or _are_whole_minutes(numbers)):
         return "excel"
-    for least, time_format in ((1e17, "epoch_ns"), (1e14, "epoch_us"), (1e11, "epoch_ms"), (1e8, "epoch_s")):
-        if middle >= least:
-            return time_format
-    return None
+    return next((time_format for time_format, least in _LEAST_EPOCH.items() if middle >= least), None)
 
 
-def _whole_minutes_of_days(numbers: np.ndarray) -> bool:
-    minutes = numbers % 1 * 1440
+def _are_whole_minutes(days: np.ndarray) -> bool:
+    minutes = days % 1 * 24 * 60
     # Quarters of a day could be any decimals, unless several all fall in this century.
-    telling = (numbers * 1000 % 1 > 1e-3).any() or (len(numbers) > 2 and numbers.min() > 36_526 and minutes.any())
-    return bool(telling and (np.abs(minutes - np.rint(minutes)) < 0.02).all())
+    telling = (days * 1000 % 1 > 1e-3).any() or (len(days) > 2 and days.min() > _SERIAL_OF_2000 and minutes.any())
+    return bool(telling and np.allclose(minutes, np.rint(minutes), rtol=0, atol=1 / 50))
 
 
-def _by_pattern(table: Table, names: Sequence[str], text: pl.Series, pattern: str) -> _Reading:
+def _by_pattern(table: Table, name: str, pattern: str) -> _Walls:
+    text = table.text(name).str.strip_chars()
+    # In strptime a fraction follows its point; polars takes the two as one. It also needs a week's or month's day.
+    complete, padded = pattern.replace(".%f", "%.f"), text
+    if not re.search(r"%-?[dejaAuwFDscx+]", pattern) and (period := re.search(r"%-?([VUW])|%-?[mbB]", pattern)):
+        complete, padded = complete + (" %u" if period[1] else " %d"), text + " 1"
     try:
-        # In strptime a fraction follows its point; polars takes the two as one.
-        moments = text.str.to_datetime(pattern.replace(".%f", "%.f"), time_unit="us", strict=False)
+        moments = padded.str.to_datetime(complete, time_unit="us", strict=False)
     except pl.exceptions.PolarsError:
         raise DataError(
             f"time_format {shown(pattern)} does not spell a whole date and time. Use a pattern such as "
             "'%d/%m/%Y %H:%M', or day_first or month_first."
         ) from None
-    if moments.null_count() == len(moments) and (reading := _plain_iso(text)):
-        return reading
-    if moments.null_count():
-        raise _unreadable(table, names, moments.is_null().to_numpy(), pattern)
-    return moments.dt.epoch("us").to_numpy(), 0 if getattr(moments.dtype, "time_zone", None) else None, pattern
+    iso = _plain_iso(text) if moments.null_count() == len(moments) else None
+    return iso or _typed(table, name, moments, pattern)
 
 
-def _in_likely_order(
-    table: Table, names: Sequence[str], text: pl.Series, open_cells: pl.Series
-) -> tuple[str, WallTimes]:
+def _in_likely_order(table: Table, name: str, text: pl.Series, open_row: int) -> tuple[str, WallTimes]:
     """The one order of day and month that gives real dates or, failing that, regular steps."""
-    row = int(open_cells.arg_true()[0])
-    joint = text[row : row + 1].str.extract(r"[0-9]([-/. ])")[0]
-    readings = {order: read_spelled(text, order) for order in ORDERS}
+    joint = text[open_row : open_row + 1].str.extract(r"[0-9]([-/. ])")[0]
+    readings = {order: read_spelled(text, order) for order in _ORDERS}
     most = max(found.readable.sum() for found in readings.values())
     readings = {order: found for order, found in readings.items() if found.readable.sum() == most}
     # Nobody writes 12.31.2024, or 24/12/31 where another reading works.
@@ -199,13 +200,10 @@ def _in_likely_order(
             readings.pop(order, None)
     fullness = {order: _fullness(found.walls[found.readable]) for order, found in readings.items()}
     best, *others = sorted(fullness, key=fullness.__getitem__, reverse=True)
-    if others and most == len(text) and (fullness[best] < 0.2 or fullness[others[0]] > fullness[best] / 4):
-        raise table.refusal(
-            names[0],
-            row,
-            "and the dates here do not show which number is the day. Set the model's time_format to "
-            f"{' or '.join(map(repr, readings))}, or write dates as 2024-12-31.",
-        )
+    if others and most == len(text) and fullness[best] < max(_LEAST_FULLNESS, _CLEAR_LEAD * fullness[others[0]]):
+        fixes = " or ".join(setting(time_format=order) for order in readings)
+        fault = f"and the dates here do not show which number is the day. Give the model {fixes}."
+        raise table.refusal(name, open_row, fault)
     return best, readings[best]
 
 
@@ -215,35 +213,11 @@ def _fullness(walls: np.ndarray) -> float:
     return min(1.0, float(np.quantile(gaps, 0.5, method="lower") / gaps.mean())) if len(gaps) else 1.0
 
 
-def _unreadable(table: Table, names: Sequence[str], faulty: np.ndarray, time_format: str | None) -> DataError:
-    row = int(faulty.argmax())
-    partners = "".join(f" with {shown(as_text(table, name)[row])} in {shown(name)}" for name in names[1:])
-    return table.refusal(
-        names[0],
-        row,
-        f"which{partners} is not a date or time{f' in the format {shown(time_format)}' if time_format else ''}. "
-        "Give every row a time such as 2024-12-31T23:00:00Z, or set the model's time_format.",
-    )
-
-
-def _localized(walls: np.ndarray, timezone: str, streams: np.ndarray | None) -> np.ndarray:
-    if timezone == "UTC":
-        return walls
-    changes, offsets = zone_table(timezone)
-
-    def offset_at(times: np.ndarray) -> np.ndarray:
-        return offsets[np.searchsorted(changes, times, side="right") - 1]
-
-    before, after = walls - offset_at(walls - DAY), walls - offset_at(walls + DAY)
-    fits_before, fits_after = before + offset_at(before) == walls, after + offset_at(after) == walls
-    times = np.where(fits_after & ~fits_before, after, before)
-    # Where clocks go back an hour comes twice, and the order of a stream's rows shows where the second begins.
-    doubled = np.flatnonzero(fits_before & fits_after & (before != after))
-    newest_first = len(doubled) and np.sign(np.diff(walls)).sum() < 0 and walls[0] > walls[-1]
-    previous: dict[int, int] = {}
-    for row in doubled[:: -1 if newest_first else 1].tolist():
-        stream = 0 if streams is None else int(streams[row])
-        if times[row] <= previous.get(stream, _EARLIEST) < times[row] + 3 * HOUR:
-            times[row] = after[row]
-        previous[stream] = int(times[row])
-    return times
+def _check_readable(table: Table, name: str, readable: np.ndarray, time_format: str | None) -> None:
+    if np.count_nonzero(readable) < len(readable):
+        raise table.refusal(
+            name,
+            int(readable.argmin()),
+            f"which is not a date or time{f' in the format {shown(time_format)}' if time_format else ''}. "
+            "Give every row a time such as 2024-12-31T23:00:00Z, or set the model's time_format.",
+        )

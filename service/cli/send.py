@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import logging
+import math
 import shutil
 import sys
 import tempfile
@@ -18,22 +19,26 @@ import polars as pl
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from bptt_client import BpttError, Client, DataError, NotFoundError, Receipt, UnavailableError
+from bptt_client import BpttError, Client, DataError, NotFoundError, Receipt
 from bptt_engine.spec import ModelSpec
-from bptt_engine.tables.columns import Table, read_events, sorted_for_upload
+from bptt_engine.tables.columns import Reading, read_events
 from bptt_engine.tables.formats import read_blocks
-from bptt_engine.tables.table import CELL_BYTES, find_column
+from bptt_engine.tables.ordering import sorted_for_upload
+from bptt_engine.tables.table import CELL_BYTES
 from service.cli.terminal import CommandError, printable
 from service.cli.uploads import Upload, UploadRecord
 
 PART_BYTES = 4 * 2**20
+TRAINER_HINT_SECONDS = 10
 
 
 @dataclass(frozen=True)
 class Source:
     spec: ModelSpec
     rows: pl.DataFrame
-    first_block: Table
+    description: dict[str, Any]
+    """How the first block was read."""
+    notes: list[str]
     name: str
     digest: str
     modified_ns: int | None
@@ -73,14 +78,16 @@ def run(
     again: bool,
     dry_run: bool,
 ) -> None:
-    with Client(url) as client:
+    with Client(url, outwait_backlog=True) as client:
         wanted, existing = ModelSpec.parse(fields), _existing_spec(client, model)
         if existing is not None:
             _check_agrees(wanted.model_dump(exclude_unset=True), existing.model_dump(), model)
         source = _read(file, existing or wanted)
         spec, plan = source.spec, _plan(model, stream, source, end_sequence)
+        for note in source.notes:
+            _say(note)
         if dry_run:
-            print(json.dumps(_reading(source, existing or wanted, plan.stream), indent=2))
+            print(json.dumps(_description(source, plan), indent=2))
             return
         _say(_describe(source))
         with _progress() as progress:
@@ -95,6 +102,10 @@ def run(
     counts = {"sent by an earlier run": skipped, "seen before": receipt.duplicates, "late": receipt.late}
     remarks = "".join(f"; {count:,} {remark}" for remark, count in counts.items() if count)
     print(printable(f"Sent {receipt.accepted:,} events to {where}{remarks}."))
+    for note in receipt.notes:
+        _say(note)
+    if receipt.dropped:
+        raise CommandError(f"{receipt.dropped:,} rows could not be used, and were dropped.")
 
 
 def _say(message: str) -> None:
@@ -114,15 +125,23 @@ def _read(file: Path, spec: ModelSpec) -> Source:
 
 def _source(file: Any, spec: ModelSpec, name: str, modified_ns: int | None) -> Source:
     digest, blocks = hashlib.file_digest(file, "sha256").hexdigest(), read_blocks(file)
-    first = next(blocks, Table({}, 0))
-    return Source(*sorted_for_upload(first, spec, blocks), first, name, digest, modified_ns)
+    description: dict[str, Any] = {}
+    notes: list[str] = []
+
+    def on_block(reading: Reading) -> None:
+        description.update(description or reading.description)
+        notes.extend(reading.notes)
+
+    spec, rows = sorted_for_upload(next(blocks, {}), spec, blocks, on_block)
+    return Source(spec, rows, description, notes, name, digest, modified_ns)
 
 
-def _reading(source: Source, spec: ModelSpec, stream: str | None) -> dict[str, Any]:
+def _description(source: Source, plan: Plan) -> dict[str, Any]:
     """How the first block was read, with the totals of the whole file."""
-    first = read_events(source.first_block, spec, stream=stream).description
-    whole = read_events(source.rows, source.spec, stream=stream).description
-    return first | {name: whole[name] for name in ("rows", "streams", "first_time", "last_time", "missing")}
+    whole = read_events(plan.rows, source.spec, stream=plan.stream).description
+    return source.description | {
+        name: whole[name] for name in ("rows", "streams", "first_time", "last_time", "missing")
+    }
 
 
 def _existing_spec(client: Client, model: str) -> ModelSpec | None:
@@ -162,15 +181,13 @@ def _plan(model: str, stream: str | None, source: Source, ends: bool) -> Plan:
 
 
 def _describe(source: Source) -> str:
-    spec, table = source.spec, source.first_block
-    named = [*spec.columns, *spec.time_columns, spec.stream_column]
-    used = {name if name in table.columns else find_column(table, name, named) for name in named}
+    spec = source.spec
     roles = {
         "time": spec.time_columns,
         "targets": spec.targets,
         "covariates": spec.covariates,
         "outcomes": spec.outcomes,
-        "ignored": [name for name in table.columns if name not in used],
+        "ignored": [name for name, role in source.description["columns"].items() if role.startswith("ignored")],
     }
     listed = "; ".join(f"{role}: {', '.join(names)}" for role, names in roles.items() if names)
     return f"Read {len(source.rows):,} rows; {listed}."
@@ -210,7 +227,9 @@ def _upload(client: Client, plan: Plan, source: Source, again: bool, progress: P
     task = progress.add_task("Sending", total=total, completed=skipped)
     for start, part, ends in plan.parts(skipped, upload.part_rows):
         try:
-            receipt += _send_part(client, plan, part, ends, f"{upload.key}:{start}")
+            receipt += client.send(
+                plan.model, plan.stream, part, end_sequence=ends, idempotency_key=f"{upload.key}:{start}"
+            )
         except BpttError as error:
             if start:
                 error.args = (f"{error} The first {start:,} rows are stored; the same command goes on from there.",)
@@ -225,26 +244,18 @@ def _upload(client: Client, plan: Plan, source: Source, again: bool, progress: P
     return receipt, skipped
 
 
-def _send_part(client: Client, plan: Plan, part: pl.DataFrame, ends: bool, key: str) -> Receipt:
-    while True:
-        try:
-            return client.send(plan.model, plan.stream, part, end_sequence=ends, idempotency_key=key)
-        except UnavailableError as error:
-            if error.status != 429:  # A full queue drains, however long that takes.
-                raise
-
-
 def _watch(client: Client, model: str, progress: Progress) -> None:
-    status = client.status(model)
-    goal, start, began = status["events_accepted"], status["events_processed"], time.monotonic()
-    task, hinted = progress.add_task("Learning", total=goal - start), False
-    while status["backlog"] and status["events_processed"] < goal:
-        if not status["trainer"] and not hinted and (hinted := time.monotonic() - began > 10):
+    first, hint_at = client.status(model), time.monotonic() + TRAINER_HINT_SECONDS
+    task = progress.add_task("Learning", total=first["backlog"])
+
+    def show(status: dict[str, Any]) -> None:
+        nonlocal hint_at
+        progress.update(task, completed=min(first["backlog"], status["events_processed"] - first["events_processed"]))
+        if not status["trainer"] and time.monotonic() > hint_at:
+            hint_at = math.inf
             _say("The events are stored, but no trainer has taken them yet. Ctrl-C stops the waiting only.")
-        time.sleep(min(0.5, 0.02 + (time.monotonic() - began) / 20))
-        status = client.status(model)
-        progress.update(task, completed=min(goal, status["events_processed"]) - start)
-    if status["set_aside"]:
+
+    if client.wait(model, show)["set_aside"]:
         _say(f"Some events of this model crashed its trainer and were set aside: see `bptt status {model}`.")
 
 

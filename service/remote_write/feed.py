@@ -7,14 +7,11 @@ import numpy as np
 from bptt_engine.errors import ConflictError, DataError
 from bptt_engine.events import Events
 from bptt_engine.spec import ModelSpec
+from bptt_engine.tables.formats.prometheus import COUNTER_SUFFIXES, RATE, VALUE
 from service.remote_write.rates import advance, unseen
 from service.remote_write.wire import Refusal, Samples
 from workers.store import samples as stored
 from workers.store.draft import NO_SLOT, Draft
-
-COUNTER_SUFFIXES = ("_total", "_count", "_sum", "_bucket")
-"""Samples carry no type, and the metadata that does may come a minute after them, or never."""
-RATE, VALUE = "rate", "value"
 
 
 def feed(draft: Draft, samples: Samples, default_spec: ModelSpec, max_series: int) -> list[Refusal]:

@@ -3,11 +3,9 @@
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
-from hashlib import blake2b
 from typing import Any, NamedTuple
 
 import cramjam
-import msgspec
 import numpy as np
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
 from google.protobuf.descriptor_pool import DescriptorPool
@@ -17,12 +15,11 @@ from google.protobuf.message_factory import GetMessages
 from bptt_engine.errors import DataError, TooLargeError
 from bptt_engine.events import Events
 from bptt_engine.intervals import DAY, MILLISECOND
-from bptt_engine.tables.labels import MAX_LABEL_LENGTH
+from bptt_engine.tables.formats.prometheus import spelled_label, stream_name
 from service.names import check_model_name
 
 MAX_REQUEST_BYTES = 32 * 2**20
 MAX_REQUEST_SAMPLES = 500_000
-DIGEST_LENGTH = 16
 
 # Series and labels are left as bytes: a series that does not parse then costs only itself, and a label that many
 # series share is read once.
@@ -89,26 +86,9 @@ class _Labels(dict[bytes, tuple[str, str]]):
         label = Label.FromString(packed)
         name, value = label.name, label.value
         if value and name != "__name__":
-            value = f"{name if name.isidentifier() else _quoted(name)}={_quoted(value)}"
+            value = spelled_label(name, value)
         self[packed] = name, value
         return name, value
-
-
-def _quoted(text: str) -> str:
-    return msgspec.json.encode(text).decode().replace("\x7f", r"\u007f")
-
-
-def stream_name(labels: list[str]) -> str:
-    """As PromQL spells a label set. One that is too long keeps the start of each label, and a digest of the whole."""
-    name = f"{{{','.join(labels)}}}"
-    if len(name) <= MAX_LABEL_LENGTH:
-        return name
-    room = MAX_LABEL_LENGTH - DIGEST_LENGTH - len("{}#")
-    width = next(
-        (width for width in range(room, 8, -4) if sum(min(len(label), width) + 1 for label in labels) <= room), 8
-    )
-    shown = ",".join(label if len(label) <= width else f"{label[: width - 1]}…" for label in labels)
-    return f"{{{shown[:room]}}}#{blake2b(name.encode(), digest_size=DIGEST_LENGTH // 2).hexdigest()}"
 
 
 def decode(body: bytes, max_decoded_bytes: int) -> tuple[dict[str, Samples], list[Refusal]]:

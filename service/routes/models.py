@@ -30,6 +30,8 @@ def describe(model: ModelState) -> dict[str, Any]:
         "events_accepted": model.events_accepted,
         "events_processed": model.events_processed,
         "backlog": model.backlog,
+        "newest_entry": max(0, model.next_entry - 1),
+        "oldest_waiting_entry": model.oldest_waiting_entry,
         **model.report.summary(),
         "trainer": model.trainer,
         "set_aside": model.set_aside,

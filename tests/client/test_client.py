@@ -1,5 +1,6 @@
 import json
 from datetime import UTC, datetime, timedelta
+from unittest.mock import ANY
 
 import httpx
 import numpy as np
@@ -12,6 +13,8 @@ from hypothesis import strategies as st
 
 from bptt_client import AccessError, BpttError, Client, ConflictError, DataError, NotFoundError, UnavailableError
 from bptt_client._bodies import Table
+from bptt_engine.spec import ModelSpec
+from bptt_engine.tables.columns import read_events
 from tests.support.processes import free_port
 from tests.support.series import assert_twins, wave
 
@@ -29,6 +32,8 @@ SHAPES = {
     "pandas": pd.DataFrame({"time": TIMES, "y": FLOATS}, index=range(100, 140)),
     "pandas, local times": pd.DataFrame({"y": FLOATS}, index=pd.DatetimeIndex(TIMES).tz_convert("Asia/Tokyo")),
     "pandas, periods": pd.Series(VALUES, NAIVE.to_period("h"), dtype="Float64", name="y"),
+    "pandas, times as text": pd.Series(FLOATS, [time.isoformat() for time in TIMES], name="y"),
+    "pandas, times twice": pd.DataFrame({"time": TIMES, "y": FLOATS}).set_index("time", drop=False),
     "pandas, mixed cells": pd.DataFrame({"time": TIMES, "y": ["0.5", *VALUES[1:]]}),
     "polars": pl.DataFrame({"time": TIMES, "y": VALUES}),
     "polars, lazy": pl.LazyFrame({"time": TIMES, "y": VALUES}),
@@ -65,6 +70,9 @@ def test_every_shape_of_data_arrives_as_the_same_events(client, model, shape):
     assert client.send(model, "s", SHAPES[shape], wait=True).accepted == 40
     scores = client.scores(model, "s").to_columns()
     assert (scores["time"], scores["y"]) == (TIMES, VALUES)
+    in_process = read_events(SHAPES[shape], ModelSpec(), stream="s")
+    assert in_process.spec.model_dump(mode="json") == client.status(model)["spec"] | {"time_format": ANY}
+    assert in_process.column("y").to_list() == VALUES
 
 
 def test_results_become_frames(client, model):
@@ -151,6 +159,40 @@ def test_a_busy_service_is_asked_again_when_it_says(monkeypatch):
     assert [int(pause) for pause in pauses] == [7, 7]
     assert len({request.headers["idempotency-key"] for request in requests}) == 1
     assert requests[0].headers["authorization"] == "Bearer secret"
+
+
+def test_waiting_is_not_ended_by_the_progress_of_later_senders(monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    steps = [(10, 0, 2, 1), (500, 400, 9, 1), (600, 450, 12, 2), (700, 500, 15, 3), (700, 700, 15, None)]
+    fields = ("events_accepted", "events_processed", "newest_entry", "oldest_waiting_entry")
+    client, _ = answering(*(httpx.Response(200, json=dict(zip(fields, step, strict=True))) for step in steps))
+    assert client.wait("m")["oldest_waiting_entry"] == 3
+
+
+def test_waiting_ends_when_the_queue_is_through(client, model):
+    for stream in "ab":
+        client.send(model, stream, {"y": wave(3000)})
+    status = client.wait(model)
+    assert (status["events_processed"], status["newest_entry"], status["oldest_waiting_entry"]) == (6000, 2, None)
+
+
+def test_a_full_queue_can_be_outwaited(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr("time.sleep", lambda seconds: clock.append(clock[-1] + seconds))
+    monkeypatch.setattr("time.monotonic", lambda: clock[-1])
+    full = httpx.Response(429, headers={"retry-after": "100"}, json={"detail": "full"})
+    answers = [*[full] * 9, httpx.Response(202, json={"accepted": 1})]
+    assert answering(*answers, outwait_backlog=True)[0].send("m", "s", {"y": 1}).accepted == 1
+    with pytest.raises(UnavailableError):
+        answering(*answers)[0].send("m", "s", {"y": 1})
+
+
+@pytest.mark.parametrize("url", ["http://127.0.0.1/some/path", "http://127.0.0.1/some/path/"])
+def test_a_proxy_keeps_its_path_and_its_refusal_is_explained(url):
+    client, requests = answering(httpx.Response(413, html="<h1>Too large"), url=url)
+    with pytest.raises(DataError, match="client_max_body_size"):
+        client.send("m", "a/b", {"y": 1})
+    assert requests[0].url.raw_path == b"/some/path/v1/models/m/streams/a%2Fb/events"
 
 
 def test_the_client_gives_up_with_the_cause():

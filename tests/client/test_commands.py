@@ -12,6 +12,7 @@ import pytest
 from service.cli import send
 from service.cli.forecast import spreadsheet_cell
 from service.cli.main import main
+from tests.engine.tables.test_exports import range_answer
 from tests.support.series import assert_twins, wave
 from tests.support.service import bptt
 
@@ -139,6 +140,22 @@ def test_a_full_queue_is_waited_out(command, client, model, tmp_path, after_post
     assert output.err.count("The queue is full") == 1
     client.send(f"{model} twin", "s", {"y": wave(300)}, wait=True)
     assert_twins(client, model, f"{model} twin")
+
+
+def test_skipped_lines_are_told_and_dropped_rows_fail_the_command(command, model, tmp_path, after_post):
+    (tmp_path / "s.csv").write_text("Report\n\ntime,y\n2024-01-01,1\n2024-01-02,2\nTotal,3\n")
+    receipt = {"accepted": 2, "dropped": 1, "notes": ["One row had no use."]}
+    after_post.hook = lambda _: httpx.Response(202, json=receipt)
+    error = command("send", tmp_path / "s.csv", "--model", model, code=1).err
+    assert all(
+        words in error for words in ("lines 1 to 2", "line 6", "One row had no use.", "1 rows could not be used")
+    )
+
+
+def test_a_saved_range_answer_is_sent(command, client, model, tmp_path):
+    (tmp_path / "answer.json").write_text(json.dumps(range_answer("jobs_total", *map(str, range(0, 400, 20)))))
+    command("send", tmp_path / "answer.json", "--model", model)
+    assert client.scores(model, '{"a.b"="x\\"y",job="db"}')["columns"]["rate"]["actual"][-3:] == [2, 2, 2]
 
 
 def test_each_sequence_of_a_split_file_ends_once(command, client, model, tmp_path):

@@ -47,6 +47,7 @@ class ModelState:
     streams: int
     set_aside: list[SetAside]
     """At most 100 of the entries that were set aside."""
+    oldest_waiting_entry: int | None
     commit_seconds: float
     events_accepted: int
     events_processed: int
@@ -55,6 +56,7 @@ class ModelState:
     events_set_aside: int
     backlog_bytes: int
     commits: int
+    next_entry: int
 
     @property
     def backlog(self) -> int:
@@ -176,7 +178,7 @@ class Catalog:
 
 
 def _model_state(reply: list[Any]) -> ModelState:
-    name, report, trainer, streams, set_aside, spec, commit_seconds, *counters = reply
+    name, report, trainer, streams, set_aside, oldest, spec, commit_seconds, *counters = reply
     reports = [msgspec.json.decode(text, type=SetAside) for text in set_aside[1::2]]
     return ModelState(
         name.decode(),
@@ -185,6 +187,7 @@ def _model_state(reply: list[Any]) -> ModelState:
         trainer and trainer.decode(),
         streams,
         sorted(reports, key=lambda report: report.entry),
+        oldest and int(oldest),
         float(commit_seconds or 0),
         *(int(counter or 0) for counter in counters),
     )

@@ -4,23 +4,26 @@ import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-import numpy as np
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bptt_engine.errors import BpttError, DataError
-from bptt_engine.tables.table import Table, as_frame, check_size, shown, too_large
+from bptt_engine.tables.frames import plain_columns
+from bptt_engine.tables.table import TEXT_TYPES, Table, check_bytes, check_size, from_columns
+from bptt_engine.tables.words import shown
 
 _FILE_MAGIC = b"ARROW1\0\0"
 _PARQUET_BATCH_ROWS = 1024
 _BATCH_BYTES = 4096
+_DICTIONARY_ALLOWANCE = 4
+"""A dictionary counts once for each batch, as the work on it does."""
 
 
 def read_arrow(body: bytes, max_bytes: int) -> Table:
     with _damage_refused("an Arrow IPC stream"):
         stream = pa.py_buffer(body).slice(len(_FILE_MAGIC) if body.startswith(_FILE_MAGIC) else 0)
-        if sum(map(_inflated_size, pa.ipc.MessageReader.open_stream(stream))) > max_bytes:
-            raise too_large(max_bytes)
+        check_bytes(sum(map(_inflated_size, pa.ipc.MessageReader.open_stream(stream))), max_bytes)
         reader = pa.ipc.open_stream(stream, options=pa.ipc.IpcReadOptions(use_threads=False))
         return _table(reader, reader.schema, max_bytes)
 
@@ -34,9 +37,8 @@ def read_parquet(body: bytes, max_bytes: int) -> Table:
         check_size(rows, metadata.num_columns, max_bytes)
         leaves = [metadata.schema.column(index) for index in range(metadata.num_columns)]
         flat = [leaf for leaf in leaves if not leaf.max_repetition_level and leaf.path == leaf.name]
-        fixed_size = rows * sum(max(leaf.length, 0) for leaf in flat)
-        if max(fixed_size, sum(max(group.total_byte_size, 0) for group in groups)) > max_bytes:
-            raise too_large(max_bytes)
+        check_bytes(rows * sum(max(leaf.length, 0) for leaf in flat), max_bytes)
+        check_bytes(sum(max(group.total_byte_size, 0) for group in groups), max_bytes)
 
         def read(coded: list[str], batch_rows: int) -> Table:
             file = pq.ParquetFile(pa.BufferReader(body), metadata=metadata, read_dictionary=coded)
@@ -69,36 +71,23 @@ def _table(batches: Iterable[pa.RecordBatch], schema: pa.Schema, max_bytes: int)
     kept, size = [], 0
     for batch in batches:
         kept.append(batch)
-        # A dictionary counts once for each batch, as the work on it does; hence the allowance.
-        if (size := size + _BATCH_BYTES + batch.get_total_buffer_size()) > 4 * max_bytes:
-            raise too_large(max_bytes)
+        size += _BATCH_BYTES + batch.get_total_buffer_size()
+        check_bytes(size // _DICTIONARY_ALLOWANCE, max_bytes)
     arrow = pa.Table.from_batches(kept, schema)
     check_size(arrow.num_rows, arrow.num_columns, max_bytes)
     arrow.validate(full=True)
-    names = arrow.column_names
-    if len(set(names)) < len(names):
-        raise DataError(f"Column {shown(max(names, key=names.count))} comes twice. Rename one.")
-    if sum(_shared_text_size(chunk) for column in arrow.columns for chunk in column.chunks) > max_bytes:
-        raise too_large(max_bytes)
-    return as_frame(arrow, max_bytes)
+    check_bytes(sum(_shared_text_size(chunk) for column in arrow.columns for chunk in column.chunks), max_bytes)
+    return from_columns(plain_columns(arrow) or {}, max_bytes)
 
 
 def _shared_text_size(cells: pa.Array) -> int:
     """The size of values that point into shared storage, were each written out."""
-    if pa.types.is_string_view(cells.type) and len(cells):
-        return int(np.frombuffer(cells.buffers()[1], np.uint32, 4 * len(cells))[::4].sum())
-    if not pa.types.is_dictionary(cells.type) or not len(cells.dictionary):
+    if pa.types.is_string_view(cells.type):
+        return int(pl.Series(cells).str.len_bytes().cast(pl.Int64).sum())
+    if not pa.types.is_dictionary(cells.type) or cells.type.value_type not in TEXT_TYPES:
         return 0
-    if pa.types.is_string(cells.type.value_type) or pa.types.is_large_string(cells.type.value_type):
-        width = np.int32 if pa.types.is_string(cells.type.value_type) else np.int64
-        lengths = np.diff(np.frombuffer(cells.dictionary.buffers()[1], width, len(cells.dictionary) + 1))
-    elif pa.types.is_string_view(cells.type.value_type):
-        lengths = np.frombuffer(cells.dictionary.buffers()[1], np.uint32, 4 * len(cells.dictionary))[::4]
-    else:
-        return 0
-    if (longest := int(lengths.max())) <= 16:
-        return longest * len(cells)
-    return max(int(lengths.sum()), int(lengths[cells.indices.drop_null().to_numpy()].sum()))
+    lengths = pl.Series(cells.dictionary).str.len_bytes().cast(pl.Int64)
+    return int(max(lengths.sum(), lengths.gather(pl.Series(cells.indices)).sum()))
 
 
 def _inflated_size(message: pa.ipc.Message) -> int:

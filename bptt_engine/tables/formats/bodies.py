@@ -1,11 +1,11 @@
-"""Decode a whole request body."""
+"""Decode a request's body, whole or as it arrives."""
 
-from bptt_engine.errors import DataError
+from bptt_engine.errors import DataError, UnknownFormatError
 from bptt_engine.tables.formats.arrow import read_arrow, read_parquet
-from bptt_engine.tables.formats.delimited import read_delimited
-from bptt_engine.tables.formats.documents import looks_like_json, read_json, read_ndjson
-from bptt_engine.tables.formats.transport import inflated, is_gzipped, media_format, to_text
-from bptt_engine.tables.table import Table, too_large
+from bptt_engine.tables.formats.delimited import Delimited
+from bptt_engine.tables.formats.documents import read_json, read_json_lines
+from bptt_engine.tables.formats.transport import Inflater, is_utf16, media_format, to_text
+from bptt_engine.tables.table import Table, check_bytes
 
 
 def decode(body: bytes, content_type: str, *, encoding: str | None = None, max_decoded_bytes: int) -> Table:
@@ -13,23 +13,48 @@ def decode(body: bytes, content_type: str, *, encoding: str | None = None, max_d
     if not body:
         return Table({}, 0)
     name, charset = media_format(content_type)
-    if is_gzipped(encoding, body):
-        body = inflated(body, max_decoded_bytes)
-    return decode_as(name, body, charset, max_decoded_bytes)
+    return decode_as(name, Inflater(encoding, max_decoded_bytes).inflate(body, final=True), charset, max_decoded_bytes)
 
 
 def decode_as(name: str, body: bytes, charset: str | None, max_bytes: int) -> Table:
-    if len(body) > max_bytes:
-        raise too_large(max_bytes)
     if name == "json":
         table = read_json(body, charset, max_bytes)
     elif name == "ndjson":
-        table = read_ndjson(to_text(body, charset), max_bytes)
+        table = read_json_lines(to_text(body, charset), max_bytes)
     elif name == "csv":
-        if looks_like_json(body):
-            raise DataError("The body is JSON, but its Content-Type says CSV. Send Content-Type: application/json.")
-        table = read_delimited(to_text(body, charset), max_bytes)
+        table = Delimited(max_bytes).read(to_text(body, charset), final=True)
     else:
         table = (read_arrow if name == "arrow" else read_parquet)(body, max_bytes)
-    table.notes["format"] = name
+    table.facts["format"] = name
     return table
+
+
+class BatchDecoder:
+    """Reads lines in flat memory: `max_decoded_bytes` bounds what waits to be read, not the whole upload."""
+
+    def __init__(self, content_type: str, *, encoding: str | None = None, max_decoded_bytes: int) -> None:
+        self._format, self._charset = media_format(content_type)
+        if self._format not in ("csv", "ndjson"):
+            raise UnknownFormatError("A streaming upload is read line by line: send text/csv or application/x-ndjson.")
+        self._max_bytes = max_decoded_bytes
+        self._inflater = Inflater(encoding, max_decoded_bytes)
+        self._delimited = Delimited(max_decoded_bytes)
+        self._pending = b""
+        self._lines = self._rows = 0
+
+    def read(self, data: bytes, *, final: bool = False) -> Table:
+        """The rows that `data` completes, if any. The final table has the notes of the whole upload."""
+        pending = self._pending + self._inflater.inflate(data, final=final)
+        check_bytes(len(pending), self._max_bytes)
+        if not self._rows and is_utf16(pending):
+            raise DataError("A streaming upload cannot be UTF-16. Send UTF-8, or send the file whole.")
+        size = len(pending) if final else pending.rfind(b"\n") + 1 or pending.rfind(b"\r", 0, -1) + 1
+        text, self._pending = to_text(pending[:size], self._charset), pending[size:]
+        if self._format == "csv":
+            table = self._delimited.read(text, final=final)
+        else:
+            table = read_json_lines(text, self._max_bytes, self._lines)
+            self._lines += text.count("\n")
+        table.facts["format"], table.rows_before = self._format, self._rows
+        self._rows += len(table)
+        return table

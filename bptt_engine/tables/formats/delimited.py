@@ -2,11 +2,8 @@
 
 import csv
 import re
-from array import array
 from collections.abc import Iterator
-from functools import reduce
 from itertools import islice
-from operator import and_
 
 import numpy as np
 import polars as pl
@@ -14,156 +11,177 @@ import pyarrow as pa
 import pyarrow.csv
 
 from bptt_engine.errors import DataError
-from bptt_engine.tables.formats.layout import LINE, VALUE, Layout, find_layout
-from bptt_engine.tables.table import Column, Table, check_size, shown
+from bptt_engine.tables.formats.documents import JSON_START
+from bptt_engine.tables.formats.outline import HEAD_LINES, VALUE, Row, find_outline, usual_width
+from bptt_engine.tables.formats.sieve import COMMENT, Sieve
+from bptt_engine.tables.table import CELL_BYTES, Column, Table, check_bytes, check_size
 
-_TOTAL = re.compile(r"(grand |sub)?totals?|sum|summe|gesamt|average|mean", re.IGNORECASE)
-_VALUE = re.compile(VALUE)
-_FOOTER_ROWS = 12
+_SEPARATORS = "\t;|,"
+_NO_SEPARATOR = "\x1f"
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+_TOP_COMMENTS = re.compile(rf'(?:[ \t]*+(?:"?(?:{COMMENT.pattern}|sep=)[^\r\n]*+)?(?:\r\n?|\n))*+')
+_ONE_VALUE = re.compile(r"\d{1,3}( \d{3})+([.,]\d+)?|\S+ \d\d?:\S+")
+_HEAD_CHARACTERS = 1 << 20
 _FEW_CHARACTERS = 4096
+"""Up to here, arrays would be the main cost."""
 _BATCH_CELLS = 1 << 17
 
 
-def read_delimited(text: str, max_bytes: int) -> Table:
-    layout = find_layout(text)
-    return read_rows(text[layout.skipped_characters :], layout, layout.skipped_lines + 1, max_bytes)
+class Delimited:
+    """Reads a text in one piece or in many, each of whole lines."""
 
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._sieve: Sieve | None = None
+        self._separator = self._comments = self._held = ""
+        self._line = 1
 
-def read_rows(text: str, layout: Layout, first_line: int, max_bytes: int) -> Table:
-    """The rows under a header that is already known."""
-    if not layout.names:
-        return Table({}, 0)
-    if len(text) * len(layout.names) * 8 > max_bytes:
-        check_size(max(text.count("\n"), text.count("\r")), len(layout.names), max_bytes)
-    notes: dict[str, object] = {"separator": layout.separator, "lines_above_rows": layout.skipped_lines}
-    if len(text) <= _FEW_CHARACTERS and (rows := _plain_rows(text, layout)):
-        cells: dict[str, Column] = dict(zip(layout.names, map(list, zip(*rows, strict=True)), strict=True))
-        return Table(cells, len(rows), max_bytes, layout.separator, np.arange(len(rows)) + first_line, notes)
-    columns, lines = _regular_rows(text, layout) or _irregular_rows(text, layout, first_line)
-    if len(dropped := _rows_without_data(columns, layout)):
-        kept = np.ones(len(lines), bool)
-        kept[dropped] = False
-        notes["skipped_lines"] = (lines[dropped[:20]] + first_line).tolist()
-        columns, lines = [column.filter(kept) for column in columns], lines[kept]
-    table = Table({}, len(lines), max_bytes, layout.separator, lines + first_line, notes)
-    for position, (name, column) in enumerate(zip(layout.names, columns, strict=True)):
-        unnamed = bool(layout.header) and not "".join(layout.header[position : position + 1])
-        if unnamed and not (filled := column.str.strip_chars().fill_null("") != "").any():
-            continue
-        if unnamed and position >= len(layout.header):
-            raise _too_many_cells(first_line + lines[filled.arg_true()[0]], column.filter(filled)[0], layout)
-        table.columns[name] = column
-    return table
+    def read(self, text: str, *, final: bool) -> Table:
+        text, self._held = self._held + text, ""
+        check_bytes(len(text), self._max_bytes)
+        if self._sieve is None:
+            text = self._begin(text, final)
+        if (sieve := self._sieve) is None:
+            self._held = text
+            return Table({}, 0)
+        if len(text) * len(sieve.outline.names) * CELL_BYTES > self._max_bytes:
+            check_size(max(text.count("\n"), text.count("\r")), len(sieve.outline.names), self._max_bytes)
+        columns, lines = self._read_even_rows(text, sieve) or self._read_rows(text, sieve)
+        if final and self._held:
+            raise DataError(f"Line {self._line} opens a quote that is never closed. Close or remove it.")
+        table = sieve.table(columns, lines, self._max_bytes, final=final)
+        table.preamble += self._comments
+        table.facts["separator"] = self._separator.replace(_NO_SEPARATOR, ",")
+        return table
 
+    def _begin(self, text: str, final: bool) -> str:
+        """Find the outline, if enough of the text has come, and give what is left to read."""
+        if JSON_START.match(text):
+            raise DataError("The body is JSON, but its Content-Type says CSV. Send Content-Type: application/json.")
+        self._comments = "".join(match[0] for match in islice(_TOP_COMMENTS.finditer(text), 1))
+        first_line = 1 + len(_LINE.findall(self._comments))
+        head = "".join(line[0] for line in islice(_LINE.finditer(text, len(self._comments)), HEAD_LINES))
+        self._separator, rows = _find_separator(head[:_HEAD_CHARACTERS], first_line)
+        if not rows:
+            return text
+        last_comment = re.split(r"[\r\n]", self._comments.rstrip("#\r\n "))[-1].lstrip("#/ ")
+        commented = next((row.cells for row in _filled_rows(last_comment, self._separator, 1) if all(row.cells)), [])
+        outline = find_outline(rows, first_line, commented)
+        # Until a value is in sight, what looks like a header and a row may be a title and a header.
+        if not final and len(rows) - len(outline.above) < (1 if outline.valued and outline.header else 3):
+            return text
+        self._sieve, self._line = Sieve(outline), outline.first_line
+        return _from_line(text, outline.first_line)
 
-def _plain_rows(text: str, layout: Layout) -> list[list[str]] | None:
-    """The cells, if there is nothing to unquote, trim or skip. For a few rows, arrays would be the main cost."""
-    if not layout.valued or '"' in text or layout.separator == " " or layout.header not in ([], layout.names):
-        return None
-    rows = [line.removesuffix("\r").split(layout.separator) for line in text.removesuffix("\n").split("\n")]
-    for cells in rows:
-        if len(cells) != len(layout.names) or not _VALUE.match(cells[layout.valued[0]]):
+    def _read_rows(self, text: str, sieve: Sieve) -> tuple[list[Column], np.ndarray]:
+        rows, width = sieve.sift(self._split(text)), len(sieve.outline.names)
+        if len(text) <= _FEW_CHARACTERS:
+            few = list(rows)
+            return [[row.cells[at] or None for row in few] for at in range(width)], np.array([row.line for row in few])
+        schema = dict.fromkeys(sieve.outline.names, pl.String)
+        parts, lines = [pl.DataFrame(schema=schema)], [np.zeros(0, np.int64)]
+        while batch := list(islice(rows, _BATCH_CELLS // width)):
+            parts.append(pl.DataFrame([row.cells for row in batch], schema, orient="row"))
+            lines.append(np.array([row.line for row in batch]))
+        return [column.replace("", None) for column in pl.concat(parts, rechunk=True)], np.concatenate(lines)
+
+    def _split(self, text: str) -> Iterator[Row]:
+        """Whole rows. One whose quote is still open is held for the next piece."""
+        first_line = self._line
+        for row in _split_rows(text, self._separator, first_line):
+            self._line = row.next_line
+            yield row
+        self._held = _from_line(text, self._line - first_line + 1) if '"' in text else ""
+
+    def _read_even_rows(self, text: str, sieve: Sieve) -> tuple[list[Column], np.ndarray] | None:
+        """The same by Arrow's parser, which is several times as fast but takes only rows of one width and line."""
+        if len(text) <= _FEW_CHARACTERS or _is_padded(text, self._separator):
             return None
-        if not all(cell and cell.isprintable() and cell == cell.strip() for cell in cells):
+        names = list(map(str, range(len(sieve.outline.names))))
+        try:
+            arrow = pyarrow.csv.read_csv(
+                pa.BufferReader(text.encode(errors="replace")),
+                pyarrow.csv.ReadOptions(use_threads=False, column_names=names),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self._separator, newlines_in_values='"' in text, ignore_empty_lines=False
+                ),
+                pyarrow.csv.ConvertOptions(
+                    check_utf8=False,
+                    column_types=dict.fromkeys(names, pa.large_string()),
+                    null_values=[""],
+                    strings_can_be_null=True,
+                    quoted_strings_can_be_null=len(names) > 1,
+                ),
+            )
+        except ValueError:
             return None
-    return None if _TOTAL.fullmatch(rows[-1][0].strip(" :")) else rows
+        frame = pl.DataFrame([pl.Series(name, arrow[name].combine_chunks()) for name in names])
+        if '"' in text and (text.count('"') % 2 or any(column.str.contains("[\r\n]").any() for column in frame)):
+            return None
+        lines = self._line + np.arange(len(frame))
+        kept = frame[:, sieve.lead].str.contains(sieve.sure.pattern).fill_null(False).to_numpy(writable=True)
+        if len(doubtful := np.flatnonzero(~kept)):
+            rows = zip(lines[doubtful].tolist(), frame[doubtful].iter_rows(), strict=True)
+            kept[doubtful] = [
+                sieve.keeps(Row(line, line + 1, [] if cells == (None,) else list(cells))) for line, cells in rows
+            ]
+            frame = frame.filter(kept)
+        self._line += len(lines)
+        return list(frame), lines[kept] if len(doubtful) else lines
 
 
-def _regular_rows(text: str, layout: Layout) -> tuple[list[pl.Series], np.ndarray] | None:
-    """Columns and each row's line, counted from 0, by the native parser, which takes only rows of one width."""
-    if (
-        layout.separator == " "
-        or not layout.separator.isascii()
-        or (f'{layout.separator} "' in text)
-        or text.count('"') % 2
-    ):
-        return None
-    names = [str(position) for position in range(len(layout.names))]
-    try:
-        arrow = pyarrow.csv.read_csv(
-            pa.BufferReader(text.encode(errors="replace")),
-            pyarrow.csv.ReadOptions(use_threads=False, column_names=names),
-            pyarrow.csv.ParseOptions(
-                delimiter=layout.separator, newlines_in_values='"' in text, ignore_empty_lines=False
-            ),
-            pyarrow.csv.ConvertOptions(
-                check_utf8=False,
-                column_types=dict.fromkeys(names, pa.large_string()),
-                null_values=[""],
-                strings_can_be_null=True,
-                quoted_strings_can_be_null=False,
-            ),
-        )
-    except ValueError:
-        return None
-    if '"' in text and text.count("\n") > arrow.num_rows:
-        return None
-    return [pl.Series(column.combine_chunks()) for column in arrow.columns], np.arange(arrow.num_rows)
+def _from_line(text: str, line: int) -> str:
+    first = next(islice(_LINE.finditer(text), line - 1, None), None)
+    return text[first.start() :] if first else ""
 
 
-def _irregular_rows(text: str, layout: Layout, first_line: int) -> tuple[list[pl.Series], np.ndarray]:
-    schema = dict.fromkeys(map(str, range(len(layout.names))), pl.String)
-    rows, parts, lines = _padded_rows(text, layout, first_line), [pl.DataFrame(schema=schema)], array("q")
-    while batch := list(islice(rows, _BATCH_CELLS // len(schema))):
-        lines.extend(line for line, _ in batch)
-        parts.append(pl.DataFrame([cells for _, cells in batch], schema, orient="row"))
-    return pl.concat(parts, rechunk=True).get_columns(), np.array(lines, np.int64)
+def _is_padded(text: str, separator: str) -> bool:
+    return separator == " " or ('"' in text and f'{separator} "' in text)
 
 
-def _padded_rows(text: str, layout: Layout, first_line: int) -> Iterator[tuple[int, list[str | None]]]:
-    width, start, line = len(layout.names), 0, 0
-    source = (match[0] for match in LINE.finditer(text + "\n\n"))
-    if layout.separator == " ":
-        source = (line.strip(" \r\n") for line in source)
-    reader = csv.reader(source, delimiter=layout.separator, skipinitialspace=True)
-    cells: list[str] = []
+def _split_rows(text: str, separator: str, first_line: int) -> Iterator[Row]:
+    """All but a last row that leaves a quote open."""
+    ran_out = False
+
+    def lines() -> Iterator[str]:
+        nonlocal ran_out
+        for match in _LINE.finditer(text):
+            yield match[0].strip(" \r\n") if separator == " " else match[0]
+        ran_out = True
+
+    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=_is_padded(text, separator))
+    line = first_line
     try:
         for cells in reader:
-            line, start = start, reader.line_num
-            if len(cells) > width and (extra := "".join(cells[width:]).strip()) and not cells[0].startswith("#"):
-                raise _too_many_cells(first_line + line, extra, layout)
-            if cells:
-                yield line, [*cells[:width], *[None] * (width - len(cells))]
+            if not ran_out:
+                yield Row(line, line := first_line + reader.line_num, cells)
     except csv.Error as error:
-        raise DataError(f"Line {first_line + start} is not valid CSV ({error}). Check its quotes.") from None
-    # Only an open quote can swallow the empty line that was added at the end.
-    if cells:
-        raise DataError(f"Line {first_line + line} opens a quote that is never closed. Close or remove it.")
+        raise DataError(f"Line {line} is not valid CSV ({error}). Check its quotes.") from None
 
 
-def _too_many_cells(line: int, extra: str, layout: Layout) -> DataError:
-    return DataError(
-        f"Line {line} has more cells than the header has names: {shown(extra)} is left over. "
-        f"Name every column, and quote values that contain {layout.separator!r}."
-    )
+def _filled_rows(head: str, separator: str, first_line: int) -> list[Row]:
+    rows = (Row(*row[:2], [cell.strip() for cell in row.cells]) for row in _split_rows(head, separator, first_line))
+    return [row for row in rows if any(row.cells) and not row.cells[0].startswith(("# ", "```"))]
 
 
-def _rows_without_data(columns: list[pl.Series], layout: Layout) -> np.ndarray:
-    """Blank rows, comments, rules, repeats of the header, and totals or notes at the foot."""
-    if len(columns) == 1:
-        blank = columns[0].is_null() | (columns[0] == "".join(layout.header)) if layout.valued else columns[0].is_null()
-        comment = columns[0].str.contains(r"^\s+$|^# |^```") if layout.valued else False
-        return (blank | comment).arg_true().to_numpy()
-    leading = layout.valued[0] if layout.valued else 0
-    doubtful = ~columns[leading].str.contains(VALUE).fill_null(False)
-    last = len(doubtful) - 1
-    if last > 0 and leading and _TOTAL.fullmatch((columns[0][last] or "").strip(" :")):
-        doubtful[last] = not (columns[0].head(last) == columns[0][last]).any()
-    if not doubtful.any():
-        return np.zeros(0, np.int64)
-    rows = doubtful.arg_true().to_numpy()
-    cells = [column.gather(rows).fill_null("").str.strip_chars() for column in columns]
-    empty = reduce(and_, (cell.str.contains(r"^(?:[-=_+]{3,})?$") for cell in cells))
-    if not layout.valued:
-        return rows[empty.to_numpy()]
-    repeated = reduce(and_, (cell == name for cell, name in zip(cells, layout.header or layout.names, strict=False)))
-    comment = cells[0].str.contains(r"^#(?:[^A-Z0-9]|[A-Z][a-z]|$)|^```")
-    dropped = (empty | repeated | comment).to_numpy().copy()
-    for position in range(len(rows) - 1, max(-1, len(rows) - 1 - _FOOTER_ROWS), -1):
-        first, *rest = (cell[position] for cell in cells)
-        is_note = leading == 0 and len(first.split()) > 1 and not any(rest)
-        is_total = any(_TOTAL.fullmatch(cell.strip(" :")) for cell in (first, rest[0]))
-        if rows[position] != last - (len(rows) - 1 - position) or not (dropped[position] or is_note or is_total):
-            break
-        dropped[position] = True
-    return rows[dropped]
+def _find_separator(head: str, first_line: int) -> tuple[str, list[Row]]:
+    """The one that gives the most rows of one width."""
+    splits = {separator: _filled_rows(head, separator, first_line) for separator in _SEPARATORS if separator in head}
+    shares = {separator: _share_of_table(rows, separator) for separator, rows in splits.items() if rows}
+    if any(shares.values()):
+        return (best := max(shares, key=shares.__getitem__)), splits[best]
+    spaced = _filled_rows(head, " ", first_line) if " " in head else []
+    if len(spaced) > 1 and _share_of_table(spaced, " ") > 0.5:
+        cells = next(row.cells for row in reversed(spaced) if len(row.cells) == usual_width(spaced))
+        if sum(map(bool, map(VALUE.match, cells))) > len(cells) / 2 and not _ONE_VALUE.fullmatch(" ".join(cells)):
+            return " ", spaced
+    return _NO_SEPARATOR, _filled_rows(head, _NO_SEPARATOR, first_line)
+
+
+def _share_of_table(rows: list[Row], separator: str) -> float:
+    width = usual_width(rows)
+    even = [row for row in rows if len(row.cells) == width]
+    under_one_name = even[0] is not rows[0] and all(len(row.cells) == 1 for row in rows[: rows.index(even[0])])
+    if width == 1 or (separator == "," and under_one_name and all(map(VALUE.match, even[0].cells))):
+        return 0  # The commas, if any, are within numbers.
+    return len(even) / len(rows)

@@ -1,23 +1,24 @@
-"""JSON and NDJSON. The parser takes NaN, as Python and pandas write it, and bounds nesting."""
+"""JSON, as one document or as a row on each line. The parser takes NaN, as pandas writes it, and bounds nesting."""
 
-import contextlib
 import re
 from typing import Any
 
 from pydantic_core import from_json
 
 from bptt_engine.errors import DataError
+from bptt_engine.tables.formats.prometheus import read_range_answer
 from bptt_engine.tables.formats.transport import to_text
-from bptt_engine.tables.table import Table, as_frame, shown, too_large
+from bptt_engine.tables.table import Table, check_bytes, from_columns, from_rows
+from bptt_engine.tables.words import shown
 
+JSON_START = re.compile(r'\W?\s*+(?:(?://|#|```).*+\s*+)*+(?:\{\s*["}]|\[\s*(?:[\[{\]]|[-\d.]+\s*,))')
+"""Valid or not: read as CSV, its lines would pass for categories."""
+END_OF_ROW = re.compile(r"\}(?=[ \t]*[\r\n]\s*\{)")
+"""No single document has this."""
 # Parsed values are Python objects, several times the size of their text.
 _VALUE_BYTES, _CONTAINER_BYTES = 8, 64
-_JSON_START = re.compile(rb'\s*+(?:(?://|#|```).*+\s*+)*+(?:\{\s*["}]|\[\s*(?:[\[{\]]|[-\d.]+\s*,))')
-
-
-def looks_like_json(body: bytes) -> bool:
-    """Valid or not, and in any encoding: read as CSV, its lines would pass for categories."""
-    return bool(_JSON_START.match(body[:4096].translate(None, b"\0\xef\xbb\xbf\xfe\xff")))
+_MOST_FIELDS = 8
+"""An object with more, all of them named by digits, is a series keyed by time."""
 
 
 def read_json(body: bytes, charset: str | None, max_bytes: int) -> Table:
@@ -25,58 +26,55 @@ def read_json(body: bytes, charset: str | None, max_bytes: int) -> Table:
     try:
         document = from_json(body, cache_strings="keys")
     except ValueError:
-        text = to_text(body, charset)
-        try:
-            document = from_json(text, cache_strings="keys")
-        except ValueError as error:
-            with contextlib.suppress(DataError):
-                return read_ndjson(text, max_bytes)
-            raise DataError(f"The body is not valid JSON: {error}. Correct it, or check the Content-Type.") from None
-    return as_frame(_unwrapped(document), max_bytes)
+        # Only what is not plain UTF-8 pays for decoding.
+        if END_OF_ROW.search(text := to_text(body, charset)):
+            return read_json_lines(text, max_bytes)
+        document = _parse(text, 0)
+    if type(document) is not dict:
+        return from_rows(document, max_bytes)
+    if "status" in document and type(data := document.get("data")) is dict and "resultType" in data:
+        return read_range_answer(data, max_bytes)
+    for key, value in document.items():
+        if (inner := _path_to_rows(value)) is None:
+            continue
+        if len(document) == 1 and type(value) is list:
+            return from_rows(value, max_bytes)
+        # Beside other columns it is one more, which is ignored; beside single values it would hide the data.
+        if sum(type(other) is list and len(other) == len(value) for other in document.values()) < 2 or key == "data":
+            raise DataError(
+                f"The body nests its rows under {shown(key + inner)}. Send them alone and with each value named, as "
+                'rows such as [{"time": 1700000000, "value": 1.5}] or as columns such as {"value": [1.5, 2.5]}.'
+            )
+    return from_columns(document, max_bytes)
 
 
-def read_ndjson(text: str, max_bytes: int, first_line: int = 1) -> Table:
-    body = text.encode(errors="replace")
-    joined = b"[" + b",".join(filter(None, map(bytes.strip, body.splitlines()))) + b"]"
-    _check_growth(joined, max_bytes)
+def read_json_lines(text: str, max_bytes: int, lines_before: int = 0) -> Table:
+    """Commas make a list of the rows, and leave each on its line."""
+    if not text.lstrip().startswith("["):
+        text = f"[{END_OF_ROW.sub('},', text.rstrip())}]"
+    _check_growth(body := text.encode(errors="replace"), max_bytes)
+    return from_rows(_parse(body, lines_before), max_bytes)
+
+
+def _parse(text: str | bytes, lines_before: int) -> Any:
     try:
-        rows = from_json(joined, cache_strings="keys")
-    except ValueError:
-        with contextlib.suppress(ValueError):
-            return as_frame(_unwrapped(from_json(body)), max_bytes)
-        raise _broken_line(body, first_line) from None
-    return as_frame(rows[0] if len(rows) == 1 and isinstance(rows[0], list) else rows, max_bytes)
-
-
-def _broken_line(body: bytes, first_line: int) -> DataError:
-    for number, line in enumerate(body.splitlines(), first_line):
-        try:
-            from_json(line.strip() or b"{}")
-        except ValueError as error:
-            fault = str(error).replace("line 1 ", "")
-            return DataError(f"Line {number} is not valid JSON: {fault}. Write one whole object on each line.")
-    return DataError("The lines are nested too deeply. Write one flat object on each line.")
+        return from_json(text, cache_strings="keys")
+    except ValueError as error:
+        fault = re.sub(r"(?<=at line )\d+", lambda line: str(int(line[0]) + lines_before), str(error))
+        raise DataError(f"The body is not valid JSON: {fault}. Correct it, or check the Content-Type.") from None
 
 
 def _check_growth(body: bytes, max_bytes: int) -> None:
     if len(body) * _CONTAINER_BYTES > max_bytes:
-        size = body.count(b",") * _VALUE_BYTES + (body.count(b"{") + body.count(b"[")) * _CONTAINER_BYTES
-        if size > max_bytes:
-            raise too_large(max_bytes)
+        containers = body.count(b"{") + body.count(b"[")
+        check_bytes(body.count(b",") * _VALUE_BYTES + containers * _CONTAINER_BYTES, max_bytes)
 
 
-def _unwrapped(document: Any) -> Any:
-    """The rows of an envelope such as {"events": [...]}."""
-    for key, cells in document.items() if type(document) is dict else ():
-        if type(cells) is list and cells and type(cells[0]) in (dict, list):
-            if len(document) == 1:
-                return cells
-            # Beside other columns it is one more, which is ignored; beside single values it would hide the data.
-            if sum(type(other) is list and len(other) == len(cells) for other in document.values()) == 1:
-                raise DataError(
-                    f"The body nests its rows under {shown(key)}, beside other fields. Send the rows alone, as in "
-                    '[{"value": 1.5}], or columns such as {"value": [1.5, 2.5]}.'
-                )
-            if key == "data" and "columns" in document:
-                raise DataError("The body is in pandas' 'split' layout. Write it with orient='records'.")
-    return document
+def _path_to_rows(value: Any) -> str | None:
+    """Where a field holds a table of its own, if it does: empty for itself, or such as `.result`."""
+    if type(value) is not dict:
+        return "" if type(value) is list and value and type(value[0]) in (dict, list) else None
+    heights = [len(cells) for cells in value.values() if type(cells) is list and len(cells) > 1]
+    if len(set(heights)) < len(heights) or (len(value) > _MOST_FIELDS and all(key[:1].isdigit() for key in value)):
+        return ""
+    return next((f".{key}{path}" for key, inner in value.items() if (path := _path_to_rows(inner)) is not None), None)

@@ -1,9 +1,6 @@
-"""Read a file of any format and size, for the commands."""
+"""Read a file of any format and size. Its content shows the format, so that pipes and misnamed files read alike."""
 
-import csv
 import io
-import re
-import sys
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,29 +9,33 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
-from python_calamine import CalamineError, CalamineWorkbook
+import numpy as np
+from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from bptt_engine.errors import DataError, TooLargeError
-from bptt_engine.tables.formats.batches import BatchDecoder
-from bptt_engine.tables.formats.bodies import decode_as
-from bptt_engine.tables.formats.delimited import read_delimited
-from bptt_engine.tables.formats.documents import looks_like_json
-from bptt_engine.tables.formats.transport import GZIP_MAGIC, Inflater
-from bptt_engine.tables.table import CELL_BYTES, Table, spelled
+from bptt_engine.tables.formats.bodies import BatchDecoder, decode_as
+from bptt_engine.tables.formats.documents import END_OF_ROW, JSON_START
+from bptt_engine.tables.formats.outline import HEAD_LINES, Row, find_outline
+from bptt_engine.tables.formats.sieve import Sieve
+from bptt_engine.tables.formats.transport import Inflater, encoding_of, is_utf16
+from bptt_engine.tables.table import CELL_BYTES, Column, DecodedSizeError, Table, check_bytes, spelled
+from bptt_engine.tables.words import listed, shown
 
 BLOCK_BYTES = 16 * 2**20
 MAX_EXPANSION = 500
 """How many times its own size a compressed file may hold, beyond the first `_ALWAYS_ALLOWED_BYTES`."""
 _ALWAYS_ALLOWED_BYTES = 1 << 30
 _READ_BYTES = 1 << 16
-_ZIP_MAGIC, _OLD_WORKBOOK_MAGIC = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
-_ARROW_MAGICS = (b"ARROW1\0", b"\xff\xff\xff\xff")
-_BINARY_MAGICS = (_ZIP_MAGIC, _OLD_WORKBOOK_MAGIC, b"PAR1", *_ARROW_MAGICS)
-_OBJECT_LINES = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{.*\}\s*\n\s*\{")
+_ZIP_MAGIC = b"PK\x03\x04"
+_MAGICS = {
+    "workbook": (_ZIP_MAGIC, b"\xd0\xcf\x11\xe0"),
+    "parquet": (b"PAR1\x15",),
+    "arrow": (b"ARROW1\0", b"\xff\xff\xff\xff"),
+}
 
 
 def read_file(path: Path | BinaryIO) -> Table:
-    """The whole file at once. The content shows the format, so standard input and misnamed files read alike."""
+    """The whole file at once."""
     with _opened(path) as (blocks, max_bytes):
         return _read_whole(b"".join(blocks), max_bytes)
 
@@ -43,21 +44,28 @@ def read_blocks(path: Path | BinaryIO) -> Iterator[Table]:
     """The file as one or more tables. Decoding takes many times a table's size, so a large one comes in blocks."""
     with _opened(path) as (blocks, max_bytes):
         first = next(blocks)
-        if len(first) >= BLOCK_BYTES and (content_type := _line_format(first)):
-            decoder = BatchDecoder(content_type, max_decoded_bytes=max_bytes)
-            for block in chain([first], blocks):
-                decoder.feed(block)
-                if table := decoder.take(final=len(block) < BLOCK_BYTES):
-                    yield table
+        if len(first) >= BLOCK_BYTES and (name := _format_of(first)) in ("csv", "ndjson") and not is_utf16(first):
+            decoder = BatchDecoder(f"application/{name}", max_decoded_bytes=max_bytes)
+            yield from _with_rows(
+                decoder.read(block, final=len(block) < BLOCK_BYTES) for block in chain([first], blocks)
+            )
             return
-        table = _read_whole(b"".join([first, *blocks]), max_bytes)
-    if table.notes["format"] not in ("arrow", "parquet") or not len(table):
-        yield table
+        whole = _read_whole(b"".join([first, *blocks]), max_bytes)
+    if whole.facts["format"] not in ("arrow", "parquet") or not whole:
+        yield whole
         return
-    step = max(1, BLOCK_BYTES // (CELL_BYTES * max(1, len(table.columns))))
-    for start in range(0, len(table), step):
-        columns = {name: cells[start : start + step] for name, cells in table.columns.items()}
-        yield replace(table, columns=columns, height=min(step, len(table) - start), rows_before=start)
+    step = BLOCK_BYTES // (CELL_BYTES * max(1, len(whole.columns)))
+    yield from (whole.rows(start, start + step) for start in range(0, len(whole), step))
+
+
+def _with_rows(tables: Iterator[Table]) -> Iterator[Table]:
+    """The last table has the notes, and may have no rows."""
+    held = next(tables)
+    for table in tables:
+        if held and table:
+            yield held
+        held = table or replace(held, notes=table.notes)
+    yield held
 
 
 @contextmanager
@@ -70,78 +78,60 @@ def _opened(path: Path | BinaryIO) -> Iterator[tuple[Iterator[bytes], int]]:
             file.seek(0)
             yield _unzipped(file, max_bytes), max_bytes
     except OSError as error:
-        raise DataError(f"{path} cannot be read: {error.strerror}.") from None
-    except TooLargeError as error:
-        if "max_decoded_bytes" not in str(error):
-            raise
+        raise DataError(f"The file {shown(str(path))} cannot be read: {error.strerror}.") from None
+    except DecodedSizeError:
         raise TooLargeError(f"The file holds over {MAX_EXPANSION} times its size. Unpack or split it first.") from None
 
 
 def _unzipped(file: BinaryIO, max_bytes: int) -> Iterator[bytes]:
     """Blocks of `BLOCK_BYTES`, and then a shorter one."""
-    data, held, total = file.read(_READ_BYTES), bytearray(), 0
-    inflater = Inflater(max_bytes) if data.startswith(GZIP_MAGIC) else None
-    while data:
-        data = inflater.inflate(data, total) if inflater else data
-        held += data
-        total += len(data)
+    inflater, held, total = Inflater(None, max_bytes), bytearray(), 0
+    while data := file.read(_READ_BYTES):
+        held += inflater.inflate(data, final=False)
+        check_bytes(total + len(held), max_bytes)
         while len(held) >= BLOCK_BYTES:
             yield bytes(held[:BLOCK_BYTES])
             del held[:BLOCK_BYTES]
-        data = file.read(_READ_BYTES)
-    if inflater:
-        inflater.finish()
-    yield bytes(held)
-
-
-def _line_format(start: bytes) -> str | None:
-    """The media type of text that has a row on each line. UTF-16, which shows in its zeros, cannot be cut there."""
-    if start.startswith(_BINARY_MAGICS) or b"\0" in start[:64]:
-        return None
-    if looks_like_json(start):
-        return "application/x-ndjson" if _OBJECT_LINES.match(start) else None
-    return "text/csv"
-
-
-def _read_whole(body: bytes, max_bytes: int) -> Table:
-    if body.startswith((_ZIP_MAGIC, _OLD_WORKBOOK_MAGIC)):
-        return _read_workbook(body, max_bytes)
-    return decode_as(_format_of(body), body, None, max_bytes)
+            total += BLOCK_BYTES
+    yield bytes(held) + inflater.inflate(b"", final=True)
 
 
 def _format_of(body: bytes) -> str:
-    if body.startswith(b"PAR1") and body.endswith(b"PAR1"):
-        return "parquet"
-    if body.startswith(_ARROW_MAGICS):
-        return "arrow"
-    return "json" if looks_like_json(body) else "csv"
+    if binary := next((name for name, magics in _MAGICS.items() if body.startswith(magics)), None):
+        return binary
+    start = body[:_READ_BYTES].decode(encoding_of(body[:_READ_BYTES]) or "ascii", "ignore")
+    return "csv" if not JSON_START.match(start) else "ndjson" if END_OF_ROW.search(start) else "json"
+
+
+def _read_whole(body: bytes, max_bytes: int) -> Table:
+    name = _format_of(body)
+    return _read_workbook(body, max_bytes) if name == "workbook" else decode_as(name, body, None, max_bytes)
 
 
 def _read_workbook(body: bytes, max_bytes: int) -> Table:
-    """The first sheet that is not just a cover, read as the CSV that it would be saved as."""
+    """The first visible sheet that is not just a cover. Its cells keep their types."""
     try:
-        if (
-            body.startswith(_ZIP_MAGIC)
-            and sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(body)).infolist()) > max_bytes
-        ):
-            raise TooLargeError(f"The workbook holds over {MAX_EXPANSION} times its size. Save the sheet as CSV.")
+        if body.startswith(_ZIP_MAGIC):
+            check_bytes(sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(body)).infolist()), max_bytes)
         workbook = CalamineWorkbook.from_filelike(io.BytesIO(body))
-        sheets = [workbook.get_sheet_by_name(name, load_merged_cells=False) for name in workbook.sheet_names]
+        visible = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+        sheets = [workbook.get_sheet_by_name(name, load_merged_cells=False) for name in visible]
         tallest = max(sheet.height for sheet in sheets)
         sheet = next(sheet for sheet in sheets if 2 * sheet.height >= tallest)
-        rows = sheet.to_python(skip_empty_area=False)
+        rows = [Row(line, line + 1, cells) for line, cells in enumerate(sheet.to_python(skip_empty_area=False), 1)]
     except (CalamineError, zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise DataError(f"The file is not a readable workbook ({error}). Unzip it, or save it as CSV.") from None
-    text = io.StringIO()
-    csv.writer(text, delimiter="\t").writerows(
-        list(map(_cell_text, row)) if any(cell != "" for cell in row) else [] for row in rows
-    )
-    table = read_delimited(text.getvalue(), sys.maxsize)
-    table.notes = table.notes | {"format": "workbook", "sheet": sheet.name, "separator": None}
+    rows = [row if any(cell != "" for cell in row.cells) else row._replace(cells=[]) for row in rows]
+    head = [row._replace(cells=[str(spelled(cell)).strip() for cell in row.cells]) for row in rows[:HEAD_LINES]]
+    if not (head := [row for row in head if any(row.cells)]):
+        return Table({}, 0, facts={"format": "workbook"})
+    sieve = Sieve(outline := find_outline(head, 1, []))
+    rows = list(sieve.sift(rows[outline.first_line - 1 :]))
+    columns: list[Column] = [
+        [None if row.cells[at] == "" else row.cells[at] for row in rows] for at in range(len(outline.names))
+    ]
+    table = sieve.table(columns, np.array([row.line for row in rows]), max_bytes, final=True)
+    table.facts |= {"format": "workbook", "sheet": sheet.name}
+    if others := [other.name for other in sheets if other is not sheet and other.height]:
+        table.notes.append(f"Read sheet {shown(sheet.name)}, and skipped {listed(others)}.")
     return table
-
-
-def _cell_text(cell: object) -> str | None:
-    """A fourth decimal keeps a number such as 1.234 from being taken for thousands."""
-    text = spelled(cell)
-    return f"{text}0" if isinstance(cell, float) and text and text[-4:-3] == "." and "e" not in text else text

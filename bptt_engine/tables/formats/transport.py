@@ -6,7 +6,8 @@ from functools import lru_cache
 import chardet
 
 from bptt_engine.errors import DataError, UnknownFormatError
-from bptt_engine.tables.table import shown, too_large
+from bptt_engine.tables.table import check_bytes
+from bptt_engine.tables.words import shown
 
 GZIP_MAGIC = b"\x1f\x8b"
 # One Windows code page, so that each chunk of a file gets the same one.
@@ -36,56 +37,57 @@ def media_format(content_type: str) -> tuple[str, str | None]:
     )
 
 
-def is_gzipped(encoding: str | None, start: bytes) -> bool:
-    """A `.gz` file is often posted with no Content-Encoding, and no table begins as it does."""
-    encoding = (encoding or "identity").strip().lower()
-    if encoding not in ("identity", "gzip", "x-gzip"):
-        raise UnknownFormatError(f"Content-Encoding {shown(encoding)} is not read. Send the body plain or with gzip.")
-    return encoding != "identity" or start.startswith(GZIP_MAGIC)
-
-
 class Inflater:
-    """Undoes gzip piece by piece, across the members of joined files."""
+    """Undoes gzip piece by piece, across the members of joined files. Plain bytes pass as they are."""
 
-    def __init__(self, max_bytes: int) -> None:
+    def __init__(self, encoding: str | None, max_bytes: int) -> None:
+        encoding = (encoding or "identity").strip().lower()
+        if encoding not in ("identity", "gzip", "x-gzip"):
+            raise UnknownFormatError(
+                f"Content-Encoding {shown(encoding)} is not read. Send the body plain or with gzip."
+            )
+        self._is_gzipped = None if encoding == "identity" else True
         self._max_bytes = max_bytes
-        self._member = zlib.decompressobj(wbits=31)
+        self._member: zlib._Decompress | None = None
 
-    def inflate(self, data: bytes, already: int = 0) -> bytes:
-        """`already` bytes count against the limit too."""
-        pieces, room = [], self._max_bytes - already
+    def inflate(self, data: bytes, *, final: bool) -> bytes:
+        if self._is_gzipped is None and data:
+            # A `.gz` file is often posted with no Content-Encoding, and no table begins as it does.
+            self._is_gzipped = data.startswith(GZIP_MAGIC)
+        if not self._is_gzipped:
+            check_bytes(len(data), self._max_bytes)
+            return data
+        pieces, size = [], 0
         # In short steps, since zlib copies all the input that is left at the end of each member.
         for start in range(0, len(data), _INFLATE_STEP):
             rest = data[start : start + _INFLATE_STEP]
             while rest:
-                if self._member.eof:
-                    self._member = zlib.decompressobj(wbits=31)
+                member = self._member or zlib.decompressobj(wbits=16 + zlib.MAX_WBITS)
                 try:
-                    pieces.append(self._member.decompress(rest, min(max(room, 0), 1 << 40) + 1))
+                    pieces.append(member.decompress(rest, self._max_bytes - size + 1))
                 except zlib.error as error:
                     raise DataError(f"The body is not valid gzip ({error}). Compress it again.") from None
-                room -= len(pieces[-1])
-                if room < 0:
-                    raise too_large(self._max_bytes)
-                rest = self._member.unused_data
+                check_bytes(size := size + len(pieces[-1]), self._max_bytes)
+                rest, self._member = member.unused_data, None if member.eof else member
+        if final and self._member:
+            raise DataError("The gzip data is cut short. Send the whole file.")
         return b"".join(pieces)
 
-    def finish(self) -> None:
-        if not self._member.eof:
-            raise DataError("The gzip data is cut short. Send the whole file.")
+
+def encoding_of(body: bytes) -> str:
+    """Empty if it is no text. A terminal's colour codes are no sign of that."""
+    plain = body.replace(b"\x1b", b"")
+    return chardet.detect(plain, max_bytes=len(plain) or 1, include_encodings=_ENCODINGS)["encoding"] or ""
 
 
-def inflated(body: bytes, max_bytes: int) -> bytes:
-    inflater = Inflater(max_bytes)
-    body = inflater.inflate(body)
-    inflater.finish()
-    return body
+def is_utf16(start: bytes) -> bool:
+    """Such text cannot be cut at the byte of a line feed."""
+    return b"\0" in start[:16]
 
 
 def to_text(body: bytes, charset: str | None) -> str:
-    encoding = charset or chardet.detect(body, max_bytes=len(body) or 1, include_encodings=_ENCODINGS)["encoding"]
     try:
-        return body.decode(encoding or "").removeprefix("\N{BYTE ORDER MARK}")
+        return body.decode(charset or encoding_of(body)).removeprefix("\N{BYTE ORDER MARK}")
     except (ValueError, LookupError):
         raise DataError(
             f"The body is not text{f' in {shown(charset)}' if charset else ''}. Save it as UTF-8, or give the "

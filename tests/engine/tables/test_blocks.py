@@ -11,8 +11,8 @@ from polars.testing import assert_frame_equal
 
 from bptt_engine.errors import DataError
 from bptt_engine.spec import ModelSpec
-from bptt_engine.tables.columns import sorted_for_upload
 from bptt_engine.tables.formats import delimited, files, read_blocks, read_file
+from bptt_engine.tables.ordering import sorted_for_upload
 from tests.engine.tables.reading import read
 
 ROWS = pl.DataFrame(

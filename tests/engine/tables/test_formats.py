@@ -119,7 +119,7 @@ def test_a_small_body_cannot_grow_past_the_limit(name):
     [
         (JSON, b"[" * 10**4, "not valid JSON"),
         (JSON, b'{"y": 1,}', "line 1 column 9"),
-        (NDJSON, b'{"y": 1}\n\n{"y": \n', "Line 3"),
+        (NDJSON, b'{"y": 1}\n\n{"y": \n', "line 3"),
         (CSV, gzip.compress(b"y\n1\n")[:-4], "cut short"),
         (CSV, parquet(TYPED), "not text"),
         (ARROW, arrow(TYPED)[:-30], "damaged"),
@@ -145,23 +145,20 @@ def test_a_streamed_upload_may_be_cut_anywhere(upload, cuts, zipped):
     body, spec = gzip.compress(body) if zipped else body, ModelSpec(targets=["y"], categorical=[], interval="event")
     decoder, tables = BatchDecoder(content_type, encoding="gzip" if zipped else None, max_decoded_bytes=1000), []
     for start, stop in pairwise([0, *sorted(cuts), len(body)]):
-        decoder.feed(body[start:stop])
-        tables.append(decoder.take())
-    tables.append(decoder.take(final=True))
+        tables.append(decoder.read(body[start:stop]))
+    tables.append(decoder.read(b"", final=True))
     assert [y for table in tables if table for y in cells(read_events(table, spec, stream="s"), "y")] == [0, 1, 2, 3, 4]
 
 
 def test_a_streamed_upload_is_bounded_by_what_waits_and_counts_lines_throughout():
     decoder = BatchDecoder(CSV, max_decoded_bytes=100)
-    decoder.feed(b"y\n")
+    decoder.read(b"y\n")
     for _ in range(100):
-        decoder.feed(b"1\n2\n")
-        assert len(decoder.take()) == 2
-    decoder.feed(b"oops\n")
+        assert len(decoder.read(b"1\n2\n")) == 2
     with pytest.raises(DataError, match="Line 202"):
-        read_events(decoder.take(), read({"y": 1}).spec, stream="s")
+        read_events(decoder.read(b"oops\n"), read({"y": 1}).spec, stream="s")
     with pytest.raises(TooLargeError):
-        decoder.feed(b"1" * 101)
+        decoder.read(b"1" * 101)
 
 
 CELLS = st.sampled_from(

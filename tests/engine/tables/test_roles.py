@@ -9,8 +9,9 @@ import pytest
 
 from bptt_engine.errors import DataError
 from bptt_engine.spec import ModelSpec
-from bptt_engine.tables.columns import read_events, sorted_for_upload
+from bptt_engine.tables.columns import read_events
 from bptt_engine.tables.formats import read_file
+from bptt_engine.tables.ordering import sorted_for_upload
 from bptt_engine.timeline.grid import format_times
 from tests.engine.tables.reading import cells, moments, read, times
 

@@ -1,0 +1,168 @@
+"""Find the table among the first rows of text or of a sheet: its header, and where its rows begin."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise, takewhile
+from typing import Any, NamedTuple
+
+from bptt_engine.errors import DataError
+from bptt_engine.tables.numerals import MISSING_WORDS
+from bptt_engine.tables.table import check_size
+from bptt_engine.tables.words import shown
+
+HEAD_LINES = 120
+VALUE = re.compile(r"^\s*[-+(\u2212]?\s?(?:[A-Z]{0,2}[$€£¥₹]\s?)?-?[.,]?\d|^\s*(?:\w{2,9}\.?,? ){1,2}\d\d?,? \d\d")
+"""How a number or a date begins, in the syntax that Python and polars share."""
+RULE = re.compile(r"[-=_+*: ]{3,}")
+DATE = re.compile(r"^\s*(?:\d{1,4}[-/.]\d\d?[-/.]\d|\d{4}[-/]\d\d?$|(?:\d\d?[-. ]+)?[A-Za-z]{3}[-.a-z, ]+\d\d)")
+_TIME_WORD = re.compile(r"time|dat[eu]|zeit|^(day|month|year)$", re.IGNORECASE)
+_UNIT = re.compile(r"[(\[].*[)\]]|units?|utc|[%°$€].{0,2}|[kmg]?(?:wh?|v|a|g|m|pa|hz)|m/s|-|", re.IGNORECASE)
+_SAMPLE_ROWS = 24
+_SMALL_TABLE_SHARE = 0.25
+
+
+class Row(NamedTuple):
+    line: int
+    next_line: int
+    cells: list[Any]
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+    def values(self, columns: list[int]) -> int:
+        return sum(bool(VALUE.match(self.cell(column))) for column in columns)
+
+    def words(self, columns: list[int]) -> int:
+        return sum(is_word(self.cell(column)) for column in columns)
+
+
+@dataclass(frozen=True)
+class Outline:
+    header: list[str]
+    """Empty if there is none."""
+    names: list[str]
+    above: list[Row]
+    """The header and all else above the data."""
+    first_line: int
+    valued: list[int]
+    """The columns that hold numbers or dates, with the first of dates at the front."""
+    is_dated: bool
+
+
+def is_word(cell: str) -> bool:
+    return cell.lower() not in MISSING_WORDS and not VALUE.match(cell) and not RULE.fullmatch(cell)
+
+
+def usual_width(rows: list[Row]) -> int:
+    rows = [row for row in rows if any(map(VALUE.match, row.cells))] or rows
+    widths = Counter(len(row.cells) for row in reversed(rows[len(rows) // 3 :]))
+    return max(widths, key=lambda width: (widths[width], width == len(rows[0].cells)))
+
+
+def two_tables(line: int) -> DataError:
+    return DataError(f"The body has several tables: another begins at line {line}. Send each by itself.")
+
+
+def find_outline(rows: list[Row], first_line: int, commented_header: list[str]) -> Outline:
+    """`rows` are trimmed, and none is blank."""
+    width = usual_width(rows)
+    check_size(0, width, 0)
+    recent = rows[len(rows) // 2 :][:_SAMPLE_ROWS]
+    cells = [[row.cell(column) for row in recent] for column in range(width)]
+    valued = [column for column in range(width) if _holds_values(cells[column])]
+    dated = [column for column in valued if 2 * sum(map(bool, map(DATE.match, cells[column]))) >= len(recent)]
+    header, above = _find_header(rows, width, valued, bool(dated))
+    names = header.cells if header else commented_header if len(commented_header) == width else []
+    first_line = above[-1].next_line if above else first_line
+    return Outline(names, _names(names, width), above, first_line, list(dict.fromkeys(dated[:1] + valued)), bool(dated))
+
+
+def _holds_values(cells: list[str]) -> bool:
+    others = [cell for cell in cells if not VALUE.match(cell)]
+    return len(cells) - len(others) >= max(1, sum(map(is_word, others)))
+
+
+def _find_header(rows: list[Row], width: int, valued: list[int], is_dated: bool) -> tuple[Row | None, list[Row]]:
+    """The header, if there is one, and the rows above the data."""
+    if not valued:
+        header = next((row for row in rows if len(row.cells) >= width and _filled(row) >= min(width, 2)), rows[0])
+        return header, rows[: rows.index(header) + 1]
+
+    def is_data(row: Row) -> bool:
+        return bool(row.values(valued)) and not row.words(valued) and 2 * len(row.cells) > width
+
+    # A small table of its own, such as a station's position, may stand above the real one.
+    top = 0
+    for index, (previous, row) in enumerate(pairwise(rows[:-1]), 1):
+        new_width = len(row.cells) not in (len(previous.cells), len(rows[0].cells))
+        if new_width or (row.line > previous.next_line and len(valued) > 1):
+            is_heading = row.words(valued) == len(valued) and _filled(row) > 1 and any(map(is_data, rows[index:]))
+            top = index if is_heading and all(row.cells != earlier.cells for earlier in rows[:index]) else top
+    start = next((index for index in range(top, len(rows)) if is_data(rows[index])), len(rows))
+    earlier = sum(is_data(row) or bool(VALUE.match(row.cells[0])) for row in rows[:start])
+    if top and earlier > max(1, _SMALL_TABLE_SHARE * (len(rows) - start)):
+        raise two_tables(rows[top].line)
+    if start < len(rows) - 1 and _names_columns_by_value(rows[start], rows[start + 1], valued):
+        return rows[start], rows[: start + 1]
+    if not any(row.words(valued) for row in rows[:start]):
+        return None, []
+    header = _best_header(rows[:start], top if earlier else 0, width, valued, is_dated)
+    position = rows.index(header) + 1
+    units = takewhile(lambda row: _describes_columns(row, valued, is_dated), rows[position:start])
+    return header, [*rows[:position], *units]
+
+
+def _filled(row: Row) -> int:
+    return len(row.cells) - row.cells.count("")
+
+
+def _names_columns_by_value(row: Row, below: Row, valued: list[int]) -> bool:
+    """As pandas numbers columns that have no names, and as years or dates do that run across the top."""
+    if len(row.cells) > 1 and row.cells == ["", *map(str, range(len(row.cells) - 1))]:
+        return True
+
+    def periods(row: Row) -> set[str]:
+        return {
+            cell for cell in map(row.cell, valued) if re.match(r"(19|20)\d\d( |$)|\d\d?:\d\d", cell) or DATE.match(cell)
+        }
+
+    return len(periods(row)) > max(2, 2 * len(periods(below))) and 2 * len(periods(row)) > len(valued)
+
+
+def _best_header(above: list[Row], top: int, width: int, valued: list[int], is_dated: bool) -> Row:
+    """The row that looks most like a header, beside titles, metadata and units."""
+    fitness, block = {}, 0
+    for index, row in enumerate(above[top:], top):
+        block += bool(index) and row.line > above[index - 1].next_line
+        if row.words(valued):
+            names_time = _filled(row) > 1 and any(map(_TIME_WORD.search, row.cells))
+            words = len({row.cell(column) for column in valued if is_word(row.cell(column))})
+            has_units = any(_UNIT.fullmatch(cell) for cell in row.cells if cell)
+            fitness[index] = (_filled(row) >= max(2, width - 1), words + 2 * names_time, not has_units, block)
+    best = [above[index] for index in fitness if fitness[index] == max(fitness.values())]
+    # Without dates, a row of words may be data with faulty cells. Under the first, it is refused as that.
+    return best[-1] if is_dated and len(valued) > 1 else best[0]
+
+
+def _describes_columns(row: Row, valued: list[int], is_dated: bool) -> bool:
+    """Units or a rule may follow the header, but a row with any value in it is data, however faulty."""
+    if row.values(valued):
+        return False
+    units = [bool(_UNIT.fullmatch(row.cell(column))) for column in valued]
+    return (
+        bool(RULE.fullmatch("".join(row.cells)))
+        or (is_dated and len(valued) > 1)
+        or (all(units) and row.words(valued) > 0)
+    )
+
+
+def _names(header: list[str], width: int) -> list[str]:
+    if not header:
+        return [f"column_{position + 1}" for position in range(width)]
+    check_size(0, len(header), 0)
+    names = [name or f"Unnamed: {position}" for position, name in enumerate(header + [""] * (width - len(header)))]
+    if len(set(names)) < len(names):
+        name = max(names, key=names.count)
+        raise DataError(f"The header names {names.count(name)} columns {shown(name)}. Give each a name of its own.")
+    return names
