@@ -1,5 +1,6 @@
 """The examples, and the snippets of the README and the docs, run against a real service."""
 
+import inspect
 import os
 import re
 import runpy
@@ -11,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from bptt_client import Client
+from bptt_engine.training.step import train_step
 from tests.support.processes import require
 from tests.support.series import hours, wave
 
@@ -88,6 +90,16 @@ def test_the_load_forecast_follows_a_file(example):
 def test_just_the_odd_sessions_are_flagged(example):
     flagged = {line.partition(":")[0] for line in example("odd_sequences.py").splitlines()}
     assert flagged == {"unpaid", "paid-twice", "cut-short"}
+
+
+def test_the_leaky_cell_learns_its_echo(capsys):
+    runpy.run_path(str(ROOT / "examples/own_cell/leaky_cell.py"), run_name="__main__")
+    said = capsys.readouterr().out
+    assert float(re.search(r"Error (\S+),", said)[1]) < 0.3 and "the input 3 steps back" in said
+
+
+def test_the_architecture_quotes_the_training_step():
+    assert inspect.getsource(train_step) in (ROOT / "docs/architecture.md").read_text()
 
 
 def test_the_jammed_host_is_found_through_prometheus():
