@@ -35,6 +35,8 @@ class Receipt(Answer):
     """How the body was read: in a dry run, and when it settles the model's columns."""
     ignored_columns: list[str] = []
     absent_columns: list[str] = []
+    notes: list[str] = []
+    """What was skipped or assumed."""
     set_aside: bool = False
     """The events crashed their trainer and were set aside."""
 

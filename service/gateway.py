@@ -13,6 +13,7 @@ from bptt_engine.errors import BpttError
 from bptt_engine.tables import columns
 from service.bodies import Room
 from service.ingest import Ingest
+from service.ingest.changes import ExpireStreams
 from service.metrics.traffic import Traffic
 from service.settings import Settings
 from service.waiting import Waiting
@@ -36,7 +37,7 @@ class Gateway:
         self._client = connect_if_fit(settings.redis_url, accept_data_loss=settings.accept_data_loss)
         limits = Limits(*(getattr(settings, limit.name) for limit in dataclasses.fields(Limits)))
         self.catalog = Catalog(self._client)
-        self.ingest = Ingest(Writer(self._client, limits))
+        self.ingest = Ingest(Writer(self._client, limits), self.catalog)
         self.room = Room()
         self.waiting = Waiting(self._client)
         self.traffic = Traffic(self._client)
@@ -69,7 +70,7 @@ class Gateway:
                 for model in models:
                     if due[model] <= time.time():
                         with contextlib.suppress(BpttError):
-                            next_due = await self.ingest.change(model, lambda draft: draft.expire_streams(time.time()))
+                            next_due = await self.ingest.change(model, ExpireStreams())
                             due[model] = min(next_due, time.time() + LONGEST_EXPIRY_PAUSE_SECONDS)
 
 

@@ -15,8 +15,7 @@ from bptt_engine.errors import BpttError
 from bptt_engine.spec import ModelSpec
 from bptt_engine.tables.columns import Reading, Table, read_events
 from bptt_engine.tables.formats import BatchDecoder
-from service.ingest import Ingest
-from service.submissions import Accepted, Submission
+from service.ingest import Accepted, Ingest, Submission
 from workers.store.errors import BacklogFullError, RedisError, StoreFullError
 from workers.store.progress import Ticket
 

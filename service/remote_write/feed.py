@@ -1,5 +1,6 @@
 """One metric's samples into its model's draft."""
 
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -8,43 +9,51 @@ from bptt_engine.errors import ConflictError, DataError
 from bptt_engine.events import Events
 from bptt_engine.spec import ModelSpec
 from bptt_engine.tables.formats.prometheus import COUNTER_SUFFIXES, RATE, VALUE
+from service.ingest.appending import admit_events, append_events
 from service.remote_write.rates import advance, unseen
 from service.remote_write.wire import Refusal, Samples
 from workers.store import samples as stored
-from workers.store.draft import NO_SLOT, Draft
+from workers.store.draft import Draft
+from workers.store.roster import NO_SLOT
 
 
-def feed(draft: Draft, samples: Samples, default_spec: ModelSpec, max_series: int) -> list[Refusal]:
-    """Queue what is new. The series' last samples change in the same write, so a rate is never taken twice."""
-    spec = _settled_spec(draft, default_spec)
-    names, events = samples
-    slots = draft.find(names)
-    last = stored.read_last(draft, slots)
-    events = unseen(events, last)
+@dataclass(frozen=True)
+class AddSamples:
+    samples: Samples
+    default_spec: ModelSpec
+    max_series: int
 
-    # A series begins with a value: the stale marker of one that was never seen creates nothing.
-    has_value = np.zeros(len(names), bool)
-    has_value[np.repeat(np.arange(len(names)), events.counts)[~np.isnan(events.values[:, 0])]] = True
-    new = np.flatnonzero((slots == NO_SLOT) & has_value)
-    room = max(0, min(max_series, draft.limits.max_streams) - draft.stream_count)
-    refusals = []
-    if len(new) > room:
-        setting = "BPTT_REMOTE_WRITE_MAX_SERIES" if max_series <= draft.limits.max_streams else "BPTT_MAX_STREAMS"
-        reason = (
+    def apply(self, draft: Draft) -> list[Refusal]:
+        """Queue what is new. The series' last samples change in the same write, so a rate is never taken twice."""
+        spec = _settled_spec(draft, self.default_spec)
+        names, events = self.samples
+        slots = draft.roster.find(names)
+        last = stored.read_last(draft, slots)
+        events = unseen(events, last)
+
+        # A series begins with a value: the stale marker of one that was never seen creates nothing.
+        has_value = np.zeros(len(names), bool)
+        has_value[np.repeat(np.arange(len(names)), events.counts)[~np.isnan(events.values[:, 0])]] = True
+        new = np.flatnonzero((slots == NO_SLOT) & has_value)
+        room = max(0, min(self.max_series, draft.limits.max_streams) - draft.roster.count)
+        refusals = [Refusal(len(new) - room, self._why_full(draft))] if len(new) > room else []
+
+        wanted = (slots != NO_SLOT) & (events.counts > 0)
+        wanted[new[:room]] = True
+        if wanted.any():
+            is_new_model = not draft.roster.count
+            events = advance(events, last, is_counter=spec.columns == [RATE])
+            refusals += _append(draft, spec, names, events, last, np.flatnonzero(wanted))
+            if is_new_model and draft.spec:
+                stored.confirm(draft)
+        return refusals
+
+    def _why_full(self, draft: Draft) -> str:
+        setting = "BPTT_REMOTE_WRITE_MAX_SERIES" if self.max_series <= draft.limits.max_streams else "BPTT_MAX_STREAMS"
+        return (
             f"Model {draft.name!r} has all the series that {setting} allows. Raise it, delete streams, or send fewer "
             "with write_relabel_configs."
         )
-        refusals.append(Refusal(len(new) - room, reason))
-
-    wanted = (slots != NO_SLOT) & (events.counts > 0)
-    wanted[new[:room]] = True
-    if wanted.any():
-        is_new_model = not draft.stream_count
-        events = advance(events, last, is_counter=spec.columns == [RATE])
-        refusals += _append(draft, spec, names, events, last, np.flatnonzero(wanted))
-        if is_new_model and draft.spec:
-            stored.confirm(draft)
-    return refusals
 
 
 def _append(
@@ -55,15 +64,15 @@ def _append(
         names, last = [names[index] for index in chosen.tolist()], last[chosen]
         events = events.select(chosen, np.zeros_like(chosen), events.counts[chosen])
     try:
-        slots, admission = draft.review(spec, names, events, None)
+        admitted = admit_events(draft, spec, names, events)
     except DataError as error:
         if len(names) == 1:
             return [Refusal(1, f"In model {draft.name!r}: {error}")]
         halves = np.array_split(np.arange(len(names)), 2)
         return [refusal for half in halves for refusal in _append(draft, spec, names, events, last, half)]
-    draft.append(spec, names, slots, admission, awaited=False, shared=False)
-    if admission.accepted:
-        stored.write_last(draft, slots, last)
+    append_events(draft, admitted)
+    if admitted.admission.accepted:
+        stored.write_last(draft, admitted.slots, last)
     return []
 
 

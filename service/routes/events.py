@@ -20,10 +20,10 @@ from bptt_engine.tables.formats.transport import GZIP_MAGIC
 from service.answers import Receipt, takes
 from service.bodies import LARGE_BYTES, Json, read_body
 from service.gateway import Gateway, gateway_of
+from service.ingest import Accepted, Submission
 from service.names import model_from_path, stream_from_path
 from service.problems import EXPECTED, answer_error, describe_faults
 from service.streaming import BATCH_BYTES, Upload
-from service.submissions import Accepted, Submission
 from workers.store.progress import Fate
 
 MAX_KEY_LENGTH = 256

@@ -5,17 +5,16 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
-from bptt_engine.errors import ConflictError
 from bptt_engine.spec import ModelSpec
 from service import answers
 from service.bodies import Json, read_document
 from service.concerns import concerns, gravest_first
 from service.gateway import Gateway, GatewayDependency
+from service.ingest.changes import CreateModel, DeleteSetAside, PatchSpec
 from service.names import ModelName
 from service.routes.paging import Cursor, Limit, Search, page
 from workers.store import set_aside
 from workers.store.catalog import ModelState
-from workers.store.draft import Draft
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
 
@@ -75,21 +74,8 @@ async def get_model(model: ModelName, gateway: GatewayDependency) -> Response:
 async def create_model(model: ModelName, request: Request, gateway: GatewayDependency) -> Response:
     """Create a model with a spec. Without this, the first events create it with the defaults."""
     spec = ModelSpec.parse(await read_document(request))
-
-    def create(draft: Draft) -> bool:
-        if draft.spec is None:
-            draft.define(spec)
-            return True
-        if spec not in (draft.first_spec, draft.spec):
-            first = draft.first_spec or draft.spec
-            differing = [name for name in ModelSpec.model_fields if getattr(spec, name) != getattr(first, name)]
-            raise ConflictError(
-                f"Model {model!r} was created with a spec that differs in {', '.join(differing)}. "
-                "Use another name, delete the model first, or PATCH the fields that can change live."
-            )
-        return False
-
-    return await answer_with_status(gateway, model, 201 if await gateway.ingest.change(model, create) else 200)
+    is_new = await gateway.ingest.change(model, CreateModel(spec))
+    return await answer_with_status(gateway, model, 201 if is_new else 200)
 
 
 @router.patch(
@@ -99,8 +85,7 @@ async def create_model(model: ModelName, request: Request, gateway: GatewayDepen
 )
 async def change_model(model: ModelName, request: Request, gateway: GatewayDependency) -> Response:
     """Change a live model. The change applies to the events accepted after it."""
-    changes = await read_document(request)
-    await gateway.ingest.change(model, lambda draft: draft.patch(changes))
+    await gateway.ingest.change(model, PatchSpec(await read_document(request)))
     return await answer_with_status(gateway, model)
 
 
@@ -146,4 +131,4 @@ def get_set_aside_events(model: ModelName, entry: EntryNumber, gateway: GatewayD
 
 @router.delete("/{model}/set-aside/{entry}", status_code=204)
 async def delete_set_aside_events(model: ModelName, entry: EntryNumber, gateway: GatewayDependency) -> None:
-    await gateway.ingest.change(model, lambda draft: set_aside.delete(draft, entry))
+    await gateway.ingest.change(model, DeleteSetAside(entry))

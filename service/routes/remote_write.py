@@ -1,7 +1,6 @@
 """Prometheus as a sender. It sends a batch again after a 5xx, and drops it after anything else."""
 
 import asyncio
-from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
@@ -10,7 +9,7 @@ from service.answers import takes
 from service.bodies import read_body
 from service.gateway import Gateway, GatewayDependency
 from service.problems import problem
-from service.remote_write.feed import feed
+from service.remote_write.feed import AddSamples
 from service.remote_write.wire import Refusal, Samples, decode
 from workers.store.catalog import parse_spec
 from workers.store.errors import BacklogFullError, StoreFullError
@@ -65,9 +64,7 @@ async def _store(gateway: Gateway, model: str, samples: Samples) -> list[Refusal
     settings = gateway.settings
     spec = parse_spec(settings.remote_write_spec.encode())
     try:
-        return await gateway.ingest.change(
-            model, partial(feed, samples=samples, default_spec=spec, max_series=settings.remote_write_max_series)
-        )
+        return await gateway.ingest.change(model, AddSamples(samples, spec, settings.remote_write_max_series))
     except (BacklogFullError, StoreFullError):
         raise
     except BpttError as error:

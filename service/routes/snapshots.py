@@ -6,15 +6,15 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 
 from bptt_engine.errors import BpttError, ConflictError, DataError, NotFoundError
-from bptt_engine.state.snapshot import check_restorable, snapshot_spec, take_snapshot
+from bptt_engine.state.snapshot import snapshot_spec
 from service import answers
 from service.bodies import Json, read_body, read_document
 from service.gateway import Gateway, GatewayDependency
+from service.ingest.changes import DeleteSnapshot, RestoreSnapshot, SaveSnapshot
 from service.names import ModelName
 from service.routes.models import answer_with_status
 from workers.store import snapshots
-from workers.store.draft import Draft
-from workers.store.progress import Fate, Ticket
+from workers.store.progress import Fate
 
 FILE_TYPE = "application/octet-stream"
 FILE = {"type": "string", "format": "binary"}
@@ -27,11 +27,7 @@ router = APIRouter(prefix="/v1/models/{model}", tags=["snapshots"])
 @router.post("/snapshots", status_code=201, response_model=answers.Snapshot)
 async def save_snapshot(model: ModelName, gateway: GatewayDependency) -> Response:
     """Keep the weights and optimizer as last committed."""
-
-    def save(draft: Draft) -> snapshots.Snapshot:
-        return snapshots.save(draft, take_snapshot(draft.existing_spec(), draft.files), gateway.settings.max_snapshots)
-
-    return Json(await gateway.ingest.change(model, save), 201)
+    return Json(await gateway.ingest.change(model, SaveSnapshot(gateway.settings.max_snapshots)), 201)
 
 
 @router.get("/snapshots", response_model=answers.SnapshotList)
@@ -48,7 +44,7 @@ def download_snapshot(model: ModelName, id: str, gateway: GatewayDependency) -> 
 
 @router.delete("/snapshots/{id}", status_code=204)
 async def delete_snapshot(model: ModelName, id: str, gateway: GatewayDependency) -> None:
-    await gateway.ingest.change(model, lambda draft: snapshots.delete(draft, id))
+    await gateway.ingest.change(model, DeleteSnapshot(id))
 
 
 @router.post(
@@ -69,15 +65,8 @@ async def restore_snapshot(
     """
     data = await _chosen_snapshot(gateway, request, model)
     spec = await asyncio.to_thread(snapshot_spec, data)
-
-    def restore(draft: Draft) -> Ticket:
-        if draft.spec and draft.spec.settled:
-            check_restorable(data, draft.spec, draft.files)
-        else:
-            draft.define(spec)
-        return draft.restore(data)
-
-    fate = await gateway.waiting.fate(await gateway.ingest.change(model, restore), timeout_seconds)
+    ticket = await gateway.ingest.change(model, RestoreSnapshot(data, spec))
+    fate = await gateway.waiting.fate(ticket, timeout_seconds)
     if fate is Fate.DELETED:
         raise NotFoundError(f"Model {model!r} was deleted before it was restored.")
     if fate is Fate.SET_ASIDE:

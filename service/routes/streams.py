@@ -10,6 +10,7 @@ from bptt_engine.results import Results
 from service import answers
 from service.bodies import Json
 from service.gateway import GatewayDependency
+from service.ingest.changes import DeleteStream
 from service.names import ModelName, StreamName
 from service.routes.paging import Cursor, Limit, Search, page
 from workers.store.catalog import Model
@@ -66,7 +67,7 @@ def get_stream(model: ModelName, stream: StreamName, gateway: GatewayDependency)
 @router.delete("/{stream}", status_code=204)
 async def delete_stream(model: ModelName, stream: StreamName, gateway: GatewayDependency) -> None:
     """Delete a stream with its history and backlog. The weights keep what they learned from it."""
-    await gateway.ingest.change(model, lambda draft: draft.drop_stream(stream))
+    await gateway.ingest.change(model, DeleteStream(stream))
 
 
 @router.get("/{stream}/forecast", response_model=answers.Forecast)

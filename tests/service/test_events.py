@@ -4,6 +4,7 @@ import gzip
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from urllib.parse import quote
 
@@ -11,7 +12,8 @@ import pytest
 
 from bptt_engine.tables.columns import read_events
 from service import bodies
-from service.submissions import Submission, apply
+from service.ingest import Submission
+from service.ingest.events import store_events
 from tests.service.harness import ok, refused, serving
 from tests.support.processes import wait_until
 from tests.support.series import hours
@@ -45,6 +47,16 @@ def test_offsets_skip_what_was_sent_and_refuse_a_gap(http, store, recorder):
     refused(http.send_events("m", "s", {"y": 9}, offset=6), 409, "offset 4")
     refused(http.send_events("m", None, {"stream": "s", "y": 9}, offset=4), 422, "Idempotency-Key")
     assert store.recorded("m", "s") == [5, 1, 2, 3]
+
+
+def test_a_readings_notes_are_in_its_receipt_and_in_every_repeat_of_it(store):
+    def read(spec):
+        return replace(read_events({"y": [1.5]}, spec, stream="s"), notes=["A line was skipped."])
+
+    for options in ({"dry_run": True}, {"idempotency_key": "once"}, {"idempotency_key": "once"}):
+        (accepted,) = store_events(store.writer, "m", [Submission(read, "s", **options)])
+        assert accepted.receipt["notes"] == ["A line was skipped."]
+    assert store.catalog.state("m").events_accepted == 1
 
 
 def test_a_key_replays_its_first_receipt_through_any_gateway(http, store):
@@ -150,7 +162,7 @@ def test_single_events_read_together_get_the_receipts_that_they_would_alone(http
             return Submission(partial(read_events, row, stream=stream), stream, row=row if together else None)
 
         group = [submission(stream, {"time": times[hour], "y": y}) for stream, hour, y in rows]
-        outcomes = store.writer.change(model, lambda draft: apply(draft, group))
+        outcomes = store_events(store.writer, model, group)
         return [str(outcome) if isinstance(outcome, Exception) else outcome.receipt for outcome in outcomes]
 
     for model in ("apart", "together"):

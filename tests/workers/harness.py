@@ -3,11 +3,14 @@
 import contextlib
 import threading
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from bptt_engine.events import Events
 from bptt_engine.spec import ModelSpec
+from service.ingest.appending import admit_events, append_events
+from service.ingest.changes import store_change
 from tests.support.processes import wait_until
 from tests.workers.recorder import Recorder, recorded
 from workers.store import connect
@@ -30,18 +33,30 @@ def events_of(streams, end=False):
     return Events(np.array([len(rows) for rows in streams.values()]), np.full(len(streams), end), values, None, labels)
 
 
+class AddEvents(NamedTuple):
+    """Events that need no reading. The spec is for a model that is new."""
+
+    spec: ModelSpec
+    names: list[str]
+    events: Events
+    offset: int | None = None
+    awaited: bool = False
+
+    def apply(self, draft):
+        admitted = admit_events(draft, draft.spec or self.spec, self.names, self.events, self.offset)
+        return append_events(draft, admitted, awaited=self.awaited)
+
+
 class Store:
     def __init__(self, url, **limits):
         self.url, self.client = url, connect(url)
         self.catalog, self.writer = Catalog(self.client), Writer(self.client, replace(LIMITS, **limits))
 
     def send(self, model, streams, *, spec=SPEC, end=False, awaited=False, offset=None):
-        def edit(draft):
-            settled, names = draft.spec or spec, list(streams)
-            slots, admission = draft.review(settled, names, events_of(streams, end), offset)
-            return draft.append(settled, names, slots, admission, awaited=awaited, shared=False)
+        return self.change(model, AddEvents(spec, list(streams), events_of(streams, end), offset, awaited))
 
-        return self.writer.change(model, edit)
+    def change(self, model, change):
+        return store_change(self.writer, model, change)
 
     def drain(self):
         wait_until(lambda: not self.client.exists("bptt:pending"), 30, pause=0.005)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import redis
 
+from service.ingest.changes import DeleteStream, PatchSpec
 from tests.support.processes import wait_until
 from tests.workers.harness import SPEC, training
 from tests.workers.recorder import KILLS, RAISES, SLOW, Recorder
@@ -124,7 +125,7 @@ def test_a_new_run_retires_the_old_trainers_at_once(store):
 
 def test_a_patch_applies_between_the_events_around_it_even_after_a_restart(store):
     store.send("m", {"a": [1.0] * 500, "b": [1.0]})
-    store.writer.change("m", lambda draft: draft.patch({"learning": False}))
+    store.change("m", PatchSpec({"learning": False}))
     for value in (2.0, 3.0):
         store.send("m", {"b": [value]})
         with training(store.url):
@@ -135,12 +136,12 @@ def test_a_patch_applies_between_the_events_around_it_even_after_a_restart(store
 
 def test_deleting_a_stream_drops_its_backlog_and_its_files(store):
     store.send("m", {"gone": [1.0] * 50, "kept": [2.0]})
-    store.writer.change("m", lambda draft: draft.drop_stream("gone"))
+    store.change("m", DeleteStream("gone"))
     store.send("m", {"gone": [3.0]}, offset=0)
     with training(store.url):
         store.drain()
         assert store.recorded("m", "gone") == [3] and store.catalog.state("m").backlog == 0
-        store.writer.change("m", lambda draft: draft.drop_stream("gone"))
+        store.change("m", DeleteStream("gone"))
         store.drain()
     assert len(store.client.keys("*history*")) == 1 and store.recorded("m", "kept") == [2]
 

@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 
 from bptt_engine.errors import ConflictError, NotFoundError, TooLargeError
 from bptt_engine.state.storage import Changes, MemoryStorage
+from service.ingest.changes import DeleteStream, PatchSpec
 from tests.support.processes import wait_until
 from tests.workers.harness import Store, training
 from workers.store import connect
@@ -45,7 +47,9 @@ def test_files_change_and_read_as_they_do_in_memory(store):
     @given(st.builds(Changes, st.lists(file_names), st.lists(writes, max_size=5)), sizes, sizes | st.none())
     def check(changes, offset, length):
         memory.apply(changes)
-        store.writer.change("m", lambda draft: draft.pending.commands.change_files(draft.keys, changes))
+        draft = store.writer.open("m")
+        draft.pending.commands.change_files(draft.keys, changes)
+        assert store.writer.store(draft)
         ranges = [(name, offset, length) for name in ("a", "b/1", "c")]
         assert model.files.read(ranges) == memory.read(ranges)
 
@@ -81,10 +85,10 @@ def test_a_slow_draft_is_not_starved_by_quick_ones(store):
         else:
             with pytest.raises(TimeoutError):
                 attempts[-1].result(0.1)
-        draft.patch({"learning": False})
+        PatchSpec({"learning": False}).apply(draft)
 
     with ThreadPoolExecutor(1) as threads:
-        store.writer.change("m", slow)
+        store.change("m", SimpleNamespace(apply=slow))
     assert len(attempts) == 3 and store.catalog.state("m").events_accepted == 4
 
 
@@ -100,7 +104,7 @@ def test_a_cached_slot_is_not_used_after_another_gateway_deletes_its_stream(stor
     other = Store(store.url)
     with training(store.url):
         store.send("m", {"old": [1.0]})
-        other.writer.change("m", lambda draft: draft.drop_stream("old"))
+        other.change("m", DeleteStream("old"))
         store.drain()
         other.send("m", {"heir": [2.0]})
         store.send("m", {"old": [3.0]}, offset=0)
@@ -136,7 +140,7 @@ def test_a_full_redis_refuses_events_but_drains_and_deletes(store):
     store.client.config_set("maxmemory", store.client.info("memory")["used_memory"] // 2)
     with pytest.raises(StoreFullError, match="BPTT_INGEST_MEMORY_SHARE"):
         store.send("m", {"s": [2.0]})
-    store.writer.change("m", lambda draft: draft.patch({"learning": False}))
+    store.change("m", PatchSpec({"learning": False}))
     with training(store.url):
         store.drain()
     assert store.catalog.survey().models[0].events_processed == len(store.recorded("m", "s")) == 240_000

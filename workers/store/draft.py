@@ -1,34 +1,31 @@
-"""A gateway's copy of what it must know to change a model, and the changes that it has not stored yet.
+"""A copy of what it takes to change a model, and the changes that have not been stored yet.
 
-Reads here need not be consistent with each other: nothing that a draft concludes counts, not even a refusal,
+Reads here need not be consistent with each other: nothing that is concluded from a draft counts, not even a refusal,
 until `Writer` has confirmed that the model's version is still the one that the draft began from.
 """
 
 import secrets
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
 from typing import Any, cast
 
 import msgspec
 import numpy as np
 import redis
 
-from bptt_engine.errors import NotFoundError, TooLargeError
-from bptt_engine.events import Events
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.storage import Changes, RecordFile
-from bptt_engine.timeline.admission import Admission, admit, ledger_dtype
 from workers.store import entries
-from workers.store.catalog import parse_spec, unknown_model, unknown_stream
+from workers.store.catalog import parse_spec, unknown_model
 from workers.store.connection import Commands
-from workers.store.entries import Head, Kind
+from workers.store.entries import Head, Kind, Piece
 from workers.store.files import BIRTHS, LAST_SEEN, Files, ledger_file
 from workers.store.keys import EXPIRING, Keys
+from workers.store.ledgers import Ledgers
 from workers.store.progress import Ticket
+from workers.store.roster import NO_SLOT, Roster
 
-NO_SLOT = -1
+EMPTY_DRAFT_BYTES = 10_000
 
 
 @dataclass(frozen=True)
@@ -46,9 +43,6 @@ class Limits:
 @dataclass
 class Pending:
     commands: Commands = field(default_factory=Commands)
-    changed_slots: list[np.ndarray] = field(default_factory=list)
-    new_streams: list[str] = field(default_factory=list)
-    reused_slots: int = 0
     accepted: int = 0
     entry_bytes: int = 0
     event_bytes: int = 0
@@ -60,31 +54,40 @@ class Pending:
 
 
 class Draft:
-    """A method that refuses has changed nothing, so one draft can serve many requests."""
-
     def __init__(self, client: redis.Redis, limits: Limits, name: str, stored: Sequence[Any]) -> None:
+        """`stored` is the answer of `open.lua`."""
         self.client, self.limits, self.name = client, limits, name
-        incarnation, streams, version, roster, spec, first_spec, next_slot, next_entry = stored or (
+        incarnation, streams, version, roster_version, spec, first_spec, next_slot, next_entry = stored or (
             (secrets.token_hex(8).encode(), 0, b"", b"", None, None, 0, 1)
         )
         self.keys = Keys(incarnation.decode())
         self.files = Files(client, self.keys.incarnation)
         self.version: str = version.decode()
-        """Changes with every write by a gateway; empty until the model is stored."""
-        self.roster: str = roster.decode()
-        """Changes when a stream is deleted, which is when known slots can turn wrong."""
+        """Changes with every stored draft; empty until the model is stored."""
         self.spec = parse_spec(spec) if spec else None
         self.first_spec = parse_spec(first_spec) if first_spec else None
-        self.stream_count, self.next_slot, self.next_entry = int(streams), int(next_slot), int(next_entry)
-        self.slots: dict[str, int] = {}
-        self.stored_receipts: dict[str, bytes | None] = {}
+        self.roster = Roster(client, self.keys, roster_version.decode(), int(streams), int(next_slot))
+        self.next_entry = int(next_entry)
         self.pending = Pending()
-        self._ledgers = np.zeros(0)
-        self._known = np.zeros(0, bool)
+        self.races_lost = 0
+        self.opened_at = 0.0
+        self._ledgers: Ledgers | None = None
+        self._stored_receipts: dict[str, bytes | None] = {}
 
     @property
     def cached_bytes(self) -> int:
-        return self._ledgers.nbytes + 150 * len(self.slots) + 10_000
+        return EMPTY_DRAFT_BYTES + self.roster.cached_bytes + (self._ledgers.cached_bytes if self._ledgers else 0)
+
+    @property
+    def is_settled(self) -> bool:
+        return self.spec is not None and self.spec.settled
+
+    @property
+    def ledgers(self) -> Ledgers:
+        """Only a settled model has any."""
+        if self._ledgers is None:
+            self._ledgers = Ledgers(self.files, ledger_file(self.existing_spec()))
+        return self._ledgers
 
     def existing_spec(self) -> ModelSpec:
         if self.spec is None:
@@ -101,123 +104,84 @@ class Draft:
         commands.add("SADD" if spec.expire_after_seconds else "SREM", EXPIRING, self.name)
         self.spec = spec
 
-    def patch(self, changes: dict[str, Any]) -> None:
-        spec = self.existing_spec().patched(changes)
-        if not spec.settled:
-            self.define(spec)
-        elif spec != self.spec:
-            self.pending.commands.add("HSET", self.keys.meta, "spec", spec.model_dump_json())
-            self._log("patch", spec.model_dump_json().encode())
-            self.spec = spec
+    def add_streams(self, names: list[str], slots: np.ndarray) -> None:
+        """Create the streams that have `NO_SLOT`, and fill in their slots."""
+        if len(new := np.flatnonzero(slots == NO_SLOT)):
+            slots[new] = self.roster.add([names[index] for index in new.tolist()], self.pending.commands)
+            self._fill(BIRTHS, slots[new], self.next_entry)
 
-    def restore(self, snapshot: bytes) -> Ticket:
+    def drop_streams(self, slots: np.ndarray, names: list[str] | None = None) -> None:
+        """The names are free at once, and the slots when the trainer has come to this entry."""
+        self.roster.remove(slots, names, self.pending.commands)
+        self.ledgers.clear(slots)
+        if self.existing_spec().expire_after_seconds:
+            self.note_seen(slots, 0)
+        self._log("drop", b"", entries.pack_parts(slots))
+
+    def last_seen(self) -> np.ndarray:
+        """For each slot, its `LAST_SEEN`."""
+        return LAST_SEEN.read(self.files, np.arange(self.roster.next_slot))
+
+    def note_seen(self, slots: np.ndarray, moment: float) -> None:
+        self._fill(LAST_SEEN, slots, moment)
+
+    def log_events(self, slots: np.ndarray, pieces: list[Piece], *, awaited: bool, shared: bool) -> Ticket:
+        first = self.next_entry if awaited else 0
+        numbers = []
+        for piece in pieces:
+            parts = entries.pack_parts(slots[piece.streams], piece.counts, piece.ends)
+            numbers.append(self._log("events", piece.body, parts, awaited=first, shared=shared))
+            self.pending.accepted += int(piece.counts.sum())
+            self.pending.event_bytes += piece.size
+        self.pending.needs_room = True
+        return Ticket(self.keys.incarnation, numbers)
+
+    def log_patch(self, spec: ModelSpec) -> None:
+        """Replace a settled spec. The trainer follows when it has processed the earlier events."""
+        text = spec.model_dump_json()
+        self.pending.commands.add("HSET", self.keys.meta, "spec", text)
+        self._log("patch", text.encode())
+        self.spec = spec
+
+    def log_restore(self, snapshot: bytes) -> Ticket:
         self.pending.needs_room = True
         return Ticket(self.keys.incarnation, [self._log("restore", snapshot, awaited=self.next_entry)])
 
-    def review(
-        self, spec: ModelSpec, names: list[str], events: Events, offset: int | None
-    ) -> tuple[np.ndarray, Admission]:
-        """Each stream's slot, or `NO_SLOT`, and what of the events is new. Changes nothing."""
-        slots = self.find(names)
-        exists = slots != NO_SLOT
-        total = self.stream_count + len(names) - np.count_nonzero(exists)
-        if total > self.limits.max_streams and not exists.all():
-            raise TooLargeError(
-                f"Model {self.name!r} would have {total:,} streams, and the limit is {self.limits.max_streams:,} "
-                "(BPTT_MAX_STREAMS). Delete streams, use another model or raise the limit."
-            )
-        ledgers = np.zeros(len(names), ledger_dtype(spec))
-        if exists.any():
-            ledgers.put(np.flatnonzero(exists), self._read_ledgers(slots[exists]))
-        return slots, admit(spec, ledgers, names, events, offset=offset)
-
-    def append(
-        self, spec: ModelSpec, names: list[str], slots: np.ndarray, admission: Admission, *, awaited: bool, shared: bool
-    ) -> Ticket:
-        """Queue what `review` found. An awaited resend still leaves an empty entry, to mark its place in the queue."""
-        events = admission.events
-        if not names or not (awaited or len(events) or events.ends.any()):
-            # A resend can still teach the ledger something: that its sender has started over.
-            if admission.duplicates and admission.ledgers.tobytes() != self._read_ledgers(slots).tobytes():
-                self._write_ledgers(slots, admission.ledgers)
-            return Ticket(self.keys.incarnation, [])
-        pieces = [
-            (streams, piece.counts, piece.ends, entries.pack_rows(piece))
-            for streams, piece in entries.split(spec, events)
-        ]
-        size = sum(len(streams) * entries.PART.itemsize + len(body) for streams, _, _, body in pieces)
-        size += len(pieces) * entries.ENTRY_OVERHEAD_BYTES
-        if size > self.limits.max_backlog_bytes:
-            raise TooLargeError(
-                f"These events take {size:,} bytes in the queue, which holds {self.limits.max_backlog_bytes:,} "
-                "(BPTT_MAX_BACKLOG_BYTES). Send them in smaller parts."
-            )
-
-        if self.spec is None or not self.spec.settled:
-            if self.spec is None:
-                self.define(ModelSpec())
-            self.define(spec)
-        self._add_streams(names, slots)
-        self._write_ledgers(slots, admission.ledgers)
-        if spec.expire_after_seconds:
-            self._fill(LAST_SEEN, slots, time.time())
-        self.pending.accepted += len(events)
-        self.pending.event_bytes += size
-        self.pending.needs_room = True
-        first = self.next_entry if awaited else 0
-        numbers = [
-            self._log("events", body, entries.pack_parts(slots[streams], counts, ends), awaited=first, shared=shared)
-            for streams, counts, ends, body in pieces
-        ]
-        return Ticket(self.keys.incarnation, numbers)
-
-    def drop_stream(self, name: str) -> None:
-        self.existing_spec()
-        slots = self.find([name])
-        if slots[0] == NO_SLOT:
-            raise unknown_stream(self.name, name)
-        self.slots.pop(name)
-        self._drop(slots)
-
-    def expire_streams(self, now: float) -> float:
-        """Delete the streams that have been idle too long, and return when the next one can be due."""
-        lifetime = self.existing_spec().expire_after_seconds
-        if lifetime is None:
-            raise NotFoundError(f"The streams of model {self.name!r} do not expire.")
-        seen = LAST_SEEN.read(self.files, np.arange(self.next_slot))
-        idle = (seen > 0) & (seen <= now - lifetime)
-        if idle.any():
-            self.slots.clear()
-            self._drop(np.flatnonzero(idle))
-        return float(seen[seen > now - lifetime].min(initial=now)) + lifetime
-
-    def recall(self, key: str) -> bytes | None:
-        """What was remembered under an idempotency key. A key is taken to be new unless the writer looked it up."""
-        if key not in self.stored_receipts and key not in self.pending.receipts:
+    def receipt(self, key: str) -> bytes | None:
+        """What is kept under an idempotency key. One that was not looked up is taken to be new, and storing checks."""
+        if key not in self._stored_receipts and key not in self.pending.receipts:
             self.pending.unseen_keys.append(key)
-        return self.pending.receipts.get(key) or self.stored_receipts.get(key)
+        return self.pending.receipts.get(key) or self._stored_receipts.get(key)
 
-    def remember(self, key: str, receipt: bytes) -> None:
+    def look_up_receipts(self, keys: list[str]) -> None:
+        if keys:
+            found = cast(list[bytes | None], self.client.hmget(self.keys.receipts, keys))
+            self._stored_receipts = dict(zip(keys, found, strict=True))
+
+    def keep_receipt(self, key: str, receipt: bytes) -> None:
         if self.spec is not None:
             self.pending.receipts[key] = receipt
             self.pending.commands.add("HSET", self.keys.receipts, key, receipt)
 
     def seal(self, version: str) -> Commands:
         """Every command that stores the pending changes as `version`."""
-        pending, keys, commands = self.pending, self.keys, self.pending.commands
-        if pending.changed_slots:
-            changed = np.unique(np.concatenate(pending.changed_slots))
-            writes = self._ledger_file.writes(changed, self._ledgers.take(changed))
-            commands.change_files(keys, Changes(writes=writes))
-        if pending.reused_slots:
-            commands.add("LTRIM", keys.free_slots, pending.reused_slots, -1)
+        pending, meta, commands = self.pending, self.keys.meta, self.pending.commands
+        self.roster.flush(commands)
+        if self._ledgers:
+            self._ledgers.flush(commands)
         if pending.entry_bytes:
-            commands.add("HINCRBY", keys.meta, "accepted", pending.accepted)
-            commands.add("HINCRBY", keys.meta, "backlog_bytes", pending.entry_bytes)
+            commands.add("HINCRBY", meta, "accepted", pending.accepted)
+            commands.add("HINCRBY", meta, "backlog_bytes", pending.entry_bytes)
         if commands.words:
-            positions = ("next_slot", self.next_slot, "next_entry", self.next_entry)
-            commands.add("HSET", keys.meta, "version", version, "roster", self.roster, *positions)
+            positions = ("next_slot", self.roster.next_slot, "next_entry", self.next_entry)
+            commands.add("HSET", meta, "version", version, "roster", self.roster.version, *positions)
         return commands
+
+    def mark_stored(self, version: str) -> None:
+        if self.pending.commands.words:
+            self.version = version
+        self.roster.mark_stored()
+        self.pending, self._stored_receipts, self.races_lost = Pending(), {}, 0
 
     def _log(self, kind: Kind, body: bytes, parts: bytes = b"", *, awaited: int = 0, shared: bool = False) -> int:
         number, size = self.next_entry, len(parts) + len(body) + entries.ENTRY_OVERHEAD_BYTES
@@ -228,72 +192,6 @@ class Draft:
         self.next_entry += 1
         return number
 
-    def find(self, names: list[str]) -> np.ndarray:
-        slots = np.fromiter(map(self.slots.get, names, repeat(NO_SLOT)), np.int64, len(names))
-        if len(self.slots) < self.stream_count and len(unknown := np.flatnonzero(slots == NO_SLOT)):
-            asked = [names[index] for index in unknown.tolist()]
-            scores = np.array(self.client.zmscore(self.keys.streams, asked), float)
-            slots[unknown] = np.nan_to_num(scores, nan=NO_SLOT)
-            self.slots.update(pair for pair in zip(asked, slots[unknown].tolist(), strict=True) if pair[1] != NO_SLOT)
-        return slots
-
-    def _add_streams(self, names: list[str], slots: np.ndarray) -> None:
-        new, pending = np.flatnonzero(slots == NO_SLOT), self.pending
-        if not len(new):
-            return
-        chosen: list[int] = []
-        if self.stream_count < self.next_slot:
-            # Trainers only add to the end of this list, so its start is as stable as the model's version.
-            free = self.client.lrange(self.keys.free_slots, pending.reused_slots, pending.reused_slots + len(new) - 1)
-            chosen = [int(slot) for slot in cast(list[bytes], free)]
-        pending.reused_slots += len(chosen)
-        fresh = len(new) - len(chosen)
-        chosen += range(self.next_slot, self.next_slot + fresh)
-        self.next_slot += fresh
-        self.stream_count += len(new)
-        slots[new] = chosen
-        self._fill(BIRTHS, slots[new], self.next_entry)
-        added = [names[index] for index in new.tolist()]
-        self.slots.update(zip(added, chosen, strict=True))
-        pending.new_streams += added
-        pairs = [word for pair in zip(chosen, added, strict=True) for word in pair]
-        pending.commands.add_each(["ZADD", self.keys.streams], cast(list[str | int], pairs))
-
-    def _drop(self, slots: np.ndarray) -> None:
-        for run in np.split(slots, np.flatnonzero(np.diff(slots) != 1) + 1):
-            self.pending.commands.add("ZREMRANGEBYSCORE", self.keys.streams, int(run[0]), int(run[-1]))
-        self._write_ledgers(slots, np.zeros(len(slots), self._ledger_file.dtype))
-        if self.existing_spec().expire_after_seconds:
-            self._fill(LAST_SEEN, slots, 0)
-        self._log("drop", b"", entries.pack_parts(slots))
-        self.stream_count -= len(slots)
-        self.roster = secrets.token_hex(8)
-
     def _fill(self, records: RecordFile, slots: np.ndarray, value: float) -> None:
         writes = records.writes(slots, np.full(len(slots), value, records.dtype))
         self.pending.commands.change_files(self.keys, Changes(writes=writes))
-
-    @property
-    def _ledger_file(self) -> RecordFile:
-        return ledger_file(self.existing_spec())
-
-    def _read_ledgers(self, slots: np.ndarray) -> np.ndarray:
-        self._make_room(slots)
-        if len(unknown := slots[~self._known[slots]]):
-            self._ledgers.put(unknown, self._ledger_file.read(self.files, unknown))
-            self._known[unknown] = True
-        return self._ledgers.take(slots)
-
-    def _write_ledgers(self, slots: np.ndarray, ledgers: np.ndarray) -> None:
-        self._make_room(slots)
-        self._ledgers.put(slots, ledgers)
-        self._known[slots] = True
-        self.pending.changed_slots.append(slots)
-
-    def _make_room(self, slots: np.ndarray) -> None:
-        held, needed = len(self._known), int(slots.max(initial=-1)) + 1
-        if needed > held:
-            size = needed + needed // 4
-            ledgers, known = np.zeros(size, self._ledger_file.dtype), np.zeros(size, bool)
-            ledgers.view(np.uint8)[: self._ledgers.nbytes], known[:held] = self._ledgers.view(np.uint8), self._known
-            self._ledgers, self._known = ledgers, known

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 import numpy as np
@@ -45,6 +45,24 @@ class Rows(msgspec.Struct, frozen=True):
     values: memoryview
     times: memoryview | None
     labels: dict[str, list[str]]
+
+
+class Piece(NamedTuple):
+    """The events of one entry, before their streams have slots."""
+
+    streams: np.ndarray
+    """Indices into the streams of the events that it was cut from."""
+    counts: np.ndarray
+    ends: np.ndarray
+    body: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.streams) * PART.itemsize + len(self.body) + ENTRY_OVERHEAD_BYTES
+
+
+def pack_events(spec: ModelSpec, events: Events) -> list[Piece]:
+    return [Piece(streams, piece.counts, piece.ends, pack_rows(piece)) for streams, piece in split(spec, events)]
 
 
 def pack_parts(slots: np.ndarray, counts: np.ndarray | int = 0, ends: np.ndarray | bool = False) -> bytes:

@@ -5,7 +5,8 @@ import redis
 
 from bptt_engine.state.storage import Changes, RecordFile
 from workers.store.connection import run_script
-from workers.store.draft import NO_SLOT, Draft
+from workers.store.draft import Draft
+from workers.store.roster import NO_SLOT
 
 ENLISTED = "bptt:remote_write"
 """Sorted set: the models that remote write feeds, each with the time until which it need not exist yet."""

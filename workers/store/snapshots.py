@@ -6,7 +6,7 @@ from typing import cast
 
 import msgspec
 
-from bptt_engine.errors import NotFoundError, TooLargeError
+from bptt_engine.errors import NotFoundError
 from bptt_engine.state.layout import REPORT_FILE
 from bptt_engine.state.report import Report
 from bptt_engine.state.storage import Changes
@@ -21,11 +21,11 @@ class Snapshot(msgspec.Struct, frozen=True):
     updates: int
 
 
-def save(draft: Draft, data: bytes, max_snapshots: int) -> Snapshot:
-    if cast(int, draft.client.hlen(draft.keys.snapshots)) >= max_snapshots:
-        raise TooLargeError(
-            f"Model {draft.name!r} already keeps {max_snapshots} snapshots (BPTT_MAX_SNAPSHOTS). Delete one first."
-        )
+def count(draft: Draft) -> int:
+    return cast(int, draft.client.hlen(draft.keys.snapshots))
+
+
+def save(draft: Draft, data: bytes) -> Snapshot:
     updates = Report.decode(draft.files.whole(REPORT_FILE)).updates
     snapshot = Snapshot(secrets.token_hex(8), len(data), datetime.now(UTC), updates)
     draft.pending.needs_room = True

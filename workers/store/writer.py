@@ -1,6 +1,11 @@
-"""Changes to a model by a gateway: drafted in memory, then stored by one script that compares and sets.
+"""Changes to a model: drafted in memory, then stored by one script that compares and sets.
 
-While one gateway has a model to itself, that is one round trip for any number of requests.
+    draft = writer.open(model)
+    ...  # Change it.
+    if not writer.store(draft):
+        draft = writer.reopen(draft)  # Someone else got in first, so make the changes again.
+
+While one writer has a model to itself, that is one round trip for any number of changes.
 """
 
 import random
@@ -8,22 +13,21 @@ import secrets
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import msgspec
 import redis
 
 from bptt_engine.errors import BpttError, TooLargeError
 from workers.store.connection import run_script
-from workers.store.draft import Draft, Limits, Pending
+from workers.store.draft import Draft, Limits
 from workers.store.errors import BacklogFullError, StoreFullError
-
-T = TypeVar("T")
 
 CACHE_BYTES = 128 * 2**20
 OPTIMISTIC_ATTEMPTS = 2
 LEAST_TURN_SECONDS = 1.0
+TURN_MARGIN = 3
+"""A turn lasts this many times as long as the attempt that failed."""
 
 
 class Writer:
@@ -36,42 +40,24 @@ class Writer:
         self._cached_bytes = 0
         self._lock = threading.Lock()
 
-    def change(self, name: str, edit: Callable[[Draft], T], idempotency_keys: Sequence[str] = ()) -> T:
-        """Run `edit` and store what it did. It runs again if another gateway got in first."""
-        draft, attempts = self._check_out(name) or self._open(name), 0
-        while True:
-            attempts, started = attempts + 1, time.monotonic()
-            try:
-                result = edit(draft)
-            except BpttError:
-                # An edit that refuses half-way is dropped whole. One that changed nothing may have been misled.
-                if draft.pending.commands.words or self._store(draft):
-                    raise
-            else:
-                if self._store(draft):
-                    return result
-            # A slow draft could lose every race against quick ones, so after a few it has the others wait.
-            turn_seconds = max(LEAST_TURN_SECONDS, 3 * (time.monotonic() - started))
-            draft = self._reopen(draft, turn_seconds if attempts >= OPTIMISTIC_ATTEMPTS else 0)
-            if idempotency_keys:
-                receipts = cast(list[bytes | None], self.client.hmget(draft.keys.receipts, list(idempotency_keys)))
-                draft.stored_receipts = dict(zip(idempotency_keys, receipts, strict=True))
-
-    def _open(self, name: str, turn_seconds: float = 0) -> Draft:
-        while (stored := run_script(self.client, "open", name, self._id, round(1000 * turn_seconds))) is None:
-            time.sleep(random.uniform(0.001, 0.005))
-        return Draft(self.client, self.limits, name, stored)
-
-    def _reopen(self, stale: Draft, turn_seconds: float) -> Draft:
-        draft = self._open(stale.name, turn_seconds)
-        if (draft.keys, draft.roster) == (stale.keys, stale.roster):
-            for stream in stale.pending.new_streams:
-                stale.slots.pop(stream, None)
-            draft.slots = stale.slots
+    def open(self, name: str) -> Draft:
+        """The model as this writer last left it, which may be out of date. It need not exist."""
+        draft = self._check_out(name) or self._read(name)
+        draft.opened_at = time.monotonic()
         return draft
 
-    def _store(self, draft: Draft) -> bool:
-        """False if the draft is out of date."""
+    def reopen(self, stale: Draft) -> Draft:
+        """The model as it is now, without the changes of the draft that could not be stored."""
+        races_lost = stale.races_lost + 1
+        # A slow draft could lose every race against quick ones, so after a few it has the others wait.
+        turn_seconds = max(LEAST_TURN_SECONDS, TURN_MARGIN * (time.monotonic() - stale.opened_at))
+        draft = self._read(stale.name, turn_seconds if races_lost >= OPTIMISTIC_ATTEMPTS else 0)
+        draft.roster.inherit(stale.roster)
+        draft.races_lost, draft.opened_at = races_lost, time.monotonic()
+        return draft
+
+    def store(self, draft: Draft) -> bool:
+        """Store all of the draft's changes or none: False if it is out of date, and a `BpttError` past a limit."""
         pending, limits, version = draft.pending, self.limits, secrets.token_hex(8)
         words = draft.seal(version).words
         plan = {
@@ -96,11 +82,15 @@ class Writer:
             return False
         if verdict != b"ok":
             raise self._refusal(draft.name, verdict, figures)
-        draft.version = version if words else draft.version
-        draft.pending, draft.stored_receipts = Pending(), {}
+        draft.mark_stored(version)
         if draft.version:
             self._check_in(draft)
         return True
+
+    def _read(self, name: str, turn_seconds: float = 0) -> Draft:
+        while (stored := run_script(self.client, "open", name, self._id, round(1000 * turn_seconds))) is None:
+            time.sleep(random.uniform(0.001, 0.005))
+        return Draft(self.client, self.limits, name, stored)
 
     def _refusal(self, name: str, verdict: bytes, figures: list[Any]) -> BpttError:
         limits = self.limits

@@ -1,20 +1,20 @@
-"""The way into a model: requests queue by model, and each group of them costs one write to Redis."""
+"""Requests queue by model, and each group of them costs one write to Redis."""
 
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from bptt_engine.errors import BpttError
+from bptt_engine.errors import BpttError, NotFoundError
 from service.bodies import LARGE_BYTES
-from service.submissions import Accepted, Submission, apply
-from workers.store.draft import Draft
+from service.ingest.changes import Change, Result, store_change
+from service.ingest.events import store_events
+from service.ingest.submission import Accepted, Submission
+from workers.store.catalog import Catalog
 from workers.store.errors import RedisError
 from workers.store.writer import Writer
-
-T = TypeVar("T")
 
 GROUP_REQUESTS = 1024
 GROUP_BYTES = 4 * 2**20
@@ -23,13 +23,13 @@ WRITING_THREADS = 32
 
 
 class _Job(NamedTuple):
-    work: Submission | Callable[[Draft], Any]
+    work: Submission | Change[Any]
     answer: asyncio.Future
 
 
 class Ingest:
-    def __init__(self, writer: Writer) -> None:
-        self._writer = writer
+    def __init__(self, writer: Writer, catalog: Catalog) -> None:
+        self._writer, self._catalog = writer, catalog
         self._queues: dict[str, deque[_Job]] = {}
         self._tasks: set[asyncio.Task] = set()
         self._threads = ThreadPoolExecutor(WRITING_THREADS, "ingest")
@@ -41,21 +41,27 @@ class Ingest:
             return await self._queue(model, submission)
         # It is read before it joins the queue, so that small ones need not wait for that.
         async with self._room_for_large:
-            spec = await self.change(model, lambda draft: draft.spec)
-            # The spec may change before the events' turn, so only a refusal in the queue counts.
-            with contextlib.suppress(BpttError):
-                await asyncio.to_thread(submission.read_with, spec)
+            await asyncio.to_thread(self._read_ahead, model, submission)
             return await self._queue(model, submission)
 
-    async def change(self, model: str, edit: Callable[[Draft], T]) -> T:
-        """Make any other change to a model, in order with its events. `edit` may run more than once."""
-        return await self._queue(model, edit)
+    async def change(self, model: str, change: Change[Result]) -> Result:
+        """Make any other change to a model, in order with its events."""
+        return await self._queue(model, change)
 
     async def close(self) -> None:
         await asyncio.gather(*self._tasks)
         self._threads.shutdown()
 
-    def _queue(self, model: str, work: Submission | Callable[[Draft], Any]) -> asyncio.Future:
+    def _read_ahead(self, model: str, submission: Submission) -> None:
+        try:
+            spec = self._catalog.open(model).spec
+        except NotFoundError:
+            spec = None
+        # The spec may change before the events' turn, so only a refusal in the queue counts.
+        with contextlib.suppress(BpttError):
+            submission.read_with(spec)
+
+    def _queue(self, model: str, work: Submission | Change[Any]) -> asyncio.Future:
         if model not in self._queues:
             self._queues[model] = deque()
             task = asyncio.create_task(self._drain(model))
@@ -83,10 +89,9 @@ class Ingest:
 
     def _write(self, model: str, group: Sequence[Any]) -> Sequence[Any]:
         try:
-            if not isinstance(group[0], Submission):
-                return [self._writer.change(model, group[0])]
-            keys = [submission.idempotency_key for submission in group if submission.idempotency_key]
-            return self._writer.change(model, lambda draft: apply(draft, group), keys)
+            if isinstance(group[0], Submission):
+                return store_events(self._writer, model, group)
+            return [store_change(self._writer, model, group[0])]
         except Exception as error:
             if len(group) == 1 or isinstance(error, RedisError):
                 return [error] * len(group)

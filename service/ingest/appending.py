@@ -1,0 +1,70 @@
+"""Admit events against a draft's ledgers, and append them to its log. Both refuse before they change anything."""
+
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from bptt_engine.errors import TooLargeError
+from bptt_engine.events import Events
+from bptt_engine.spec import ModelSpec
+from bptt_engine.timeline.admission import Admission, admit, ledger_dtype
+from service.ingest.submission import DEFAULT_SPEC
+from workers.store import entries
+from workers.store.draft import Draft
+from workers.store.progress import Ticket
+from workers.store.roster import NO_SLOT
+
+
+class Admitted(NamedTuple):
+    spec: ModelSpec
+    names: list[str]
+    slots: np.ndarray
+    """`NO_SLOT` for a new stream, until the events are appended."""
+    admission: Admission
+
+
+def admit_events(
+    draft: Draft, spec: ModelSpec, names: list[str], events: Events, offset: int | None = None
+) -> Admitted:
+    """Find what of the events is new, under a settled spec. Changes nothing."""
+    slots = draft.roster.find(names)
+    new_streams = np.count_nonzero(slots == NO_SLOT)
+    total = draft.roster.count + new_streams
+    if new_streams and total > draft.limits.max_streams:
+        raise TooLargeError(
+            f"Model {draft.name!r} would have {total:,} streams, and the limit is {draft.limits.max_streams:,} "
+            "(BPTT_MAX_STREAMS). Delete streams, use another model or raise the limit."
+        )
+    ledgers = draft.ledgers.read(slots) if draft.is_settled else np.zeros(len(names), ledger_dtype(spec))
+    return Admitted(spec, names, slots, admit(spec, ledgers, names, events, offset=offset))
+
+
+def append_events(draft: Draft, admitted: Admitted, *, awaited: bool = False, shared: bool = False) -> Ticket:
+    """Queue the new events, and create the model and the streams that they need."""
+    spec, names, slots, admission = admitted
+    events = admission.events
+    # An awaited resend still leaves an empty entry, to mark its place in the queue.
+    if not names or not (awaited or len(events) or events.ends.any()):
+        # A resend can still teach the ledger something: that its sender has started over.
+        if admission.duplicates and admission.ledgers.tobytes() != draft.ledgers.read(slots).tobytes():
+            draft.ledgers.write(slots, admission.ledgers)
+        return Ticket(draft.keys.incarnation, [])
+
+    pieces = entries.pack_events(spec, events)
+    size = sum(piece.size for piece in pieces)
+    if size > draft.limits.max_backlog_bytes:
+        raise TooLargeError(
+            f"These events take {size:,} bytes in the queue, which holds {draft.limits.max_backlog_bytes:,} "
+            "(BPTT_MAX_BACKLOG_BYTES). Send them in smaller parts."
+        )
+
+    if draft.spec is None:
+        draft.define(DEFAULT_SPEC)
+    if not draft.is_settled:
+        draft.define(spec)
+    draft.add_streams(names, slots)
+    draft.ledgers.write(slots, admission.ledgers)
+    if spec.expire_after_seconds:
+        draft.note_seen(slots, time.time())
+    return draft.log_events(slots, pieces, awaited=awaited, shared=shared)

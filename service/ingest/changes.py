@@ -1,0 +1,140 @@
+"""Every change to a model other than a request's events."""
+
+import time
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from bptt_engine.errors import BpttError, ConflictError, NotFoundError, TooLargeError
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.snapshot import check_restorable, take_snapshot
+from workers.store import set_aside, snapshots
+from workers.store.catalog import unknown_stream
+from workers.store.draft import Draft
+from workers.store.progress import Ticket
+from workers.store.roster import NO_SLOT
+from workers.store.writer import Writer
+
+Result = TypeVar("Result", covariant=True)
+
+
+class Change(Protocol[Result]):
+    def apply(self, draft: Draft) -> Result:
+        """It is applied again, to a new draft, if another gateway got in first."""
+
+
+def store_change(writer: Writer, model: str, change: Change[Result]) -> Result:
+    draft = writer.open(model)
+    while True:
+        try:
+            result = change.apply(draft)
+        except BpttError:
+            # A change that refuses half-way is dropped whole. One that changed nothing may have been misled.
+            if draft.pending.commands.words or writer.store(draft):
+                raise
+        else:
+            if writer.store(draft):
+                return result
+        draft = writer.reopen(draft)
+
+
+@dataclass(frozen=True)
+class CreateModel:
+    spec: ModelSpec
+
+    def apply(self, draft: Draft) -> bool:
+        """False if the model exists, with that spec."""
+        if draft.spec is None:
+            draft.define(self.spec)
+            return True
+        if self.spec in (draft.first_spec, draft.spec):
+            return False
+        first = draft.first_spec or draft.spec
+        differing = [name for name in ModelSpec.model_fields if getattr(self.spec, name) != getattr(first, name)]
+        raise ConflictError(
+            f"Model {draft.name!r} was created with a spec that differs in {', '.join(differing)}. "
+            "Use another name, delete the model first, or PATCH the fields that can change live."
+        )
+
+
+@dataclass(frozen=True)
+class PatchSpec:
+    fields: dict[str, Any]
+
+    def apply(self, draft: Draft) -> None:
+        spec = draft.existing_spec().patched(self.fields)
+        if not spec.settled:
+            draft.define(spec)
+        elif spec != draft.spec:
+            draft.log_patch(spec)
+
+
+@dataclass(frozen=True)
+class DeleteStream:
+    name: str
+
+    def apply(self, draft: Draft) -> None:
+        draft.existing_spec()
+        slots = draft.roster.find([self.name])
+        if slots[0] == NO_SLOT:
+            raise unknown_stream(draft.name, self.name)
+        draft.drop_streams(slots, [self.name])
+
+
+class ExpireStreams:
+    def apply(self, draft: Draft) -> float:
+        """Delete the streams that have been idle too long, and return when the next one can be due."""
+        lifetime = draft.existing_spec().expire_after_seconds
+        if lifetime is None:
+            raise NotFoundError(f"The streams of model {draft.name!r} do not expire.")
+        now = time.time()
+        seen = draft.last_seen()
+        idle = (seen > 0) & (seen <= now - lifetime)
+        if idle.any():
+            draft.drop_streams(np.flatnonzero(idle))
+        return float(seen[seen > now - lifetime].min(initial=now)) + lifetime
+
+
+@dataclass(frozen=True)
+class SaveSnapshot:
+    max_snapshots: int
+
+    def apply(self, draft: Draft) -> snapshots.Snapshot:
+        data = take_snapshot(draft.existing_spec(), draft.files)
+        if snapshots.count(draft) >= self.max_snapshots:
+            raise TooLargeError(
+                f"Model {draft.name!r} already keeps {self.max_snapshots} snapshots (BPTT_MAX_SNAPSHOTS). "
+                "Delete one first."
+            )
+        return snapshots.save(draft, data)
+
+
+@dataclass(frozen=True)
+class DeleteSnapshot:
+    id: str
+
+    def apply(self, draft: Draft) -> None:
+        snapshots.delete(draft, self.id)
+
+
+@dataclass(frozen=True)
+class RestoreSnapshot:
+    data: bytes
+    spec: ModelSpec
+    """The snapshot's own, for a model that has settled on none."""
+
+    def apply(self, draft: Draft) -> Ticket:
+        if draft.is_settled:
+            check_restorable(self.data, draft.existing_spec(), draft.files)
+        else:
+            draft.define(self.spec)
+        return draft.log_restore(self.data)
+
+
+@dataclass(frozen=True)
+class DeleteSetAside:
+    entry: int
+
+    def apply(self, draft: Draft) -> None:
+        set_aside.delete(draft, self.entry)

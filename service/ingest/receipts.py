@@ -1,0 +1,49 @@
+"""What a request is told of its events, and told again when it comes back with its idempotency key."""
+
+from typing import Any
+
+import msgspec
+
+from bptt_engine.errors import ConflictError
+from bptt_engine.tables.columns import Reading
+from bptt_engine.timeline.admission import Admission
+from service.ingest.submission import Accepted, Submission
+from workers.store.draft import Draft
+from workers.store.progress import Ticket
+
+
+def describe(submission: Submission, reading: Reading, admission: Admission, *, settles: bool) -> dict[str, Any]:
+    """`settles` says that these events settle the model's columns."""
+    is_one_stream = submission.stream is not None and len(admission.ledgers) == 1
+    receipt: dict[str, Any] = {
+        "accepted": admission.accepted,
+        "duplicates": admission.duplicates,
+        "late": admission.late,
+        "next_offset": int(admission.ledgers["next_offset"][0]) if is_one_stream else None,
+        **reading.notices,
+    }
+    if reading.notes:
+        receipt["notes"] = list(reading.notes)
+    if settles or submission.dry_run:
+        receipt["read"] = reading.description
+    return receipt
+
+
+def remember(draft: Draft, submission: Submission, accepted: Accepted) -> None:
+    if submission.idempotency_key:
+        record = (submission.digest, accepted.receipt, accepted.ticket.entries, accepted.ticket.part)
+        draft.keep_receipt(submission.idempotency_key, msgspec.msgpack.encode(record))
+
+
+def recall(draft: Draft, submission: Submission) -> Accepted | None:
+    """The first answer, if the request has been here before."""
+    key = submission.idempotency_key
+    if not key or not (record := draft.receipt(key)):
+        return None
+    digest, receipt, entries, part = msgspec.msgpack.decode(record)
+    if digest != submission.digest:
+        raise ConflictError(
+            f"The Idempotency-Key {key!r} was already used for another body, stream or offset in this model. "
+            "Give each request its own key, and reuse it only to retry."
+        )
+    return Accepted(receipt, Ticket(draft.keys.incarnation, entries, part))
