@@ -92,6 +92,16 @@ class Backlog:
         bodies = sum(self._entries[number].head.size for number in self._bodies)
         return bodies + 2 * self._runs.nbytes + 20 * self._behind_runs + 1000 * (len(self._entries) + len(self._behind))
 
+    def queued_slots(self) -> np.ndarray:
+        """The streams that have anything left here, some more than once."""
+        return np.concatenate([self._runs[SLOT], *(entry.head.parts["slot"] for entry in self._behind)])
+
+    def slots_ended_next_by(self, number: int) -> np.ndarray:
+        """The streams whose next run is in this entry, and ends their sequence."""
+        runs = self._runs
+        is_first = np.diff(runs[SLOT], prepend=-1) != 0
+        return runs[SLOT, is_first & (runs[ENTRY] == number) & (runs[END] > 0)]
+
     def add(self, entries: Sequence[Entry]) -> None:
         self._behind += entries
         self._behind_runs += sum(len(entry.progress) for entry in entries)

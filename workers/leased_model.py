@@ -11,12 +11,15 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
+import numpy as np
 import redis
 
 from bptt_engine.errors import DataError, DeviceError
+from bptt_engine.events import Events
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.storage import Storage
 from workers.backlog import Backlog
+from workers.clock_check import ClockCheck
 from workers.store.catalog import parse_spec
 from workers.store.leases import Lease
 from workers.store.log import FETCH_ENTRIES, Entry, Log, Outcome, SetAside, Suspicion
@@ -45,6 +48,7 @@ class LeasedModel:
         self.lease, self.spec = lease, parse_spec(lease.spec)
         self._log, self._make_engine = Log(client, lease), make_engine
         self.backlog = Backlog(self.spec, self._load_bodies)
+        self._clock_check = ClockCheck(self._log)
         self.has_news = True
         """Whether the log may hold entries that have not been fetched."""
         self.cached_bytes = 0
@@ -106,6 +110,8 @@ class LeasedModel:
         if not outcome:
             self._log.settle()
             return
+        if self.spec.on_grid:  # Before the commit, after which nothing would bring a trainer back to these streams.
+            self._clock_check.check(self._open_engine(), self.backlog.queued_slots())
         changes = self._open_engine().export()
         self._suspicion.error = self._suspicion.error if self._suspicion.strikes else ""
         self._log.commit(outcome, changes, self._suspicion, self._commit_seconds, in_background=in_background)
@@ -146,6 +152,8 @@ class LeasedModel:
             if self.backlog and any(entry.head.awaited for entry in entries):
                 self.last_awaited = time.monotonic()
             self.backlog.add(entries)
+            if self.spec.on_grid:
+                self._clock_check.note(entries, self._suspicion.strikes)
             self.has_news = len(entries) == FETCH_ENTRIES
 
     def _step(self, seconds: float, only_entry: int | None, careful: bool) -> bool:
@@ -207,9 +215,23 @@ class LeasedModel:
     def _judge(self, number: int, kills_a_stand_in: Callable[[Lease, int], bool]) -> None:
         # A death leaves no cause behind: it may have been someone's `kill -9`, three times over.
         if self._suspicion.error or kills_a_stand_in(self.lease, number):
+            if self._suspicion.strikes[number] == STRIKES:  # A further strike means that the ends crash too.
+                self._end_sequences(number)
             self._set_aside(number, self._suspicion.error or "The trainer's process died.")
         del self._suspicion.strikes[number]
         self.commit()
+
+    def _end_sequences(self, number: int) -> None:
+        """End those that an entry would have, or their streams' next ones would be joined to them. Learn nothing."""
+        if not len(slots := self.backlog.slots_ended_next_by(number)):
+            return
+        self._begin([number], careful=True)
+        no_values, no_times = np.zeros((0, len(self.spec.columns))), np.zeros(0, np.int64)
+        ends = Events(np.zeros_like(slots), np.ones(len(slots), bool), no_values, no_times)
+        engine = self._open_engine()
+        engine.revise(self.spec.patched({"learning": False}))
+        engine.process(slots, ends)
+        engine.revise(self.spec)
 
     def _set_aside(self, number: int, error: str) -> None:
         entry = self.backlog.remove(number)

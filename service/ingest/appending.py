@@ -10,8 +10,8 @@ from bptt_engine.events import Events
 from bptt_engine.spec import ModelSpec
 from bptt_engine.timeline.admission import Admission, admit, ledger_dtype
 from service.ingest.submission import DEFAULT_SPEC
-from workers.store import entries
 from workers.store.draft import Draft
+from workers.store.entries import clock_digests, pack_events
 from workers.store.progress import Ticket
 from workers.store.roster import NO_SLOT
 
@@ -51,7 +51,8 @@ def append_events(draft: Draft, admitted: Admitted, *, awaited: bool = False, sh
             draft.ledgers.write(slots, admission.ledgers)
         return Ticket(draft.keys.incarnation, [])
 
-    pieces = entries.pack_events(spec, events)
+    digests = clock_digests(admission.ledgers["clock"]) if spec.on_grid else None
+    pieces = pack_events(spec, events, digests)
     size = sum(piece.size for piece in pieces)
     if size > draft.limits.max_backlog_bytes:
         raise TooLargeError(

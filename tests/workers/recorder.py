@@ -5,11 +5,14 @@ import time
 
 import numpy as np
 
-from bptt_engine.state.storage import Changes
+from bptt_engine.state.layout import CLOCK
+from bptt_engine.state.storage import Changes, RecordFile
+from bptt_engine.timeline.grid import place
 from workers.store.catalog import Catalog
 
 RAISES, KILLS, SLOW = 666.0, 667.0, 0.25
 """Values with an effect: an exception, the end of the thread or process, and a millisecond's work."""
+CLOCKS = RecordFile("clocks", CLOCK)
 
 
 class Recorder:
@@ -18,6 +21,7 @@ class Recorder:
 
     def __init__(self, spec, storage):
         self.spec, self.storage, self.changes, self.sizes = spec, storage, Changes(), {}
+        self.clocks_by_slot = {}
 
     def process(self, slots, events):
         assert len(set(slots.tolist())) == len(slots) == len(events.counts)
@@ -27,6 +31,10 @@ class Recorder:
         if KILLS in first:
             raise SystemExit
         time.sleep(np.count_nonzero(first == SLOW) / 1000)
+        if self.spec.on_grid:
+            clocks = self.clocks(slots)
+            place(self.spec, clocks, events)
+            self._keep_clocks(slots, clocks)
         labels = events.labels.get(self.spec.columns[0])
         cells = iter([labels[int(code)] for code in first] if labels else first.tolist())
         for slot, count, end in zip(slots.tolist(), events.counts.tolist(), events.ends.tolist(), strict=True):
@@ -41,7 +49,18 @@ class Recorder:
         self.changes.writes.append((name, self.sizes[name], data))
         self.sizes[name] += len(data)
 
+    def clocks(self, slots):
+        stored = CLOCKS.read(self.storage, slots)
+        return np.array(
+            [self.clocks_by_slot.get(slot, clock) for slot, clock in zip(slots, stored, strict=True)], CLOCK
+        )
+
+    def _keep_clocks(self, slots, clocks):
+        self.clocks_by_slot.update(zip(slots, clocks, strict=True))
+        self.changes.writes += CLOCKS.writes(slots, clocks)
+
     def drop(self, slots):
+        self._keep_clocks(slots, np.zeros(len(slots), CLOCK))
         names = [f"history/{slot}" for slot in slots.tolist()]
         self.changes.writes = [write for write in self.changes.writes if write[0] not in names]
         self.changes.deletes += names

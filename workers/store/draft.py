@@ -5,6 +5,7 @@ until `Writer` has confirmed that the model's version is still the one that the 
 """
 
 import secrets
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -38,6 +39,10 @@ class Limits:
     ingest_memory_share: float
     max_idempotency_keys: int
     idempotency_seconds: float
+
+
+NO_LIMITS = Limits(sys.maxsize, sys.maxsize, sys.maxsize, 1.0, sys.maxsize, 0)
+"""For a writer that adds no data."""
 
 
 @dataclass
@@ -116,7 +121,7 @@ class Draft:
         self.ledgers.clear(slots)
         if self.existing_spec().expire_after_seconds:
             self.note_seen(slots, 0)
-        self._log("drop", b"", entries.pack_parts(slots))
+        self._log_order("drop", parts=entries.pack_parts(slots))
 
     def last_seen(self) -> np.ndarray:
         """For each slot, its `LAST_SEEN`."""
@@ -130,7 +135,8 @@ class Draft:
         numbers = []
         for piece in pieces:
             parts = entries.pack_parts(slots[piece.streams], piece.counts, piece.ends)
-            numbers.append(self._log("events", piece.body, parts, awaited=first, shared=shared))
+            head = Head("events", piece.size, parts, first, shared, piece.packed_digests)
+            numbers.append(self._append(head, piece.body))
             self.pending.accepted += int(piece.counts.sum())
             self.pending.event_bytes += piece.size
         self.pending.needs_room = True
@@ -140,12 +146,12 @@ class Draft:
         """Replace a settled spec. The trainer follows when it has processed the earlier events."""
         text = spec.model_dump_json()
         self.pending.commands.add("HSET", self.keys.meta, "spec", text)
-        self._log("patch", text.encode())
+        self._log_order("patch", text.encode())
         self.spec = spec
 
     def log_restore(self, snapshot: bytes) -> Ticket:
         self.pending.needs_room = True
-        return Ticket(self.keys.incarnation, [self._log("restore", snapshot, awaited=self.next_entry)])
+        return Ticket(self.keys.incarnation, [self._log_order("restore", snapshot, awaited=self.next_entry)])
 
     def receipt(self, key: str) -> bytes | None:
         """What is kept under an idempotency key. One that was not looked up is taken to be new, and storing checks."""
@@ -183,12 +189,14 @@ class Draft:
         self.roster.mark_stored()
         self.pending, self._stored_receipts, self.races_lost = Pending(), {}, 0
 
-    def _log(self, kind: Kind, body: bytes, parts: bytes = b"", *, awaited: int = 0, shared: bool = False) -> int:
-        number, size = self.next_entry, len(parts) + len(body) + entries.ENTRY_OVERHEAD_BYTES
-        head = msgspec.msgpack.encode(Head(kind, size, parts, awaited, shared))
-        self.pending.commands.add("XADD", self.keys.log, number, "head", head)
+    def _log_order(self, kind: Kind, body: bytes = b"", parts: bytes = b"", *, awaited: int = 0) -> int:
+        return self._append(Head(kind, len(parts) + len(body) + entries.ENTRY_OVERHEAD_BYTES, parts, awaited), body)
+
+    def _append(self, head: Head, body: bytes) -> int:
+        number = self.next_entry
+        self.pending.commands.add("XADD", self.keys.log, number, "head", msgspec.msgpack.encode(head))
         self.pending.commands.add("HSET", self.keys.bodies, number, memoryview(body))
-        self.pending.entry_bytes += size
+        self.pending.entry_bytes += head.size
         self.next_entry += 1
         return number
 

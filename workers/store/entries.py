@@ -19,6 +19,9 @@ FINISHED = -1
 
 PART = np.dtype([("slot", "<i4"), ("rows", "<i4"), ("end", "?")])
 PROGRESS = np.dtype("<i4")
+DIGEST = np.dtype("<u4")
+NO_DIGEST = 0
+_ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 Kind = Literal["events", "patch", "restore", "drop"]
 
@@ -32,11 +35,18 @@ class Head(msgspec.Struct, frozen=True, omit_defaults=True):
     """If a request waits for this entry, the number of that request's first entry."""
     shared: bool = False
     """Each stream comes from another request, and may be awaited by itself."""
+    packed_digests: bytes = b""
+    """Empty in a model that has no grid of times, and in format 1."""
 
     @property
     def parts(self) -> np.ndarray:
         """One `PART` for each stream."""
         return np.frombuffer(self.packed_parts, PART)
+
+    @property
+    def digests(self) -> np.ndarray:
+        """For each stream, the digest of its ledger's clock after the whole request."""
+        return np.frombuffer(self.packed_digests, DIGEST)
 
 
 class Rows(msgspec.Struct, frozen=True):
@@ -55,14 +65,26 @@ class Piece(NamedTuple):
     counts: np.ndarray
     ends: np.ndarray
     body: bytes
+    packed_digests: bytes
 
     @property
     def size(self) -> int:
-        return len(self.streams) * PART.itemsize + len(self.body) + ENTRY_OVERHEAD_BYTES
+        return len(self.streams) * PART.itemsize + len(self.packed_digests) + len(self.body) + ENTRY_OVERHEAD_BYTES
 
 
-def pack_events(spec: ModelSpec, events: Events) -> list[Piece]:
-    return [Piece(streams, piece.counts, piece.ends, pack_rows(piece)) for streams, piece in split(spec, events)]
+def pack_events(spec: ModelSpec, events: Events, digests: np.ndarray | None) -> list[Piece]:
+    pieces = []
+    for streams, piece in split(spec, events):
+        packed_digests = b"" if digests is None else digests[streams].tobytes()
+        pieces.append(Piece(streams, piece.counts, piece.ends, pack_rows(piece), packed_digests))
+    return pieces
+
+
+def clock_digests(clocks: np.ndarray) -> np.ndarray:
+    """A multiply-and-shift hash of each clock, never `NO_DIGEST`."""
+    words = np.ascontiguousarray(clocks).view("<u8").reshape(len(clocks), -1)
+    multipliers = np.full(words.shape[1], _ODD_MULTIPLIER).cumprod()
+    return (words @ multipliers >> np.uint64(32)).astype(DIGEST) | 1
 
 
 def pack_parts(slots: np.ndarray, counts: np.ndarray | int = 0, ends: np.ndarray | bool = False) -> bytes:

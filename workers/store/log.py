@@ -89,6 +89,12 @@ class Log:
 
     def fetch(self) -> list[Entry]:
         """Up to `FETCH_ENTRIES` entries that were not returned before."""
+        if entries := self.peek():
+            self._next_entry = entries[-1].number + 1
+        return entries
+
+    def peek(self) -> list[Entry]:
+        """What `fetch` would return."""
         lease, entries = self.lease, []
         for number, packed, stored in run_script(
             self.client, "fetch", lease.incarnation, lease.token, self._next_entry, FETCH_ENTRIES
@@ -96,7 +102,6 @@ class Log:
             head = msgspec.msgpack.decode(packed, type=Head)
             progress = head.parts["rows"] if stored is None else np.frombuffer(stored, PROGRESS)
             entries.append(Entry(int(number), head, progress.copy()))
-            self._next_entry = int(number) + 1
         return entries
 
     def bodies(self, numbers: Sequence[int]) -> list[bytes]:
