@@ -81,7 +81,7 @@ class LeasedModel:
     def work(self, seconds: float, kills_a_stand_in: Callable[[Lease, int], bool]) -> None:
         """Do about this much of the backlog, and commit if it is time."""
         self._attempt = []
-        self._log.settle(wait=False)
+        self._log.await_commit(block=False)
         self._fetch()
         if not self.backlog and not self._rebuilding:
             self._careful_seconds = 0.0
@@ -108,7 +108,7 @@ class LeasedModel:
     def commit(self, in_background: bool = False) -> None:
         outcome, started = self.backlog.outcome, time.monotonic()
         if not outcome:
-            self._log.settle()
+            self._log.await_commit()
             return
         if self.spec.on_grid:  # Before the commit, after which nothing would bring a trainer back to these streams.
             self._clock_check.check(self._open_engine(), self.backlog.queued_slots())

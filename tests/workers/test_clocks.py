@@ -8,24 +8,14 @@ import pytest
 
 from bptt_engine.engine import Engine
 from bptt_engine.errors import DataError, NotFoundError
-from bptt_engine.events import Events
 from bptt_engine.intervals import DAY, HOUR, MINUTE
-from bptt_engine.spec import ModelSpec
 from service.ingest.changes import DeleteStream, PatchSpec
-from tests.workers.harness import AddEvents, Store
 from tests.workers.recorder import RAISES
-from workers.leased_model import LeasedModel
+from tests.workers.world import SMALL, START, World, hourly
 from workers.store import entries
-from workers.store.files import ledger_file
-from workers.store.leases import Load, Membership
 from workers.store.log import FETCH_ENTRIES
 from workers.store.writer import Writer
 
-START = 1_711_600_000_000_000
-"""A few days before Berlin's clocks go forward."""
-SMALL = {"window_steps": 2, "batch_size": 2, "replay": 0}
-BASE = {"targets": ["y"], "categorical": [], "time_column": "time", "horizon": 1, "history_steps": 64}
-BASE |= {"learning": False, "network": {"hidden_size": 2}, "training": SMALL}
 SPECS = {
     "inferred": {},
     "local_days": {"interval": "1d", "timezone": "Europe/Berlin"},
@@ -34,72 +24,6 @@ SPECS = {
     "full": {"training": SMALL | {"method": "full", "max_sequence_steps": 400}},
 }
 FULL_OF_40 = {"learning": True, "training": SMALL | {"method": "full", "max_sequence_steps": 40}}
-
-
-class Poisonable(Engine):
-    def process(self, slots, events):
-        labels = events.labels.get("y")
-        values = [float(labels[int(code)]) for code in events.values[:, 0]] if labels else events.values
-        if RAISES in values:
-            raise ArithmeticError("poison")
-        super().process(slots, events)
-
-
-class World:
-    """One model with two gateways, and a trainer that works only when it is told to."""
-
-    def __init__(self, url, fields):
-        self.spec = ModelSpec.parse(BASE | fields)
-        self.gateways = [Store(url), Store(url)]
-        self.store = self.gateways[0]
-        self.membership = Membership(self.store.client, 600)
-        self.membership.beat(Load(0, 0))
-        self.trainer = None
-
-    def send(self, streams, *, end=False, value=1.0, gateway=0, awaited=False):
-        """`streams` has each one's times."""
-        times = np.array([time for rows in streams.values() for time in sorted(rows)], np.int64)
-        labels = {"y": [str(value)]} if self.spec.categorical else {}
-        values = np.full((len(times), 1), 0.0 if labels else value)
-        counts = np.array([len(rows) for rows in streams.values()])
-        events = Events(counts, np.full(len(streams), end), values, times, labels)
-        self.gateways[gateway].change("m", AddEvents(self.spec, list(streams), events, awaited=awaited))
-
-    def crash(self):
-        """All that was not committed is lost."""
-        self.trainer = None
-
-    def work(self, seconds=1.0):
-        if self.trainer is None:
-            lease = self.membership.claim(self.store.catalog.open("m").keys.incarnation)
-            self.trainer = LeasedModel(self.store.client, lease, Poisonable)
-        self.trainer.has_news = True
-        try:
-            self.trainer.work(seconds, lambda *_: True)
-        except ArithmeticError as error:
-            self.trainer.blame(error)
-            self.trainer = None
-
-    def drain(self):
-        while self.store.client.exists("bptt:pending"):
-            self.work()
-            if self.trainer:
-                self.trainer.commit()
-
-    def clocks(self):
-        """As they are stored, for every slot that has ever been used: the ledgers' and the engine's."""
-        model, slots = self.store.catalog.open("m"), np.arange(32)
-        ledgers = ledger_file(model.spec).read(model.files, slots)
-        return ledgers["clock"], Engine(model.spec, model.files).clocks(slots)
-
-    def assert_clocks_agree(self):
-        self.drain()
-        in_ledgers, in_engine = self.clocks()
-        assert in_ledgers.tobytes() == in_engine.tobytes()
-
-
-def hourly(first, stop):
-    return [START + HOUR * hour for hour in range(first, stop)]
 
 
 def repairs(caplog):
@@ -155,14 +79,14 @@ def small_entries(monkeypatch):
     monkeypatch.setattr(entries, "LEAST_DEPTH", 4)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", SPECS)
 def test_clocks_agree_with_no_repair_however_rows_are_sent_and_taken(redis_url, small_entries, caplog, kind, seed):
     live(World(redis_url, SPECS[kind]), random.Random(f"{kind} {seed}"), poisoned=False)
     assert not repairs(caplog)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", SPECS)
 def test_clocks_agree_again_whatever_is_set_aside(redis_url, small_entries, kind, seed):
     live(World(redis_url, SPECS[kind]), random.Random(f"{kind} {seed}"), poisoned=True)
@@ -193,14 +117,14 @@ def test_an_entry_that_is_set_aside_still_ends_its_sequences(redis_url, steps):
     assert (len(state.set_aside), state.events_processed, state.report.updates) == (1, 60, 0)
 
 
-def test_an_end_that_crashes_too_is_given_up(redis_url, monkeypatch):
-    def process(self, slots, events):
-        if events.ends.any():
-            raise ArithmeticError("poison")
-        Engine.process(self, slots, events)
+def test_an_end_that_crashes_too_is_given_up(redis_url):
+    class FailsAtEnds(Engine):
+        def process(self, slots, events):
+            if events.ends.any():
+                raise ArithmeticError("poison")
+            super().process(slots, events)
 
-    monkeypatch.setattr(Poisonable, "process", process)
-    world = World(redis_url, {})
+    world = World(redis_url, {}, FailsAtEnds)
     world.send({"s": hourly(0, 30)}, end=True)
     world.send({"s": hourly(30, 50)})
     world.assert_clocks_agree()

@@ -77,14 +77,14 @@ class Log:
         self._ahead: dict[int, bytes] = {}
         self._in_flight: Future[None] | None = None
 
-    def settle(self, wait: bool = True) -> None:
+    def await_commit(self, block: bool = True) -> None:
         """Raise what the commit in the background raised."""
-        if (in_flight := self._in_flight) and (wait or in_flight.done()):
+        if (in_flight := self._in_flight) and (block or in_flight.done()):
             self._in_flight = None
             in_flight.result()
 
     def read(self, ranges: Sequence[Range]) -> list[bytes]:
-        self.settle()
+        self.await_commit()
         return Files(self.client, self.lease.incarnation).read(ranges)
 
     def fetch(self) -> list[Entry]:
@@ -118,7 +118,7 @@ class Log:
     def record(self, suspicion: Suspicion) -> None:
         commands = Commands()
         commands.add("HSET", self.keys.meta, "suspicion", msgspec.json.encode(suspicion))
-        self.settle()
+        self.await_commit()
         self._commit(commands)
 
     def commit(
@@ -130,7 +130,7 @@ class Log:
         *,
         in_background: bool,
     ) -> None:
-        """A commit in the background is certain only after `settle`."""
+        """A commit in the background is certain only after `await_commit`."""
         keys, commands = self.keys, Commands()
         commands.change_files(keys, changes)
 
@@ -160,7 +160,7 @@ class Log:
         commands.add("HSET", keys.meta, "suspicion", msgspec.json.encode(suspicion))
         if outcome.spec:
             commands.add("HSET", keys.meta, "trained_spec", outcome.spec.model_dump_json())
-        self.settle()
+        self.await_commit()
         if in_background:
             self._in_flight = _senders.submit(self._commit, commands)
         else:
