@@ -64,9 +64,8 @@ def _documented(*path_names: str) -> dict[str, Any]:
         ),
         {"name": "Idempotency-Key", "in": "header", "schema": text | {"maxLength": MAX_KEY_LENGTH}},
     ]
-    example = {"time": ["2026-01-01T00:00:00Z", "2026-01-01T01:00:00Z"], "load": [30.1, 30.9]}
     bodies: dict[str, dict[str, Any]] = {
-        "application/json": {"type": ["object", "array"], "items": {"type": "object"}, "examples": [example]},
+        "application/json": {"type": ["object", "array"], "items": {"type": "object"}},
         "text/csv": text,
         "application/x-ndjson": text,
         "application/vnd.apache.arrow.stream": binary,

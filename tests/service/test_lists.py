@@ -5,6 +5,7 @@ import pytest
 
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.report import REPORT_FILE, Report
+from service.ingest.changes import CreateModel
 from tests.service.harness import ok, refused
 from tests.support.series import wave
 from workers.store import catalog
@@ -45,7 +46,7 @@ def test_models_in_trouble_come_first(http, store):
         "d-wild": Report(maturity=100, skill=-3, typical_log_norm=20),
     }
     for name, report in reports.items():
-        store.writer.change(name, lambda draft: draft.define(ModelSpec()))
+        store.change(name, CreateModel(ModelSpec()))
         store.client.set(f"bptt:{{{store.catalog.open(name).files.incarnation}}}:file:{REPORT_FILE}", report.encode())
     assert [(model["name"], model["concerns"]) for model in walk(http, "", "models", limit=3, sort="concerns")] == [
         ("d-wild", ["exploding", "worse_than_naive"]),
