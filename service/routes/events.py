@@ -20,10 +20,10 @@ from bptt_engine.tables.formats.transport import GZIP_MAGIC
 from service.answers import Receipt, takes
 from service.bodies import LARGE_BYTES, Json, read_body
 from service.gateway import Gateway, gateway_of
+from service.ingest import Accepted, Submission
 from service.names import model_from_path, stream_from_path
 from service.problems import EXPECTED, answer_error, describe_faults
 from service.streaming import BATCH_BYTES, Upload
-from service.submissions import Accepted, Submission
 from workers.store.progress import Fate
 
 MAX_KEY_LENGTH = 256
@@ -64,9 +64,8 @@ def _documented(*path_names: str) -> dict[str, Any]:
         ),
         {"name": "Idempotency-Key", "in": "header", "schema": text | {"maxLength": MAX_KEY_LENGTH}},
     ]
-    example = {"time": ["2026-01-01T00:00:00Z", "2026-01-01T01:00:00Z"], "load": [30.1, 30.9]}
     bodies: dict[str, dict[str, Any]] = {
-        "application/json": {"type": ["object", "array"], "items": {"type": "object"}, "examples": [example]},
+        "application/json": {"type": ["object", "array"], "items": {"type": "object"}},
         "text/csv": text,
         "application/x-ndjson": text,
         "application/vnd.apache.arrow.stream": binary,

@@ -77,18 +77,24 @@ class Log:
         self._ahead: dict[int, bytes] = {}
         self._in_flight: Future[None] | None = None
 
-    def settle(self, wait: bool = True) -> None:
+    def await_commit(self, block: bool = True) -> None:
         """Raise what the commit in the background raised."""
-        if (in_flight := self._in_flight) and (wait or in_flight.done()):
+        if (in_flight := self._in_flight) and (block or in_flight.done()):
             self._in_flight = None
             in_flight.result()
 
     def read(self, ranges: Sequence[Range]) -> list[bytes]:
-        self.settle()
+        self.await_commit()
         return Files(self.client, self.lease.incarnation).read(ranges)
 
     def fetch(self) -> list[Entry]:
         """Up to `FETCH_ENTRIES` entries that were not returned before."""
+        if entries := self.peek():
+            self._next_entry = entries[-1].number + 1
+        return entries
+
+    def peek(self) -> list[Entry]:
+        """What `fetch` would return."""
         lease, entries = self.lease, []
         for number, packed, stored in run_script(
             self.client, "fetch", lease.incarnation, lease.token, self._next_entry, FETCH_ENTRIES
@@ -96,7 +102,6 @@ class Log:
             head = msgspec.msgpack.decode(packed, type=Head)
             progress = head.parts["rows"] if stored is None else np.frombuffer(stored, PROGRESS)
             entries.append(Entry(int(number), head, progress.copy()))
-            self._next_entry = int(number) + 1
         return entries
 
     def bodies(self, numbers: Sequence[int]) -> list[bytes]:
@@ -113,7 +118,7 @@ class Log:
     def record(self, suspicion: Suspicion) -> None:
         commands = Commands()
         commands.add("HSET", self.keys.meta, "suspicion", msgspec.json.encode(suspicion))
-        self.settle()
+        self.await_commit()
         self._commit(commands)
 
     def commit(
@@ -125,7 +130,7 @@ class Log:
         *,
         in_background: bool,
     ) -> None:
-        """A commit in the background is certain only after `settle`."""
+        """A commit in the background is certain only after `await_commit`."""
         keys, commands = self.keys, Commands()
         commands.change_files(keys, changes)
 
@@ -155,7 +160,7 @@ class Log:
         commands.add("HSET", keys.meta, "suspicion", msgspec.json.encode(suspicion))
         if outcome.spec:
             commands.add("HSET", keys.meta, "trained_spec", outcome.spec.model_dump_json())
-        self.settle()
+        self.await_commit()
         if in_background:
             self._in_flight = _senders.submit(self._commit, commands)
         else:
