@@ -10,7 +10,6 @@ import polars as pl
 
 from bptt_engine.errors import DataError
 from bptt_engine.learner import Learner
-from bptt_engine.models.series.audit import audit_stride
 from bptt_engine.spec import MAX_HISTORY_STEPS, ModelSpec
 from bptt_engine.state.layout import BAND
 from bptt_engine.tables.ordering import sorted_for_upload
@@ -109,7 +108,10 @@ def backtest(
 
 def _stride(steps: float) -> int:
     """Steps between forecasts. A prime, so that they start from every phase of a season."""
-    return audit_stride(int(steps / MOST_ORIGINS)) if steps > 4 * MOST_ORIGINS else 1 if steps < 200 else 5
+    if steps <= 4 * MOST_ORIGINS:
+        return 1 if steps < 200 else 5
+    least = max(int(steps / MOST_ORIGINS) + 1, 29)
+    return next(stride for stride in range(least, 2 * least) if all(stride % factor for factor in range(2, stride)))
 
 
 def _score(spec: ModelSpec, column: str, tracks: list[Track]) -> Score | None:

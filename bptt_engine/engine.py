@@ -11,6 +11,7 @@ from bptt_engine import migrations, revisions
 from bptt_engine.advance import Advance
 from bptt_engine.errors import DeviceError
 from bptt_engine.events import Events
+from bptt_engine.forecasting.reading import pack_weights
 from bptt_engine.network.cores import CoreFactory
 from bptt_engine.network.devices import CPU, choose_device, give_up
 from bptt_engine.network.threads import kernels_only
@@ -20,7 +21,15 @@ from bptt_engine.scoring.scorer import Scorer
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.cache import StreamCache
 from bptt_engine.state.history import Runs
-from bptt_engine.state.layout import PROGRESS_FILE, REPORT_FILE, VOCABULARY_FILE, WEIGHTS_FILE, Layout, Progress
+from bptt_engine.state.layout import (
+    FORECASTER_FILE,
+    PROGRESS_FILE,
+    REPORT_FILE,
+    VOCABULARY_FILE,
+    WEIGHTS_FILE,
+    Layout,
+    Progress,
+)
 from bptt_engine.state.report import Report
 from bptt_engine.state.snapshot import Snapshot, fit_snapshot
 from bptt_engine.state.storage import Changes, MemoryStorage, PendingFiles, Storage
@@ -50,12 +59,14 @@ class Engine:
         names = WEIGHTS_FILE, VOCABULARY_FILE, REPORT_FILE, PROGRESS_FILE
         weights, labels, report, self._stored_progress = self._storage.read([(name, 0, None) for name in names])
         self.report = Report.decode(report)
-        self._progress = msgspec.msgpack.decode(self._stored_progress or b"\x80", type=Progress)
+        self._progress = Progress.decode(self._stored_progress)
         self._vocabulary = Vocabulary(spec, labels)
 
         layout = Layout(spec)
         saved = safetensors.numpy.load(weights) if weights else {}
         self.model = Model(spec, layout, saved, choose_device(device, spec), core)
+        if layout.lanes and not self._storage.read([(FORECASTER_FILE, 0, 1)])[0]:  # Snapshots leave it out.
+            self.model.changed = True
         self.report.maturity = self.model.maturity
         self._cache = StreamCache(layout, self.model.core_sizes(), self._storage, cache_bytes)
         self._alarms = Alarms(layout, self._storage)
@@ -180,6 +191,8 @@ class Engine:
         if self.model.changed:
             with self._computing():
                 changes.replace(WEIGHTS_FILE, safetensors.numpy.save(self.model.export()))
+                if weights := self.model.forecaster_weights():
+                    changes.replace(FORECASTER_FILE, pack_weights(weights))
         if self._vocabulary.changed:
             changes.replace(VOCABULARY_FILE, self._vocabulary.encode())
         self._stored_progress = progress

@@ -45,6 +45,20 @@ def per_row(function: Function) -> Function:
     return kernel(function, _nrt=False)
 
 
+def inner(function: Function, **options: Any) -> Function:
+    """For functions that only kernels call. Without a way in from Python they compile much faster."""
+    return kernel(function, no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)
+
+
+def merged(function: Function) -> Function:
+    """For a large function with one caller. Compiled apart, all that it calls would be optimized once more."""
+    return inner(function, inline="always")
+
+
+def inner_per_row(function: Function) -> Function:
+    return inner(function, _nrt=False)
+
+
 def inlined(function: Function, **options: Any) -> Function:
     """For helpers of hot loops. They may not allocate, and so need not count references to their arrays."""
     return kernel(function, forceinline=True, _nrt=False, no_cpython_wrapper=True, no_cfunc_wrapper=True, **options)

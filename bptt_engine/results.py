@@ -6,14 +6,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bptt_engine.forecasting.reading import DIGEST_BYTES, Forecasts, Standing, read_forecasts
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state import history
-from bptt_engine.state.layout import REPORT_FILE, SCORE_STEPS, VOCABULARY_FILE, EventErrors, Layout, Position
+from bptt_engine.state.layout import (
+    FORECASTER_FILE,
+    PROGRESS_FILE,
+    REPORT_FILE,
+    SCORE_STEPS,
+    VOCABULARY_FILE,
+    Layout,
+    Progress,
+)
 from bptt_engine.state.records import Fields, Record
-from bptt_engine.state.report import Report, quality, skills
+from bptt_engine.state.report import Report
 from bptt_engine.state.storage import Range, Storage
+from bptt_engine.state.tallies import one_step_tallies, quality, skills
 from bptt_engine.state.vocabulary import END, OTHER, Vocabulary
 from bptt_engine.timeline import grid
+
+READY_AFTER_STEPS = 16
+FORECAST_STEPS_AT_ONCE, HISTORY_COST_STEPS = 4096, 16
+"""Forecasts are made in blocks of about this many steps, where a lane's history counts as some more."""
 
 
 class _Reading(NamedTuple):
@@ -79,34 +93,48 @@ class Results:
         stored = {name: files[name].decode(slots, [next(parts) for _ in ranges]) for name, ranges in wanted.items()}
         return _Reading(stored, list(parts))
 
-    def _statuses(self, report: Report, position: Position) -> list[str]:
-        steps = position.steps - position.sequence_start if self.layout.lanes else position.steps
-        return np.where((steps > 1) & (position.clock["held"] == 0), report.status, "warming_up").tolist()
+    def _statuses(self, report: Report, reading: _Reading) -> list[str]:
+        """A forecast is ready once its own stream has been through a season. Other predictions need a trained model."""
+        layout, position = self.layout, reading.record(self.layout.position)
+        ready = position.clock["held"] == 0
+        if layout.lanes:
+            season = reading.record(layout.seasons).periods[:, 0]
+            ready &= position.steps - position.sequence_start >= np.maximum(season, READY_AFTER_STEPS)
+        if len(layout.predicted) > layout.lanes:
+            ready &= (position.steps > 1) & (report.status == "ready")
+        return np.where(ready, "ready", "warming_up").tolist()
 
-    def _tallies(self, reading: _Reading) -> np.ndarray:
-        """(streams, parts, tally): one part for each numeric target, or else one for all other predicted columns."""
+    def _errors(self, reading: _Reading) -> np.ndarray:
+        """(streams, parts, 2): one part for each numeric target, or else one for all other predicted columns."""
         if self.layout.lanes:
-            return reading.record(self.layout.forecast_errors).tallies
-        return _event_tallies(reading.record(self.layout.event_errors))[:, None]
+            return reading.record(self.layout.forecast_quality).errors
+        return np.stack(reading.record(self.layout.event_errors)[:2], axis=1)[:, None]
 
     def skills(self, slots: np.ndarray) -> np.ndarray:
         """Each stream's `skill`, or NaN where it has none."""
         layout = self.layout
-        reading = self._read(slots, [layout.forecast_errors if layout.lanes else layout.event_errors])
-        return skills(self._tallies(reading).sum(axis=1))
+        reading = self._read(slots, [layout.forecast_quality if layout.lanes else layout.event_errors])
+        return skills(self._errors(reading).sum(axis=1))
 
     def streams(self, slots: np.ndarray) -> list[dict[str, Any]]:
         layout = self.layout
-        reading = self._read(slots, [layout.position, layout.forecast_errors], [(REPORT_FILE, 0, None)])
-        position, tallies = reading.record(layout.position), self._tallies(reading)
-        statuses = self._statuses(Report.decode(reading.more[0]), position)
+        reading = self._read(slots, [layout.position, layout.seasons, layout.forecast_errors], [(REPORT_FILE, 0, None)])
+        position, errors = reading.record(layout.position), self._errors(reading)
+        statuses = self._statuses(Report.decode(reading.more[0]), reading)
         norms, seasons = numbers(reading.record(layout.hidden_norm).norm), reading.record(layout.seasons).periods
-        names = [layout.columns[column] for column in layout.predicted]
+        names, events = [layout.columns[column] for column in layout.predicted], reading.record(layout.event_errors)
         by_column = np.full((len(slots), len(names)), np.nan)
         if layout.lanes:
-            by_column[:, : layout.lanes] = skills(tallies)
+            by_column[:, : layout.lanes] = skills(errors)
+            tallies, horizon = (
+                reading.record(layout.forecast_errors).tallies.sum(axis=1, dtype=float),
+                self.spec.horizon,
+            )
+        else:
+            tallies, horizon = one_step_tallies(events.own, events.naive), 1
         if len(names) == layout.lanes + 1:  # Categories and outcomes share one tally.
-            by_column[:, -1] = skills(_event_tallies(reading.record(layout.event_errors)))
+            by_column[:, -1] = skills(np.stack([events.own, events.naive], axis=1))
+        overall = numbers(skills(errors.sum(axis=1)))
         return [
             {
                 "status": statuses[index],
@@ -114,50 +142,87 @@ class Results:
                 "interval": grid.describe_interval(self.spec, clock),
                 "seasons": [season for season in seasons[index].tolist() if season],
                 "hidden_norm": norms[index],
-                **quality(tallies[index].sum(axis=0)),
+                **quality(tallies[index], horizon),
+                "skill": overall[index],
                 "skill_by_column": dict(zip(names, numbers(by_column[index]), strict=True)),
             }
             for index, clock in enumerate(position.clock)
         ]
 
-    def forecast(self, slot: int) -> dict[str, Any] | None:
+    def _read_newest(self, slots: np.ndarray) -> _Reading:
+        """All that a forecast starts from. Its `more` is the report, the vocabulary, the progress and a digest."""
         layout = self.layout
-        whole: list[Range] = [(REPORT_FILE, 0, None), (VOCABULARY_FILE, 0, None)]
-        reading = self._read(np.array([slot]), [layout.position, layout.held_rows, layout.calibration], whole)
-        position, open_step = reading.record(layout.position), reading.record(layout.open_step)
-        steps, held = int(position.steps[0]), int(position.clock["held"][0])
-        if not (steps or held or open_step.stop[0]):
+        whole: list[Range] = [(name, 0, None) for name in (REPORT_FILE, VOCABULARY_FILE, PROGRESS_FILE)]
+        more = [*whole, (FORECASTER_FILE, 0, DIGEST_BYTES)]
+        return self._read(slots, [layout.position, layout.held_rows, layout.seasons], more)
+
+    def _waiting(self, reading: _Reading) -> tuple[np.ndarray, np.ndarray]:
+        """Each stream's rows that have no step yet, and how many they are. An open step counts if it is the first."""
+        layout, position = self.layout, reading.record(self.layout.position)
+        rows, counts = reading.record(layout.held_rows).values.copy(), position.clock["held"].copy()
+        open_step = reading.record(layout.open_step)
+        if (first := (position.steps == 0) & (counts == 0) & (open_step.stop > 0)).any():
+            rows[first, 0], counts[first] = open_step.values[first], 1
+        return rows, counts
+
+    def _forecasts(self, slots: np.ndarray, reading: _Reading, plans: np.ndarray | None) -> Forecasts:
+        layout, (*_, progress, digest) = self.layout, reading.more
+        standing = Standing(
+            slots,
+            reading.record(layout.outlook),
+            reading.record(layout.serving_trackers),
+            reading.record(layout.seasons),
+            reading.record(layout.forecast_quality).stretches,
+            Progress.decode(progress).stretches,
+            digest,
+            *self._waiting(reading),
+        )
+        return read_forecasts(self.spec, layout, self.storage, standing, plans)
+
+    def numeric_forecasts(self, slots: np.ndarray, plans: np.ndarray | None = None) -> Forecasts:
+        """Of one or more streams, in a model that has numeric targets and has committed events.
+
+        plans: (streams, horizon, future covariates) for the steps from `first_step` on; NaN where there is none
+        """
+        size = max(1, FORECAST_STEPS_AT_ONCE // (self.layout.lanes * (self.spec.horizon + HISTORY_COST_STEPS)))
+        blocks = [np.s_[start : start + size] for start in range(0, len(slots), size)]
+        parts = (
+            self._forecasts(slots[block], self._read_newest(slots[block]), None if plans is None else plans[block])
+            for block in blocks
+        )
+        return Forecasts(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def forecast(self, slot: int, plans: np.ndarray | None = None) -> dict[str, Any] | None:
+        """plans: (1, horizon, future covariates)"""
+        layout, slots = self.layout, np.array([slot])
+        reading = self._read_newest(slots)
+        position, (waiting, (count,)) = reading.record(layout.position), self._waiting(reading)
+        if not (steps := int(position.steps[0])) and not count:
             return None
-        waiting = None
-        if held or not steps:  # These rows have no step yet, so the network has not seen them.
-            waiting = _newest(reading.record(layout.held_rows).values[0, :held] if held else open_step.values)
-        report, labels = reading.more
-        vocabulary = Vocabulary(self.spec, labels)
+        report, labels, *_ = reading.more
+        columns = self._numeric_columns(self._forecasts(slots, reading, plans)) if layout.lanes else {}
+        newest = None if steps else _newest(waiting[0, :count])
         return {
-            "first_step": steps + held,
-            "status": self._statuses(Report.decode(report), position)[0],
+            "first_step": steps + int(position.clock["held"][0]),
+            "status": self._statuses(Report.decode(report), reading)[0],
             "time": self._future_times(position.clock[0], steps),
-            "columns": self._numeric_columns(reading, waiting, steps)
-            | self._next_categories(reading, vocabulary, None if steps else waiting),
+            "columns": columns | self._next_categories(reading, Vocabulary(self.spec, labels), newest),
         }
 
-    def _numeric_columns(self, reading: _Reading, waiting: np.ndarray | None, steps: int) -> dict[str, Any]:
-        layout, issued = self.layout, reading.record(self.layout.forecast)
-        level, unit, floor = issued.origin[0].T[:3, :, None]
-        medians, widths = level + unit * issued.paths[0, :, 0], unit * issued.paths[0, :, 1]
-        offsets = np.sort(reading.record(layout.calibration).quantiles[0], axis=1) * widths[:, None]
-        if waiting is not None:
-            repeated = waiting[layout.numeric_targets, None]
-            medians = np.where(np.isnan(repeated) & (steps > 0), medians, repeated)
-            floor = np.minimum(floor, medians)
-        quantiles, levels = np.maximum(medians[:, None] + offsets, floor[:, None]), layout.levels.tolist()
-        return {
-            layout.columns[column]: {
-                "median": numbers(np.maximum(medians[lane], floor[lane])),
-                "quantiles": {str(q): numbers(quantiles[lane, levels.index(q)]) for q in self.spec.quantiles},
+    def _numeric_columns(self, forecasts: Forecasts) -> dict[str, Any]:
+        levels, columns = [str(level) for level in self.spec.quantiles], {}
+        for column, *parts in zip(self.layout.numeric_targets, *(part[0] for part in forecasts), strict=True):
+            median, mean, quantiles, total_mean, total_quantiles = parts
+            columns[self.layout.columns[column]] = {
+                "median": numbers(median),
+                "mean": numbers(mean),
+                "quantiles": dict(zip(levels, map(numbers, quantiles.T), strict=True)),
+                "total": {
+                    "mean": numbers(total_mean[None])[0],
+                    "quantiles": dict(zip(levels, numbers(total_quantiles), strict=True)),
+                },
             }
-            for lane, column in enumerate(layout.numeric_targets)
-        }
+        return columns
 
     def _next_categories(self, reading: _Reading, vocabulary: Vocabulary, waiting: np.ndarray | None) -> dict[str, Any]:
         layout = self.layout
@@ -214,10 +279,6 @@ class Results:
             self.spec.model_copy(update={"interval": "event"}), self.layout, vocabulary, clock, steps, stored
         )
         return page | {"time": grid.format_times(clock["held_times"][steps]) if self.spec.time_column else None}
-
-
-def _event_tallies(errors: EventErrors) -> np.ndarray:
-    return np.column_stack([errors.own, errors.naive, np.zeros((len(errors.own), 2))])
 
 
 def _newest(rows: np.ndarray) -> np.ndarray:

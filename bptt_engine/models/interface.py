@@ -111,6 +111,8 @@ class Network(nn.Module, ABC):
     """Embeddings, a recurrent core, and readouts."""
 
     weight_decay: float
+    warm_up_updates = 0
+    """The learning rate rises over so many first updates."""
 
     def __init__(
         self,
@@ -155,3 +157,11 @@ class Network(nn.Module, ABC):
         }
         self.core.zero_biases({name.removeprefix("core."): rate for name, rate in rates.items()})
         return rates
+
+    def resting_weights(self) -> dict[str, Tensor]:
+        """Where weight decay leads a parameter, if not to zero. It is asked once, before any learning."""
+        return {}
+
+    def paces(self) -> dict[str, float]:
+        """A parameter's share of the learning rate, if it is not all of it."""
+        return {}

@@ -12,7 +12,7 @@ from bptt_engine.models.interface import Network, Window
 from bptt_engine.network.cores import CoreFactory
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.cache import StreamCache
-from bptt_engine.state.layout import Layout
+from bptt_engine.state.layout import Layout, Progress
 
 
 class Span(NamedTuple):
@@ -27,34 +27,27 @@ class Excerpts(NamedTuple):
     """What was known at each step of a batch of lanes. Replay keeps these, and windows are made of them."""
 
     features: np.ndarray
-    """(lanes, steps + the task's margin, the task's width) float64."""
+    """(lanes, steps + the task's margin, the task's width)"""
     lengths: np.ndarray
     skips: np.ndarray
+    origins: np.ndarray
+    """(lanes, the task's origins) records of its `origin_type`: what is known at just a few of the steps."""
 
     def lanes(self, chosen: np.ndarray) -> "Excerpts":
-        return Excerpts(self.features[chosen], self.lengths[chosen], self.skips[chosen])
+        return Excerpts(*(array[chosen] for array in self))
 
     def without(self, spoiled: np.ndarray) -> "Excerpts":
         """The same lanes, with nothing left in the spoiled ones."""
         features = np.where(spoiled[:, None, None], np.nan, self.features)
-        return Excerpts(features, np.where(spoiled, 0, self.lengths), self.skips)
+        return self._replace(features=features, lengths=np.where(spoiled, 0, self.lengths))
 
     def joined(self, other: "Excerpts") -> "Excerpts":
         lanes, steps, width = self.features.shape
-        features = np.full((lanes + len(other.lengths), max(steps, other.features.shape[1]), width), np.nan)
+        shape = lanes + len(other.lengths), max(steps, other.features.shape[1]), width
+        features = np.full(shape, np.nan, self.features.dtype)
         features[:lanes, :steps] = self.features
         features[lanes:, : other.features.shape[1]] = other.features
-        return Excerpts(features, np.append(self.lengths, other.lengths), np.append(self.skips, other.skips))
-
-
-class Served(NamedTuple):
-    """One pass of the averaged network over new steps."""
-
-    span: Span
-    excerpts: Excerpts
-    window: Any
-    outputs: Any
-    final: Tensor
+        return Excerpts(features, *(np.concatenate(pair) for pair in zip(self[1:], other[1:], strict=True)))
 
 
 class Predictions(NamedTuple):
@@ -73,6 +66,12 @@ class Task(ABC):
     """Features of a step."""
     margin: int
     """Steps of features that a window needs beyond its own."""
+    feature_type: np.dtype = np.dtype("f8")
+    origins = 0
+    """Of a window."""
+    origin_type: np.dtype = np.dtype("u1")
+    youth_boost = 4
+    """A new model replays so much more, or a few hundred steps would barely train it."""
 
     def __init__(self, spec: ModelSpec, layout: Layout, stats: ColumnStats) -> None:
         self.spec, self.layout, self.stats = spec, layout, stats
@@ -88,18 +87,20 @@ class Task(ABC):
         """What `"replay": "auto"` comes to while this many streams are in a sequence."""
 
     @abstractmethod
-    def serving_features(self, cache: StreamCache, span: Span) -> np.ndarray: ...
+    def excerpts(self, cache: StreamCache, span: Span, skips: np.ndarray, strides: np.ndarray, crowd: int) -> Excerpts:
+        """To learn from. Each stream's next window will begin `strides` steps after this one.
 
-    @abstractmethod
-    def training_features(self, cache: StreamCache, span: Span, strides: np.ndarray) -> np.ndarray:
-        """The next window of each stream will begin `strides` steps after this one."""
+        `crowd` is the number of the model's open sequences.
+        """
 
     @abstractmethod
     def window(self, excerpts: Excerpts, device: torch.device) -> Window: ...
 
     @abstractmethod
-    def predict(self, network: Any, cache: StreamCache, served: Served, predictions: Predictions) -> np.ndarray:
-        """Fill in this task's columns for the new steps, and the streams' forecasts. Return a tally of errors."""
+    def serve(
+        self, network: Any, cache: StreamCache, progress: Progress, span: Span, state: Tensor, predictions: Predictions
+    ) -> tuple[Tensor, np.ndarray]:
+        """Run new steps from `state`, and fill in this task's columns. Return the next state, and a tally."""
 
     def start(self, cache: StreamCache, streams: np.ndarray) -> None:  # noqa: B027
         """Called before the first step of a sequence."""

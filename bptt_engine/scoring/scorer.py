@@ -1,4 +1,4 @@
-"""Run the averaged networks over streams' new steps: scores for each step, and the newest forecast."""
+"""Run the averaged networks over streams' new steps: scores for each step, and what forecasts start from."""
 
 from collections.abc import Callable
 
@@ -6,17 +6,19 @@ import numpy as np
 import torch
 
 from bptt_engine.events import starts
-from bptt_engine.models.task import Excerpts, Predictions, Served, Span, on_device
+from bptt_engine.models.task import Predictions, Span, on_device
 from bptt_engine.scoring import anomalies
 from bptt_engine.state.cache import StreamCache, by_lane
 from bptt_engine.state.history import Runs, mark_openings
-from bptt_engine.state.layout import SCORE_STEPS, USUAL_SURPRISE, Progress
-from bptt_engine.state.report import COUNT, READY_AFTER_UPDATES, Report, smoothed
+from bptt_engine.state.layout import AUDITS_IN_FLIGHT, SCORE_STEPS, USUAL_SURPRISE, Progress
+from bptt_engine.state.report import READY_AFTER_UPDATES, Report, smoothed
+from bptt_engine.state.tallies import COUNT
 from bptt_engine.training.model import Branch, Model
 
 BLOCK_FLOATS = 2**19
 """Streams advance in blocks of about this many floats of network output, which stay in the processor's cache."""
-FLOATS_A_LOOKAHEAD_STEP = 32
+FLOATS_A_COLUMN, SPARE_STEPS = 10, 8
+"""What a step takes for each column that is read, and how many steps' worth a lane's records take."""
 QUALITY_AUDITS, QUALITY_STEPS = 200.0, 5000.0
 """How many checked forecasts, or steps of events, a model's skill looks back over."""
 GROWN_UPDATES, LEAST_GROWTH = 2000, 0.1
@@ -50,8 +52,8 @@ class Scorer:
             for task, _ in model.branches:
                 task.start(cache, starting)
         position.steps[streams] = first + counts
-        width = max(model.spec.network.hidden_size, 2 * model.spec.horizon, model.most_classes)
-        lane_floats = int(counts.max(initial=1)) * width + FLOATS_A_LOOKAHEAD_STEP * cache.layout.lookahead
+        width = max(model.spec.network.hidden_size, FLOATS_A_COLUMN * cache.layout.width, model.most_classes)
+        lane_floats = (int(counts.max(initial=1)) + SPARE_STEPS) * width
         size = max(1, BLOCK_FLOATS // (lane_floats * model.lanes))
 
         @torch.no_grad()
@@ -65,7 +67,7 @@ class Scorer:
         """`maturity` is as it was at the claim, since learning may go on beside this."""
         predictions = Predictions(*np.full((2, span.counts.sum(), len(self._cache.layout.predicted)), np.nan))
         tallies = [self._predict(branch, span, predictions) for branch in self._model.branches]
-        if tallies[0].any():
+        if tallies[0][:, COUNT].any():
             self._note_quality(tallies[0], span, maturity)
         steps = self._judge(span, predictions, maturity >= READY_AFTER_UPDATES)
         self._keep(span.streams, Runs(self._cache.slots[span.streams], span.first, span.counts, steps))
@@ -76,10 +78,8 @@ class Scorer:
             task.lanes_of(span.streams),
             by_lane(cache.networks[task.name].serving.edit(span.streams).packed),
         )
-        lengths = span.counts.repeat(task.lanes)
-        excerpts = Excerpts(task.serving_features(cache, span), lengths, np.zeros_like(lengths))
-        window = task.window(excerpts, self._model.device)
-        outputs, final = network(window, on_device(states[lanes], self._model.device))
+        state = on_device(states[lanes], self._model.device)
+        final, tally = task.serve(network, cache, self._progress, span, state, predictions)
 
         norms = torch.linalg.vector_norm(network.core.hidden(final), dim=1).numpy(force=True)
         states[lanes] = final.numpy(force=True)
@@ -88,13 +88,18 @@ class Scorer:
         elif branch is self._model.branches[0]:
             cache.hidden_norm.edit(span.streams).norm[span.streams] = norms[:: task.lanes]
             self._report.hidden_norm = smoothed(self._report.hidden_norm, mean_norm, HIDDEN_NORM_RATE)
-        return task.predict(network, cache, Served(span, excerpts, window, outputs, final), predictions)
+        return tally
 
     def _note_quality(self, tally: np.ndarray, span: Span, maturity: int) -> None:
-        checked, memory = (tally[COUNT], QUALITY_AUDITS) if tally[COUNT] else (span.counts.sum(), QUALITY_STEPS)
-        if self._model.spec.learning:
-            memory *= min(max(maturity / GROWN_UPDATES, LEAST_GROWTH), 1) ** 2
-        self._report.note_quality(tally, np.exp(-checked / max(memory, self._progress.open_sequences)))
+        spec, lanes = self._model.spec, self._cache.layout.lanes
+        if lanes:
+            checked, memory = tally[:, COUNT].sum() / min(spec.horizon, AUDITS_IN_FLIGHT), QUALITY_AUDITS
+        else:
+            checked, memory = span.counts.sum(), QUALITY_STEPS
+        if spec.learning:
+            memory *= min(max(maturity / GROWN_UPDATES, LEAST_GROWTH), 1) ** (1 if lanes else 2)
+        decay = np.exp(-checked / max(memory, self._progress.open_sequences))
+        self._report.note_quality(tally, decay, spec.horizon if lanes else 1)
 
     def _judge(self, span: Span, predictions: Predictions, ready: bool) -> np.ndarray:
         """The steps as the history keeps them."""

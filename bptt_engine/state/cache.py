@@ -107,11 +107,11 @@ class StreamCache:
         self.detectors = self._hold(private.detectors)
         self.networks = {name: self._hold_state(private.networks[name]) for name in cores}
 
-        self.serving_trackers = self._hold(private.serving_trackers)
+        self.serving_trackers = self._hold(layout.serving_trackers)
         self.training_trackers = self._hold(private.training_trackers)
-        self.forecast = self._hold(layout.forecast)
+        self.outlook = self._hold(layout.outlook)
         self.seasons = self._hold(layout.seasons)
-        self.calibration = self._hold(layout.calibration)
+        self.forecast_quality = self._hold(layout.forecast_quality)
         self.forecast_errors = self._hold(layout.forecast_errors)
         self.audits = self._hold(private.audits)
 

@@ -8,16 +8,20 @@ from typing import Annotated, NamedTuple
 import msgspec
 import numpy as np
 from numpy import ndarray
+from numpy.typing import DTypeLike
 
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.records import Record, store_together
 from bptt_engine.state.storage import RecordFile
+from bptt_engine.state.tallies import BUCKETS, TALLY_SUMS
 
 FORMAT_VERSION = 2
 
 FORMAT_FILE = "model/format"
 WEIGHTS_FILE = "model/weights"
 """Safetensors: the networks' tensors by name, then the same under `average/` and `optimizer/`, and `columns/`."""
+FORECASTER_FILE = "model/forecaster"
+"""A digest, and then safetensors: a copy of the averaged weights that forecasts are read with."""
 VOCABULARY_FILE = "model/vocabulary"
 PROGRESS_FILE = "model/progress"
 REPORT_FILE = "model/report"
@@ -94,8 +98,49 @@ INCIDENT = np.dtype([("quiet_steps", "f4"), ("worst", "f4")])
 USUAL_SURPRISE = np.dtype([("count", "f8"), ("mean", "f8"), ("variance", "f8"), ("since_novel", "f8")])
 """A categorical column's anomaly detector, which all the model's streams share."""
 
-TRACKER_FLOATS, COVARIATE_TRACKER_FLOATS = 10, 3
-AUDIT_PATHS, AUDIT_NOTES = 10, 77
+PREDICTORS, FORECASTER_INPUTS = 9, 28
+TRACKER = np.dtype(
+    [
+        ("seen", "f8"),  # Values in this sequence.
+        ("last", "f8"),
+        ("fast", "f8"),  # Moving means.
+        ("slow", "f8"),
+        ("drift", "f8"),
+        ("short_last", "f8"),  # The last value, carried on through missing steps by each season's usual changes.
+        ("long_last", "f8"),
+        ("short_level", "f8"),  # Moving means that are carried on in the same way.
+        ("long_level", "f8"),
+        ("centre", "f8"),  # A very slow mean, and the mean distance from it.
+        ("spread", "f8"),
+        ("jitter", "f8"),  # The mean absolute change.
+        ("error", "f8"),  # Of the guess.
+        ("recent_error", "f8"),
+        ("errors", "f8", (PREDICTORS,)),
+        ("surprise", "f4"),  # The newest step's error, in the unit that it was guessed in.
+        ("missing", "?"),
+        ("wild", "?"),
+        ("negative", "?"),  # Whether any value was.
+    ],
+    align=True,
+)
+"""What a numeric target's lane carries from step to step, beside the hidden state. All zeros is a fresh one."""
+COLUMN_TRACKER = np.dtype([(name, "f8") for name in ("seen", "last", "mean", "spread", "jitter")])
+"""The same for a numeric column that other lanes read."""
+SEASON_SLOTS = 3
+
+AUDITS_IN_FLIGHT, QUANTILE_KNOTS = 8, 13
+AUDIT = np.dtype(
+    [
+        ("due", "i8"),  # The step that was forecast; zero in a free place.
+        ("median", "f8"),
+        ("unit", "f8"),
+        ("knots", "f4", (QUANTILE_KNOTS,)),  # These and the naive forecast are distances from the median, in units.
+        ("naive", "f4"),
+        ("horizon", "i2"),
+        ("held", "?", (QUANTILE_KNOTS,)),  # Whether a knot lay at a limit, where stretching it would change nothing.
+    ]
+)
+"""A forecast for one step, kept to be checked."""
 
 
 class Progress(msgspec.Struct):
@@ -107,8 +152,16 @@ class Progress(msgspec.Struct):
     profiled_at: int = 0
     usual_surprises: bytes = b""
     """One `USUAL_SURPRISE` for each predicted categorical column."""
+    stretches: list[float] = []
+    """The calibration that all streams share: the log of a factor on each knot's distance from the median."""
+    audited: int = 0
+    """The forecasts that it rests on."""
     rebuilding: list[int] = []
     """The slots of the streams whose rebuild is due or under way."""
+
+    @staticmethod
+    def decode(data: bytes) -> "Progress":
+        return msgspec.msgpack.decode(data, type=Progress) if data else Progress()
 
 
 class Position(NamedTuple):
@@ -145,37 +198,47 @@ class Revisions(NamedTuple):
     """The step by which new events will have made up for the cost of earlier rebuilds."""
 
 
-class Forecast(NamedTuple):
-    origin: Annotated[ndarray, "f8", "lanes", 4]
-    """Level, unit and floor; and how many values there have been, if none was negative."""
-    paths: Annotated[ndarray, "f4", "lanes", 2, "horizon"]
-    """Median and band width, in that unit."""
+class Outlook(NamedTuple):
+    """What a forecast starts from, with the trackers and the history. It outlasts the end of its sequence."""
 
-
-class Seasons(NamedTuple):
-    periods: Annotated[ndarray, "i8", "season_slots"]
-
-
-class Calibration(NamedTuple):
-    quantiles: Annotated[ndarray, "f4", "lanes", "levels", "horizon"]
-    """In band widths."""
-
-
-class ForecastErrors(NamedTuple):
-    tallies: Annotated[ndarray, "f8", "lanes", "tally_size"]
+    start: Annotated[ndarray, "i8"]
+    stop: Annotated[ndarray, "i8"]
+    """The steps of that sequence that have been served."""
+    readouts: Annotated[ndarray, "f4", "lanes", "readout_size"]
+    """The core's newest output."""
 
 
 class Trackers(NamedTuple):
-    averages: Annotated[ndarray, "f8", "lanes", "tracker_size"]
+    lanes: Annotated[ndarray, TRACKER, "lanes"]
+    columns: Annotated[ndarray, COLUMN_TRACKER, "read_columns"]
+
+
+class Seasons(NamedTuple):
+    periods: Annotated[ndarray, "i8", SEASON_SLOTS]
+    """Ascending, and zero where there are fewer."""
+    next_search: Annotated[ndarray, "i8"]
+    """The age at which seasons are next looked for."""
+    phase: Annotated[ndarray, "i8"]
+    """Whole intervals from a fixed Monday, or January, to step 0."""
+    unit: Annotated[ndarray, "i8"]
+    size: Annotated[ndarray, "i8"]
+
+
+class ForecastQuality(NamedTuple):
+    errors: Annotated[ndarray, "f4", "lanes", 2]
+    """Over all horizons: the forecast's, and the naive one's."""
+    stretches: Annotated[ndarray, "f4", "lanes", 2]
+    """The lane's own calibration: the log of a further factor below the median, and above it."""
+
+
+class ForecastErrors(NamedTuple):
+    tallies: Annotated[ndarray, "f4", "lanes", len(BUCKETS), TALLY_SUMS]
 
 
 class Audits(NamedTuple):
-    next_search: Annotated[ndarray, "i8"]
-    """The age at which seasons are next looked for."""
-    paths: Annotated[ndarray, "f4", "lanes", AUDIT_PATHS, "horizon"]
-    notes: Annotated[ndarray, "f8", "lanes", AUDIT_NOTES]
-    calendar: Annotated[ndarray, "i8", 3]
-    """Step 0's place in the calendar, its time, and the interval if under a day."""
+    next_tick: Annotated[ndarray, "i8"]
+    """The step at which audits are next settled and issued; zero until a sequence's first is planned."""
+    in_flight: Annotated[ndarray, AUDIT, "lanes", AUDITS_IN_FLIGHT]
 
 
 class NextCategories(NamedTuple):
@@ -224,17 +287,14 @@ class Layout:
     def __init__(self, spec: ModelSpec) -> None:
         self._group_columns(spec)
         self._size_rings(spec)
-        self.season_slots = 2 if spec.seasons is None else len(spec.seasons)
-        self.levels = np.array(sorted({*spec.quantiles, *BAND}))
+        read_columns = self.lanes + len(self.numeric_covariates)
+        mealy = spec.network.readout == "mealy"
         self.sizes = {
             "width": self.width,
             "aggregated_width": self.width if spec.aggregate else 0,
             "lanes": self.lanes,
-            "horizon": spec.horizon,
-            "tally_size": spec.horizon + 3,
-            "levels": len(self.levels),
-            "season_slots": self.season_slots,
-            "tracker_size": TRACKER_FLOATS + COVARIATE_TRACKER_FLOATS * len(self.numeric_covariates),
+            "read_columns": read_columns if self.lanes and read_columns > 1 else 0,
+            "readout_size": spec.network.hidden_size + FORECASTER_INPUTS * mealy,
             "categorical_targets": len(self.categorical_targets),
             "event_columns": len(self.predicted) - self.lanes,
             "predicted_numbers": self.lanes + len(self.numeric_outcomes),
@@ -289,19 +349,22 @@ class Layout:
         self.position = Record(Position, self.sizes)
         self.hidden_norm = Record(HiddenNorm, self.sizes, derived=True)
         self.open_step = Record(OpenStep, self.sizes)
-        self.forecast = Record(Forecast, self.sizes, derived=True)
+        self.outlook = Record(Outlook, self.sizes, derived=True)
+        self.serving_trackers = Record(Trackers, self.sizes, derived=True)
         self.next_categories = Record(NextCategories, self.sizes, derived=True)
         self.event_errors = Record(EventErrors, self.sizes)
-        each_event = self.hidden_norm, self.open_step, self.forecast, self.next_categories, self.event_errors
-        store_together("streams/head", self.position, *each_event)
+        each_event = self.hidden_norm, self.open_step, self.outlook, self.serving_trackers, self.next_categories
+        store_together("streams/newest", self.position, *each_event, self.event_errors)
 
         self.held_rows = Record(HeldRows, self.sizes)
         store_together("streams/held", self.held_rows)
 
         self.seasons = Record(Seasons, self.sizes, derived=True)
-        self.calibration = Record(Calibration, self.sizes, derived=True)
+        self.forecast_quality = Record(ForecastQuality, self.sizes)
+        store_together("streams/summary", self.seasons, self.forecast_quality)
+
         self.forecast_errors = Record(ForecastErrors, self.sizes)
-        store_together("streams/quality", self.seasons, self.calibration, self.forecast_errors)
+        store_together("streams/errors", self.forecast_errors)
 
 
 class CoreSizes(NamedTuple):
@@ -330,18 +393,16 @@ class EngineRecords:
         self.networks = {"series": series, "events": events}
 
         self.detectors = Record(Detectors, layout.sizes, derived=True)
-        self.serving_trackers = Record(Trackers, layout.sizes, derived=True)
         self.last_known = Record(LastKnown, layout.sizes, derived=True)
-        each_step = series.serving, self.serving_trackers, events.serving, self.last_known
-        store_together("streams/serving", self.detectors, *each_step)
+        store_together("streams/scoring", self.detectors, series.serving, events.serving, self.last_known)
 
         self.learned = Record(Learned, layout.sizes, derived=True)
         self.training_trackers = Record(Trackers, layout.sizes, derived=True)
         each_window = series.training, self.training_trackers, series.sensitivity, events.training, events.sensitivity
-        store_together("streams/training", self.learned, *each_window)
+        store_together("streams/learning", self.learned, *each_window)
 
         self.audits = Record(Audits, layout.sizes, derived=True)
-        store_together("streams/periodic", self.audits)
+        store_together("streams/audits", self.audits)
 
         self.revisions = Record(Revisions, layout.sizes)
         store_together("streams/revisions", self.revisions)
@@ -352,6 +413,7 @@ def history_page(slot: int, page: int) -> str:
     return f"history/{slot}/{page}"
 
 
+NO_ORIGINS = np.dtype(("u1", (0,)))
 UNKNOWN_SLOT = -1
 """The owner of a replayed window that may be any stream's."""
 
@@ -359,17 +421,22 @@ UNKNOWN_SLOT = -1
 class ReplayFiles:
     """One network's past windows: their features lie end to end in one ring, and their beginnings in another."""
 
-    def __init__(self, network: str, width: int, state_size: int) -> None:
-        self.counts = f"replay/{network}/counts"
+    def __init__(
+        self, network: str, width: int, state_size: int, item: DTypeLike = "f8", origins: DTypeLike = NO_ORIGINS
+    ) -> None:
+        """`item` is the type of a step's features, and `origins` that of all a window's origins."""
+        folder = "replay/forecaster" if network == "series" else f"replay/{network}"
+        self.counts = f"{folder}/counts"
         """Four int64: steps and windows ever added, the oldest window that is still whole, and the longest."""
-        self.steps = RecordFile(f"replay/{network}/rows", np.dtype([("features", "f8", (width,))]))
-        window = [
+        self.steps = RecordFile(f"{folder}/rows", np.dtype([("features", item, (width,))]))
+        window: list[tuple] = [
             ("first", "i8"),
             ("length", "i8"),  # zero once the window is forgotten
             ("skip", "i8"),
             ("state", "f2", (state_size,)),
+            ("origins", origins),
         ]
         self.window_bytes = np.dtype(window).itemsize
         """What a window counts for in the pool's budget."""
         owner = [("slot", "i8"), ("stop", "i8")]  # its stream, and the step before which it ends
-        self.windows = RecordFile(f"replay/{network}/windows", np.dtype([*window, *owner]))
+        self.windows = RecordFile(f"{folder}/windows", np.dtype([*window, *owner]))

@@ -8,15 +8,13 @@ import msgspec
 import numpy as np
 
 from bptt_engine.spec import ModelSpec
+from bptt_engine.state.tallies import quality
 
 NORM_BOUNDS = (1e-6, 1e-4, 1e-3, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 100.0, 1e4)
 HISTORY_POINTS = 128
 SMOOTHING = 0.02
 READY_AFTER_UPDATES = 16
 OVERFLOW_LOG_NORM = 88.0
-
-NAIVE_ERROR, COVERED, COUNT = -3, -2, -1
-"""A tally is an array of sums over checked forecasts: the error at each horizon, and then these."""
 
 Diagnosis = Literal["healthy", "vanishing", "exploding", "window_too_short"]
 ADVICE: dict[Diagnosis, str] = {
@@ -33,22 +31,6 @@ PATIENCE_UPDATES = 400
 """How long a model may learn nothing before that counts against it."""
 LEAST_USUAL_LOSS = 0.5
 """Of an untrained model, as losses are scaled. A flat stretch of a series costs less, and is no yardstick."""
-
-
-def skills(tallies: np.ndarray) -> np.ndarray:
-    """Along the last axis; NaN where the naive forecast made no error."""
-    naive = tallies[..., NAIVE_ERROR]
-    return 1 - tallies[..., :NAIVE_ERROR].mean(axis=-1) / np.where(naive > 0, naive, np.nan)
-
-
-def quality(tally: np.ndarray) -> dict[str, Any]:
-    """Skill, coverage and error by horizon; errors are relative to the naive forecast's mean error."""
-    errors, naive = tally[:NAIVE_ERROR], float(tally[NAIVE_ERROR])
-    return {
-        "skill": float(skills(tally)) if naive > 0 else None,
-        "coverage": float(tally[COVERED] / tally[COUNT]) if tally[COUNT] else None,
-        "error_by_horizon": (errors / naive).tolist() if naive > 0 else [],
-    }
 
 
 def smoothed(average: float | None, value: float, rate: float = SMOOTHING) -> float:
@@ -84,7 +66,7 @@ class Report(msgspec.Struct):
     sampled_losses: list[float] = []
     """On profiled steps not yet learned: of the network, of a constant in its place, and of an untrained model."""
     history: list[Point] = []
-    tally: list[float] = []
+    tally_sums: list[list[float]] = []
     skill: float | None = None
     coverage: float | None = None
     error_by_horizon: list[float] = []
@@ -117,10 +99,10 @@ class Report(msgspec.Struct):
         self.maturity, self.typical_log_norm = updates, None
         self.by_lag, self.sampled_losses = [], []
 
-    def note_quality(self, tally: np.ndarray, decay: float) -> None:
-        total = tally + decay * np.array(self.tally) if self.tally else tally
-        self.tally = total.tolist()
-        self.skill, self.coverage, self.error_by_horizon = quality(total).values()
+    def note_quality(self, tally: np.ndarray, decay: float, horizon: int) -> None:
+        total = tally + decay * np.array(self.tally_sums) if self.tally_sums else tally
+        self.tally_sums = total.tolist()
+        self.skill, self.coverage, self.error_by_horizon = quality(total, horizon).values()
 
     @property
     def status(self) -> str:

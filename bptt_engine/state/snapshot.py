@@ -105,8 +105,6 @@ def _shape(spec: ModelSpec) -> dict[str, object]:
         "future_covariates": spec.future_covariates,
         "outcomes": spec.outcomes,
         "categorical": sorted(spec.categorical or []),
-        "horizon": spec.horizon,
-        "number of seasons": 2 if spec.seasons is None else len(spec.seasons),
         "network": spec.network.model_dump(),
         "training.optimizer": spec.training.optimizer,
     }

@@ -111,10 +111,9 @@ class TrainingLoop:
     ) -> Batch:
         task = branch.task
         state, lanes = cache.networks[task.name], task.lanes_of(span.streams)
-        features = task.training_features(cache, span, strides)
         sensitivities = by_lane(state.sensitivity.view.packed)
         return Batch(
-            Excerpts(features, span.counts.repeat(task.lanes), skips.repeat(task.lanes)),
+            task.excerpts(cache, span, skips, strides, self._progress.open_sequences),
             by_lane(state.training.view.packed)[lanes],
             sensitivities[lanes] if sensitivities.shape[1] else None,
             strides.repeat(task.lanes),
@@ -125,7 +124,7 @@ class TrainingLoop:
         task, model, lanes = branch.task, self._model, len(fresh.strides)
         auto_rate = task.replay_rate(max(1, self._progress.open_sequences)) if model.method.can_replay else 0
         rate = schedule.replay_rate(model.spec, auto_rate)
-        plan = schedule.plan_updates(model.spec, lanes, rate, branch.optimizer.updates + 1)
+        plan = schedule.plan_updates(model.spec, lanes, rate, branch.optimizer.updates + 1, task.youth_boost)
         if update:
             task.note(fresh.excerpts)
             following, targets = self._update(branch, fresh.joined(self._recall(branch, plan.replayed)))
@@ -215,7 +214,15 @@ class TrainingLoop:
         task, training = branch.task, self._model.spec.training
         if task.name not in self._pools:
             state_size = branch.optimizer.network.core.state_size
-            shape = PoolShape(task.width, task.margin, state_size, training.window_steps, training.longest_pass + 1)
+            shape = PoolShape(
+                width=task.width,
+                margin=task.margin,
+                state_size=state_size,
+                usual_steps=training.window_steps,
+                longest_steps=training.longest_pass + 1,
+                item=task.feature_type,
+                origins=np.dtype((task.origin_type, (task.origins,))),
+            )
             self._pools[task.name] = ReplayPool(task.name, self._storage, shape)
         return self._pools[task.name]
 

@@ -11,7 +11,8 @@ from torch import nn
 from bptt_engine.models.columns import ColumnStats
 from bptt_engine.models.events.network import EventNetwork
 from bptt_engine.models.events.task import EventTask
-from bptt_engine.models.series.task import SeriesTask
+from bptt_engine.models.forecaster.network import Forecaster
+from bptt_engine.models.forecaster.task import ForecasterTask
 from bptt_engine.models.task import Task
 from bptt_engine.network.cores import CoreFactory
 from bptt_engine.spec import ModelSpec
@@ -51,7 +52,7 @@ class Model:
         """Replace all weights. If they do not fit, nothing is changed."""
         spec, layout = self.spec, self.layout
         stats = ColumnStats(len(layout.columns), saved)
-        tasks: list[Task] = [SeriesTask(spec, layout, stats)] if layout.lanes else []
+        tasks: list[Task] = [ForecasterTask(spec, layout, stats)] if layout.lanes else []
         if len(layout.predicted) > layout.lanes:
             tasks.append(EventTask(spec, layout, stats))
         self._build(tasks, saved)
@@ -78,6 +79,13 @@ class Model:
         for task, optimizer in self.branches:
             saved |= optimizer.export(task.name)
         return saved
+
+    def forecaster_weights(self) -> dict[str, np.ndarray] | None:
+        """What readers make forecasts with, if the model has numeric targets."""
+        task, optimizer = self.branches[0]
+        if isinstance(task, ForecasterTask) and isinstance(optimizer.average, Forecaster):
+            return task.weights(optimizer.average)
+        return None
 
     def core_sizes(self) -> dict[str, CoreSizes]:
         cores = {task.name: optimizer.network.core for task, optimizer in self.branches}

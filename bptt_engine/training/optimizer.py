@@ -53,6 +53,8 @@ class Optimizer:
             if named[name].requires_grad:
                 self._gradients[name] = named[name].grad = self._view(self._gradient, name)
                 self._view(self._decay, name).copy_(rates)
+        self._resting = self._flatten(network.resting_weights(), otherwise=0)
+        self._paces = self._flatten(network.paces(), otherwise=1)
         self._learned = nn.Parameter(self._weights[:learned])
         self._learned.grad = self._gradient[:learned]
         self._rule = self._new_rule()
@@ -62,11 +64,19 @@ class Optimizer:
     @property
     def nbytes(self) -> int:
         """With the optimizer's two moments."""
-        return 6 * self._weights.nbytes
+        return (6 + (self._resting is not None) + (self._paces is not None)) * self._weights.nbytes
 
     def _view(self, flat: Tensor, name: str) -> Tensor:
         start, shape = self._places[name]
         return flat[start : start + shape.numel()].view(shape)
+
+    def _flatten(self, by_name: Mapping[str, Tensor | float], otherwise: float) -> Tensor | None:
+        if not by_name:
+            return None
+        flat = torch.full_like(self._weights, otherwise)
+        for name, value in by_name.items():
+            self._view(flat, name)[...] = value
+        return flat
 
     def _new_rule(self) -> torch.optim.Optimizer:
         weights = [self._learned]
@@ -107,13 +117,19 @@ class Optimizer:
         training, group = self.training, self._rule.param_groups[0]
         if norm > training.clip_norm:
             self._gradient.mul_(training.clip_norm / norm)
-        group["lr"] = training.learning_rate
+        group["lr"] = training.learning_rate * min(1, (self.updates + 1) / (self.network.warm_up_updates + 1))
         if training.optimizer == "sgd":
             group["momentum"] = training.momentum
         if training.optimizer == "adamw":
             group["betas"] = (training.momentum, SQUARES_MOMENTUM)
-            self._weights.addcmul_(self._weights, self._decay, value=-min(training.learning_rate, MOST_DECAY_RATE))
-        self._rule.step()
+            strayed = self._weights if self._resting is None else self._weights - self._resting
+            self._weights.addcmul_(strayed, self._decay, value=-min(group["lr"], MOST_DECAY_RATE))
+        if self._paces is None:
+            self._rule.step()
+        else:
+            before = self._weights.clone()
+            self._rule.step()
+            torch.lerp(before, self._weights, self._paces, out=self._weights)
 
     def _search(self, again: Callable[[], Loss]) -> None:
         before = self._weights.clone()
@@ -193,7 +209,8 @@ class Optimizer:
     def _check_fit(self, network: str, saved: Mapping[str, np.ndarray], names: set[str]) -> None:
         prefix = f"{network}."
         shapes = {key.removeprefix(prefix): array.shape for key, array in saved.items() if key.startswith(prefix)}
-        odd = names ^ shapes.keys() or {
+        missing = {name for name in names - shapes.keys() if ".column_" not in name}  # A covariate may be new.
+        odd = missing | (shapes.keys() - names) or {
             name for name, (_, shape) in self._places.items() if name.startswith("core.") and shapes[name] != shape
         }
         if odd:

@@ -6,7 +6,7 @@ import numpy as np
 
 from bptt_engine.events import spans, starts
 from bptt_engine.models.task import Excerpts
-from bptt_engine.state.layout import UNKNOWN_SLOT, ReplayFiles
+from bptt_engine.state.layout import NO_ORIGINS, UNKNOWN_SLOT, ReplayFiles
 from bptt_engine.state.storage import Changes, RecordFile, Storage
 
 POOL_BYTES = 32 * 2**20
@@ -21,6 +21,8 @@ class PoolShape(NamedTuple):
     state_size: int
     usual_steps: int
     longest_steps: int
+    item: np.dtype = np.dtype("f8")
+    origins: np.dtype = NO_ORIGINS
 
 
 class Owners(NamedTuple):
@@ -75,7 +77,8 @@ class ReplayPool:
     """Steps of the longest window that was ever added."""
 
     def __init__(self, network: str, storage: Storage, shape: PoolShape) -> None:
-        self._files, self._margin = ReplayFiles(network, shape.width, shape.state_size), shape.margin
+        self._files = ReplayFiles(network, shape.width, shape.state_size, shape.item, shape.origins)
+        self._margin = shape.margin
         usual_steps = shape.usual_steps + shape.margin
         window_bytes = self._files.window_bytes + usual_steps * self._files.steps.dtype.itemsize
         capacity = max(LEAST_WINDOWS, POOL_BYTES // window_bytes)
@@ -111,6 +114,7 @@ class ReplayPool:
         windows["first"] = self._steps.count + starts(sizes)
         windows["length"] = excerpts.lengths
         windows["skip"] = excerpts.skips
+        windows["origins"] = excerpts.origins
         windows["state"] = np.clip(states, -LARGEST_STATE, LARGEST_STATE)
         windows["slot"], windows["stop"] = owners
         features = excerpts.features.reshape(-1, width).take(spans(np.arange(lanes) * steps, sizes), axis=0)
@@ -136,7 +140,8 @@ class ReplayPool:
         steps = np.minimum(np.arange(lengths.max() + self._margin), lengths[:, None] + self._margin - 1)
         places = (chosen["first"][:, None] + steps) % self._steps.capacity
         features = self._steps.records["features"].take(places, axis=0)
-        return Excerpts(features, lengths, chosen["skip"].copy()), chosen["state"].astype(np.float32)
+        excerpts = Excerpts(features, lengths, chosen["skip"].copy(), chosen["origins"])
+        return excerpts, chosen["state"].astype(np.float32)
 
     def forget(self, slots: np.ndarray, after: np.ndarray) -> None:
         """Erase these streams' windows that end past these steps, and any that may be theirs."""

@@ -7,8 +7,8 @@ from bptt_engine.spec import ModelSpec
 
 PAST_FOR_EACH_FRESH, PAST_IN_ALL, MOST_UPDATES_A_WINDOW = 8, 32, 4
 """Replayed windows beyond either bound for one update are spread over several, which learns faster."""
-YOUTH_UPDATES, YOUTH_BOOST = 256, 4
-"""A new model replays so much more, or a series of a few hundred steps would barely train it."""
+YOUTH_UPDATES = 256
+"""For so many updates, a task's `youth_boost` multiplies them."""
 LEAST_AUTO_RATE = 0.5
 """Below this, a model has so many lanes that the fresh ones give variety enough."""
 MOST_ACTIVATIONS = 2**24
@@ -29,17 +29,17 @@ def replay_rate(spec: ModelSpec, auto_rate: float) -> float:
     return auto_rate if auto_rate >= LEAST_AUTO_RATE else 0
 
 
-def plan_updates(spec: ModelSpec, fresh_lanes: int, rate: float, updates_so_far: int) -> Plan:
+def plan_updates(spec: ModelSpec, fresh_lanes: int, rate: float, updates_so_far: int, youth_boost: int) -> Plan:
     crowding = rate * max(1 / PAST_FOR_EACH_FRESH, fresh_lanes / PAST_IN_ALL)
     updates = min(max(1, math.ceil(crowding)), MOST_UPDATES_A_WINDOW)
     replayed = round(rate * fresh_lanes / updates)
     young = spec.training.replay == "auto" and replayed > 0 and updates_so_far < YOUTH_UPDATES
-    return Plan(replayed, updates * YOUTH_BOOST if young else updates)
+    return Plan(replayed, updates * youth_boost if young else updates)
 
 
 def most_lanes(spec: ModelSpec, steps: int, classes: int) -> int:
     """How many lanes of this length fit in one pass, where a readout has up to so many classes."""
-    width = max(spec.network.hidden_size * spec.network.layers, spec.horizon, classes)
+    width = max(spec.network.hidden_size * spec.network.layers, classes)
     return max(1, MOST_ACTIVATIONS // (min(steps, spec.training.recompute_steps or steps) * width))
 
 

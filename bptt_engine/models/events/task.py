@@ -1,21 +1,35 @@
 """Streams' steps for the event network. A step's features are its raw values, and a window's lead with one more."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
+from torch import Tensor
 
 from bptt_engine.jit import kernel
 from bptt_engine.models.columns import INPUT_BOUND, ColumnStats
-from bptt_engine.models.events.network import OPENING_STATE, EventNetwork, EventSizes, EventWindow
-from bptt_engine.models.task import Excerpts, Predictions, Served, Span, Task, on_device
+from bptt_engine.models.events.network import OPENING_STATE, EventNetwork, EventOutputs, EventSizes, EventWindow
+from bptt_engine.models.task import Excerpts, Predictions, Span, Task, on_device
 from bptt_engine.network.cores import CoreFactory
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.cache import StreamCache
-from bptt_engine.state.layout import NEXT_CHOICES, EventErrors, LastKnown, Layout
+from bptt_engine.state.layout import NEXT_CHOICES, EventErrors, LastKnown, Layout, Progress
+from bptt_engine.state.tallies import one_step_tallies
 from bptt_engine.state.vocabulary import END, MISSING
 
 ERROR_RATE = 1 / 500
 """How fast a stream's recent errors fade."""
 MOST_REPLAYED, REPLAYED_IN_ALL = 8, 32
+
+
+class Served(NamedTuple):
+    """One pass of the averaged network over new steps."""
+
+    span: Span
+    excerpts: Excerpts
+    window: EventWindow
+    outputs: EventOutputs
+    final: Tensor
 
 
 class EventTask(Task):
@@ -43,16 +57,16 @@ class EventTask(Task):
     def replay_rate(self, streams: int) -> float:
         return min(MOST_REPLAYED, REPLAYED_IN_ALL / streams**0.5)
 
-    def serving_features(self, cache: StreamCache, span: Span) -> np.ndarray:
+    def _excerpts(self, cache: StreamCache, span: Span, skips: np.ndarray) -> Excerpts:
         streams, first, counts = span
         steps = first[:, None] + np.arange(-1, counts.max())
         values = cache.ring[streams[:, None], : self.width, steps % self.layout.ring_steps]
         outside = (steps < cache.position.view.sequence_start[streams, None]) | (steps >= (first + counts)[:, None])
         values[outside] = np.nan
-        return np.ascontiguousarray(values)
+        return Excerpts(np.ascontiguousarray(values), counts, skips, np.zeros((len(counts), 0), self.origin_type))
 
-    def training_features(self, cache: StreamCache, span: Span, strides: np.ndarray) -> np.ndarray:
-        return self.serving_features(cache, span)
+    def excerpts(self, cache: StreamCache, span: Span, skips: np.ndarray, strides: np.ndarray, crowd: int) -> Excerpts:
+        return self._excerpts(cache, span, skips)
 
     def note(self, fresh: Excerpts) -> None:
         for column in (*self._numbers.tolist(), *self.layout.numeric_outcomes.tolist()):
@@ -84,7 +98,22 @@ class EventTask(Task):
         chosen = values.take(columns, axis=2)
         return self.stats.ids(chosen, columns) if len(columns) else chosen.astype(np.int64)
 
-    def predict(
+    def serve(
+        self,
+        network: EventNetwork,
+        cache: StreamCache,
+        progress: Progress,
+        span: Span,
+        state: Tensor,
+        predictions: Predictions,
+    ) -> tuple[Tensor, np.ndarray]:
+        excerpts = self._excerpts(cache, span, np.zeros_like(span.counts))
+        window = self.window(excerpts, state.device)
+        outputs, final = network(window, state)
+        errors = self._predict(network, cache, Served(span, excerpts, window, outputs, final), predictions)
+        return final, one_step_tallies(*errors)
+
+    def _predict(
         self, network: EventNetwork, cache: StreamCache, served: Served, predictions: Predictions
     ) -> np.ndarray:
         layout, window, outputs = self.layout, served.window, served.outputs
@@ -161,4 +190,4 @@ def _tally_errors(
                 last_known.values[stream, column] = value
             errors.started[stream] = 1
             at += 1
-    return np.array([own_sum, naive_sum, 0.0, 0.0])
+    return np.array([own_sum, naive_sum])

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from bptt_engine.forecasting.features.history import LARGEST, SMALLEST
 from bptt_engine.jit import kernel
-from bptt_engine.models.series.rows import LARGEST, SMALLEST
 
 CHANCE = 1.5
 """How far a wandering series seems to repeat by chance, over the root of the number of cycles."""

@@ -1,0 +1,245 @@
+"""Candidate forecasts for one step ahead, and what is known of their worth."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bptt_engine.forecasting.features import dates
+from bptt_engine.forecasting.features.context import (
+    ERROR_BOUND,
+    VALUE_BOUND,
+    Context,
+    log_ratio,
+    mean_error,
+    mean_until,
+    recent_median,
+    squashed,
+)
+from bptt_engine.forecasting.features.history import (
+    Era,
+    History,
+    Lane,
+    clipped,
+    insert_in_order,
+    middle_of,
+    on_wall_clock,
+    value_at,
+)
+from bptt_engine.forecasting.features.lags import LAGS, SHORT_LAGS, source_of
+from bptt_engine.forecasting.features.levels import LINES, RATES, Levels
+from bptt_engine.forecasting.features.profiles import Adjusted
+from bptt_engine.forecasting.features.regression import Known
+from bptt_engine.jit import inlined, inner, inner_per_row
+
+# Candidate levels: of the series as it is; of the adjusted one, with its seasons put back; then from seasons and dates.
+LAST, SEASON_MEAN, NEAR_MEDIAN, FAR_MEDIAN, LONG_MEAN, ZERO, ADJUSTED_LAST, ADJUSTED_MEANS = range(8)
+SLOWEST_MEAN = ADJUSTED_MEANS + len(RATES) - 1
+MOVING_MEDIAN, ADJUSTED_MEDIAN, LINE_ENDS = range(SLOWEST_MEAN + 1, SLOWEST_MEAN + 4)
+STEADY_LEVELS = LINE_ENDS + LINES
+AUTOREGRESSION, BOTH_SEASONS, SHORT_MEDIAN, LONG_MEDIAN, LIKE_DAYS = range(STEADY_LEVELS, STEADY_LEVELS + 5)
+LEVELS = LIKE_DAYS + dates.KINDS - 1
+TRENDS = 9
+
+# What describes a horizon.
+REACH, NEARNESS, SEASONS_AHEAD, SHARE_OF_PAST, SINE, COSINE, CYCLE, SCALE, DISSENT, AT_PHASE, UNPLANNED = range(11)
+BACKTESTS = UNPLANNED + 1
+DATES = BACKTESTS + 10
+FEATURES = DATES + 2 * dates.KINDS
+
+BACKTEST_STEPS, RECENT_STEPS, BACKTEST_SEASONS = 320, 24, 12
+DAMPING = 0.88
+"""Of a damped trend, for each step of a series without a season."""
+LEVEL_WEEKS = 4
+"""A like day is compared with the mean of so many weeks before it."""
+
+
+class View(NamedTuple):
+    """What all horizons from one origin share."""
+
+    context: Context
+    adjusted: Adjusted
+    levels: Levels
+    steady: np.ndarray
+    """(STEADY_LEVELS,): the candidates that do not depend on the horizon, before seasons are put back."""
+
+
+@inner
+def survey(context: Context, adjusted: Adjusted, levels: Levels, lane: Lane) -> View:
+    steady, scratch, newest = np.zeros(STEADY_LEVELS), np.empty(48), len(context.values) - 1
+    steady[SEASON_MEAN] = mean_until(context.sums, newest, max(lane.short, 4))
+    steady[NEAR_MEDIAN] = recent_median(context.values, 5, scratch)
+    steady[FAR_MEDIAN] = recent_median(context.values, len(scratch), scratch)
+    steady[LONG_MEAN] = mean_until(context.sums, newest, 256)
+    steady[ZERO] = steady[FAR_MEDIAN] if np.isnan(context.zero) else max(context.zero, steady[FAR_MEDIAN] - ERROR_BOUND)
+    steady[ADJUSTED_LAST] = adjusted.values[-1]
+    steady[ADJUSTED_MEDIAN] = recent_median(adjusted.values, 7, scratch)
+    for rate in range(len(levels.means)):
+        steady[ADJUSTED_MEANS + rate] = levels.means[rate, -1]
+    for line in range(LINES):
+        steady[LINE_ENDS + line] = levels.ends[line]
+    return View(context, adjusted, levels, steady)
+
+
+@inlined
+def _testable(past: View, horizon: int) -> int:
+    return max(min(horizon, len(past.adjusted.values) // 2), 1)
+
+
+@inner_per_row
+def backtest(past: View, horizon: int, features: np.ndarray) -> float:
+    """Describe how simple forecasts have done at this horizon, and return the error of the best."""
+    values, means, raw = past.adjusted.values, past.levels.means, past.context.values
+    lag = _testable(past, horizon)
+    bound = ERROR_BOUND * np.sqrt(lag)
+    errors = (
+        mean_error(values, values, lag, BACKTEST_STEPS, 0.0, bound),
+        mean_error(values, means[1], lag, BACKTEST_STEPS, 0.0, bound),
+        mean_error(values, means[2], lag, BACKTEST_STEPS, 0.0, bound),
+        mean_error(values, means[3], lag, BACKTEST_STEPS, 0.0, bound),
+        mean_error(values, values, lag, BACKTEST_STEPS, past.levels.slopes[-1] * lag, bound),
+        mean_error(values, means[4], lag, BACKTEST_STEPS, 0.0, bound),
+        mean_error(raw, raw, lag, BACKTEST_STEPS, 0.0, bound),
+        mean_error(values, values, lag, RECENT_STEPS, 0.0, bound),
+        mean_error(values, means[2], lag, RECENT_STEPS, 0.0, bound),
+        mean_error(values, means[1], lag, 4 * RECENT_STEPS, 0.0, bound),
+    )
+    # A few steps can be fitted by chance, so the scale keeps a share of the unit that falls as they grow.
+    scale = min(errors[0], errors[1], errors[2], errors[3], errors[4], errors[5], errors[6]) + 1 / len(raw) + 1e-3
+    for index, error in enumerate(errors):
+        features[BACKTESTS + index] = log_ratio(error, scale) * (2 if index < 6 else 1)
+    return scale * np.sqrt(horizon / lag)
+
+
+@inner_per_row
+def describe_horizon(
+    past: View, lane: Lane, horizon: int, scale: float, reference: float, dissent: float, features: np.ndarray
+) -> None:
+    season, values, lag = max(lane.short, 1), past.adjusted.values, _testable(past, horizon)
+    features[REACH] = np.log(horizon) / 2 - 1
+    features[NEARNESS] = 1 / horizon
+    features[SEASONS_AHEAD] = np.log(horizon / season) / 3
+    features[SHARE_OF_PAST] = log_ratio(horizon, len(past.context.values)) / 2
+    features[SCALE] = np.log(scale / reference)
+    if lane.short:
+        features[SINE] = np.sin(2 * np.pi * horizon / season)
+        features[COSINE] = np.cos(2 * np.pi * horizon / season)
+        features[CYCLE] = np.log((horizon - 1) // season + 1)
+        features[DISSENT] = log_ratio(dissent, scale)
+        place, error, count = source_of(len(values), season, horizon), scale, 1
+        while place >= lag and count <= BACKTEST_SEASONS:
+            error += min(abs(values[place] - past.levels.means[1, place - lag]), ERROR_BOUND * scale)
+            place, count = place - season, count + 1
+        features[AT_PHASE] = log_ratio(error / count, scale)
+
+
+@inlined
+def _median_source(values: np.ndarray, lags: np.ndarray, horizon: int, ordered: np.ndarray, otherwise: float) -> float:
+    count = 0
+    for lag in lags:
+        if lag:
+            count = insert_in_order(ordered, count, values[source_of(len(values), lag, horizon)])
+    return middle_of(ordered, count) if count else otherwise
+
+
+@inner_per_row
+def fill_levels(
+    past: View, lane: Lane, lags: np.ndarray, horizon: int, levels: np.ndarray, ordered: np.ndarray
+) -> None:
+    """A candidate that does not exist repeats a sound one."""
+    values, short, long = past.context.values, past.adjusted.short, past.adjusted.long
+    seasons = short[(horizon - 1) % len(short)] + long[(horizon - 1) % len(long)]
+    for index in range(STEADY_LEVELS):
+        levels[index] = past.steady[index] + (seasons if index >= ADJUSTED_LAST else 0.0)
+    for index in range(BOTH_SEASONS, LEVELS):
+        levels[index] = levels[ADJUSTED_MEANS + 1]
+    levels[AUTOREGRESSION] = past.levels.autoregression[horizon - 1] + seasons
+    levels[SHORT_MEDIAN] = _median_source(values, lags[:7], horizon, ordered, levels[SHORT_MEDIAN])
+
+    cycle = lane.long // lane.short * lane.short if lane.short else 0
+    if 0 < cycle < len(values) - lane.short:
+        # The last short season, moved as it was moved in each of the last few long ones.
+        last, count = source_of(len(values), lane.short, horizon), 0
+        then = source_of(len(values), cycle, horizon)
+        for back in range(min(last // cycle, 3)):
+            count = insert_in_order(ordered, count, values[then - back * cycle] - values[last - (back + 1) * cycle])
+        levels[BOTH_SEASONS] = values[last] + middle_of(ordered, count)
+        levels[LONG_MEDIAN] = _median_source(values, lags[SHORT_LAGS : LAGS - 2], horizon, ordered, values[then])
+        if lane.long == cycle:
+            count = 0
+            for back in range(min(then // cycle + 1, 5)):
+                count = insert_in_order(ordered, count, values[then - back * cycle])
+            levels[LONG_MEDIAN] = middle_of(ordered, count)
+
+
+@inner_per_row
+def fill_trends(past: View, lane: Lane, horizon: int, trends: np.ndarray) -> None:
+    """The first is no trend; then come damped ones, straight ones and two of steady growth."""
+    slopes, zero, pace = past.levels.slopes, past.context.zero, np.sqrt(max(lane.short, 1))
+    damped = (1 - DAMPING ** (horizon / pace)) / (1 - DAMPING) * pace
+    trends[1] = slopes[0] * damped
+    trends[2] = slopes[1] * damped
+    for line in range(1, LINES):
+        trends[2 + line] = slopes[line] * horizon
+    trends[6] = past.levels.drift * horizon
+    for line in (1, 2):
+        level, now = past.levels.middles[line] - zero, past.levels.means[0, -1] - zero
+        growth = now * np.expm1(min(slopes[line] / level * horizon, 2.5)) if level > 0 and now > 0 else trends[2 + line]
+        trends[6 + line] = clipped(growth, VALUE_BOUND)
+
+
+@inner_per_row
+def fill_dates(
+    history: History,
+    lane: Lane,
+    context: Context,
+    origin: int,
+    era: Era,
+    horizon: int,
+    scale: float,
+    levels: np.ndarray,
+    effects: np.ndarray,
+    features: np.ndarray,
+    scratch: np.ndarray,
+) -> None:
+    """What earlier days of each kind added to their usual values, and where they stood, both at today's level."""
+    values, steps, week = history.ring[lane.row, lane.column], len(context.values), dates.steps_a_week(lane)
+    oldest, day = origin + 1 - steps, dates.day_of(lane, origin + era.offset + horizon)
+    now = mean_until(context.sums, steps - 1, LEVEL_WEEKS * week)
+    lags, added, standing = scratch[0], scratch[1], scratch[2]
+    for kind in range(dates.KINDS):
+        count = 0
+        for index in range(dates.like_days(lane, history.holidays, kind, day, steps - 1 + horizon, lags)):
+            place = steps - 1 + horizon - int(lags[index])
+            source = on_wall_clock(oldest + place, era)
+            usual = dates.usual_value(values, source, week, oldest, origin + 1)
+            effect = clipped((value_at(values, source, oldest, origin + 1) - usual) / context.unit, VALUE_BOUND)
+            if 0 <= place < steps and not np.isnan(effect):
+                then = mean_until(context.sums, place, LEVEL_WEEKS * week)
+                growth = min((now - context.zero) / (then - context.zero), 3.0) if then > context.zero else 1.0
+                insert_in_order(standing, count, now + growth * (context.values[place] - then))
+                count = insert_in_order(added, count, growth * effect)
+        if count:
+            found = dates.summarize(added, count)
+            effects[kind] = found.size
+            features[DATES + 2 * kind] = 0.5 * np.log1p(count)
+            features[DATES + 2 * kind + 1] = squashed(
+                abs(found.size) * np.sqrt(count - 0.9) / (found.scatter + scale / count)
+            )
+            if kind != dates.DAY_OF_MONTH:
+                levels[LIKE_DAYS + kind - 1] = middle_of(standing, count)
+
+
+@inner_per_row
+def describe_plans(
+    table: np.ndarray, known: Known, steps: int, place: int, plans: np.ndarray, features: np.ndarray
+) -> None:
+    for column, row in enumerate(table):
+        if np.isnan(row[place]):
+            features[UNPLANNED] += 1 / len(table)
+        elif not known.categorical[column]:
+            total, count = 0.0, 0
+            for value in row[max(steps - RECENT_STEPS, 0) : steps]:
+                total += value if value == value else 0.0
+                count += value == value
+            plans[column, 0] = row[place]
+            plans[column, 1] = row[place] - total / max(count, 1)

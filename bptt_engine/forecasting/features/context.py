@@ -1,0 +1,200 @@
+"""A lane's past as the decoder sees it: on the wall clock, without wild values or holes, and in its own unit."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bptt_engine.forecasting.features.history import (
+    LARGEST,
+    SMALLEST,
+    Era,
+    History,
+    Lane,
+    clipped,
+    insert_in_order,
+    middle_of,
+    on_wall_clock,
+    value_at,
+)
+from bptt_engine.jit import inlined, inner, inner_per_row
+
+SAMPLE, WILD_RANGES = 48, 8.0
+"""A value is far out if it lies this many ranges beyond a sample of so many values, less their extremes."""
+FILL_FADE = 0.9
+"""A hole follows the last season, at a distance from it that fades by this much a step."""
+UNIT_BLOCKS, UNIT_BLOCK_STEPS = 15, 16
+VALUE_BOUND, ERROR_BOUND = 1e6, 40.0
+"""In units. Errors are clipped so that one break in a series does not drown their mean."""
+LIMIT_VISITS, LIMIT_SHARE = 3, 0.02
+"""An extreme is a floor or a ceiling if the series came back to it so often, for this share of its steps."""
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+class Context(NamedTuple):
+    values: np.ndarray
+    """(steps,) float32: distances from the newest, in units."""
+    sums: np.ndarray
+    """(steps + 1,) float64: of the values before each."""
+    anchor: float
+    """The newest value."""
+    unit: float
+    """The usual size of a change; zero if there was none."""
+    zero: float
+    """Where zero lies, in units; NaN if the series has been below it."""
+
+
+@inner
+def gather(history: History, lane: Lane, origin: int, era: Era) -> np.ndarray:
+    """The values up to and with the origin, from the first that is not missing."""
+    values, oldest = history.ring[lane.row, lane.column], max(lane.start, origin + 1 - history.lookback)
+    first = oldest
+    while first <= origin and np.isnan(value_at(values, on_wall_clock(first, era), oldest, origin + 1)):
+        first += 1
+    past = np.empty(origin + 1 - first)
+    moved = min(max(era.began - first, 0), len(past)) if era.jump else 0
+    for index in range(moved):
+        past[index] = value_at(values, on_wall_clock(first + index, era), oldest, origin + 1)
+    while moved < len(past):  # The rest lies in one or two runs of the ring, which copy fast.
+        run, rest = values[(first + moved) & (len(values) - 1) :], past[moved:]
+        for index in range(min(len(run), len(rest))):
+            rest[index] = clipped(run[index], LARGEST)
+        moved += len(run)
+    return past
+
+
+@inner
+def drop_wild(past: np.ndarray, lane: Lane) -> None:
+    """Make missing each value that is far out, unless its neighbour in time or in a season is as well."""
+    ordered, count = np.empty(SAMPLE), 0
+    for draw in range(min(SAMPLE, len(past))):
+        place = draw if len(past) <= SAMPLE else int(draw * _GOLDEN % 1 * len(past))
+        count = insert_in_order(ordered, count, past[place])
+    if count < 6:
+        return
+    low, high = ordered[1 + count // 24], ordered[count - 2 - count // 24]
+    margin = WILD_RANGES * (1 + 12 / count) * (high - low or abs(high))
+    low, high, far = low - margin, high + margin, 0
+    for value in past:
+        far += (value < low) | (value > high)
+    for index in range(len(past) if far and margin else 0):
+        if past[index] < low or past[index] > high:
+            alone = True
+            for lag in (1, lane.short, lane.long):
+                for other in (index - lag, index + lag):
+                    if lag and 0 <= other < len(past):
+                        alone &= not (past[other] < low if past[index] < low else past[other] > high)
+            if alone:
+                past[index] = np.nan
+
+
+@inner_per_row
+def limits(past: np.ndarray) -> tuple[float, float]:
+    """The floor and the ceiling that the values show. Zero is the floor of a series that has never been below it."""
+    lowest, highest = np.inf, -np.inf
+    for value in past:
+        lowest = value if value < lowest else lowest
+        highest = value if value > highest else highest
+    floor = lowest if _is_limit(past, lowest) else 0.0 if lowest >= 0 else -np.inf
+    return floor, highest if _is_limit(past, highest) else np.inf
+
+
+@inlined
+def _is_limit(past: np.ndarray, extreme: float) -> bool:
+    stays = visits = 0
+    for index in range(1, len(past)):
+        stays += past[index] == extreme
+        visits += (past[index] == extreme) & (abs(past[index - 1] - extreme) > 0)
+    return visits >= LIMIT_VISITS and stays >= max(LIMIT_SHARE * len(past), 4 * LIMIT_VISITS)
+
+
+@inner_per_row
+def fill(past: np.ndarray, season: int, floor: float) -> None:
+    distance, first = np.nan, 0
+    while np.isnan(past[first]):
+        first += 1
+    for index in range(first):
+        past[index] = past[first]
+    for index in range(1, len(past)):
+        if not np.isnan(past[index]):
+            distance = np.nan
+        elif not 0 < season < index:
+            past[index] = past[index - 1]
+        else:
+            distance = FILL_FADE * (past[index - 1] - past[index - 1 - season] if np.isnan(distance) else distance)
+            past[index] = max(past[index - season] + distance, floor)
+
+
+@inlined
+def _mean_change(past: np.ndarray, first: int, stop: int) -> float:
+    total = 0.0
+    for index in range(first, stop):
+        total += abs(past[index] - past[index - 1])
+    return total / max(stop - first, 1)
+
+
+@inner
+def normalize(past: np.ndarray, never_negative: bool) -> Context:
+    """The unit is the median over recent blocks of the mean change, or for a series mostly at rest the mean of all."""
+    ordered, count = np.empty(UNIT_BLOCKS), 0
+    for block in range(min(UNIT_BLOCKS, (len(past) - 1) // UNIT_BLOCK_STEPS)):
+        stop = len(past) - block * UNIT_BLOCK_STEPS
+        count = insert_in_order(ordered, count, _mean_change(past, stop - UNIT_BLOCK_STEPS, stop))
+    unit, anchor = middle_of(ordered, count), past[-1]
+    if count > 2:  # A series that has lately grown a great deal must not be measured by its small past.
+        unit = max(
+            unit,
+            min(_mean_change(past, len(past) - 8, len(past) - 4), _mean_change(past, len(past) - 4, len(past))) / 4,
+        )
+    if unit < SMALLEST:
+        unit = _mean_change(past, 1, len(past))
+    values, sums = np.zeros(len(past), np.float32), np.zeros(len(past) + 1)
+    if unit < SMALLEST:
+        return Context(values, sums, anchor, 0.0, np.nan)
+    for index in range(len(past)):
+        values[index] = clipped((past[index] - anchor) / unit, VALUE_BOUND)
+    for index in range(len(past)):
+        sums[index + 1] = sums[index] + values[index]
+    return Context(values, sums, anchor, unit, max(-anchor / unit, -1e12) if never_negative else np.nan)
+
+
+@inlined
+def mean_until(sums: np.ndarray, last: int, steps: int) -> float:
+    """Of up to `steps` values that end with `last`."""
+    first = max(last + 1 - steps, 0)
+    return (sums[last + 1] - sums[first]) / (last + 1 - first)
+
+
+@inlined
+def mean_around(sums: np.ndarray, middle: int, reach: int) -> float:
+    first, stop = max(middle - reach, 0), min(middle + reach + 1, len(sums) - 1)
+    return (sums[stop] - sums[first]) / (stop - first)
+
+
+@inner_per_row
+def mean_error(actual: np.ndarray, predicted: np.ndarray, lag: int, steps: int, shift: float, bound: float) -> float:
+    """Over the last `steps`, of forecasting each value as `predicted` of `lag` steps earlier, plus `shift`."""
+    count = min(steps, len(actual) - lag)
+    later, earlier = actual[len(actual) - count :], predicted[len(actual) - count - lag :]
+    total, added, most = np.float32(0), np.float32(shift), np.float32(bound)
+    for index in range(count):
+        error = abs(later[index] - earlier[index] - added)
+        total += error if error < most else most
+    return float(total) / max(count, 1)
+
+
+@inner_per_row
+def recent_median(values: np.ndarray, steps: int, scratch: np.ndarray) -> float:
+    count = 0
+    for index in range(max(len(values) - steps, 0), len(values)):
+        count = insert_in_order(scratch, count, values[index])
+    return middle_of(scratch, count)
+
+
+@inlined
+def squashed(value: float) -> float:
+    return np.sign(value) * np.log1p(abs(value))
+
+
+@inlined
+def log_ratio(size: float, reference: float) -> float:
+    return np.log(size / reference + 0.02)

@@ -1,0 +1,95 @@
+"""Forecasts in numpy, from a copy of the averaged weights. Readers and the trainer's audits share this."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from bptt_engine.forecasting import head
+from bptt_engine.forecasting.arrays import NUMPY
+from bptt_engine.forecasting.columns import Columns, Seen
+from bptt_engine.forecasting.decoder import MEDIAN, Lanes, decode
+from bptt_engine.forecasting.distribution import HIGH, LOW, Distributions
+from bptt_engine.forecasting.features import origins
+from bptt_engine.forecasting.features.context import VALUE_BOUND
+from bptt_engine.forecasting.features.history import History
+from bptt_engine.forecasting.features.origins import Frame, Origins
+from bptt_engine.state.vocabulary import MISSING, OTHER
+
+Weights = Mapping[str, np.ndarray]
+"""The decoder's, and `head`, `head_bias`, `echo`, `label_pushes` and `label_ranges`."""
+
+
+class Newest(NamedTuple):
+    """What each lane's newest step left."""
+
+    readouts: np.ndarray
+    """(lanes, readout size): what the head and the decoder read of the core."""
+    targets: np.ndarray
+    numbers: np.ndarray
+    band: np.ndarray
+    """(lanes, 3): the head's, as values."""
+
+
+def label_rows(labels: np.ndarray, ranges: np.ndarray) -> np.ndarray:
+    """Ids as rows of one table. `ranges` has each column's first row, and how many of its ids are known."""
+    firsts, known = ranges.T
+    return firsts + np.where(labels >= known, OTHER, np.where(labels > 0, labels, MISSING)).astype(np.int64)
+
+
+def next_bands(weights: Weights, seen: Seen, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """(rows, lanes, 3) values, from the head's linear `outputs` for the first rows of `seen`."""
+    rows, steps, push = len(outputs), seen.steps, np.float32(0)
+    if seen.numbers.size or seen.labels.size:
+        labels = label_rows(seen.labels[:rows], weights["label_ranges"])
+        push = head.push(weights["echo"], weights["label_pushes"], seen.numbers[:rows], labels, targets)
+        push = (push * steps.jitter[:rows])[..., None]
+    band = np.nan_to_num(head.band(NUMPY, outputs, steps.inputs[:rows], push), copy=False).clip(
+        -VALUE_BOUND, VALUE_BOUND
+    )
+    return steps.guess[:rows, :, None] + steps.unit[:rows, :, None] * band
+
+
+def newest_of(weights: Weights, seen: Seen, readouts: np.ndarray, targets: np.ndarray) -> Newest:
+    """From a `Seen` of no new steps."""
+    outputs = (readouts[:, None] @ weights["head"] + weights["head_bias"]).swapaxes(0, 1)
+    return Newest(readouts, targets, seen.numbers[0], next_bands(weights, seen, outputs, targets)[0])
+
+
+def forecast(
+    weights: Weights, columns: Columns, history: History, steps: np.ndarray, horizons: np.ndarray, newest: Newest
+) -> tuple[Distributions, np.ndarray]:
+    """From each lane's step `steps`, for (lanes, count) ascending `horizons`. Also return the naive forecast."""
+    described, frame = origins.describe(history, columns.known, steps, horizons)
+    bound(described, frame, columns.bounds[newest.targets])
+    pushes = head.later_pushes(NUMPY, weights["echo"], newest.numbers, newest.targets) if newest.numbers.size else None
+    with np.errstate(all="ignore"):  # Weights that have run away give no warnings, and the naive forecast.
+        answer = decode(NUMPY, weights, described, Lanes(newest.readouts, newest.targets, pushes))
+        knots, mean = (array.astype(np.float64) for array in (answer.quantiles, answer.mean))
+        if not len(columns.known.columns):
+            _follow_head(knots, mean, described, frame, newest.band)
+    knots, mean = (np.nan_to_num(array, copy=False).clip(-VALUE_BOUND, VALUE_BOUND) for array in (knots, mean))
+    return Distributions(
+        knots, mean, np.nan_to_num(answer.coherence), frame.centre, frame.unit, frame.limits
+    ), frame.naive
+
+
+def bound(described: Origins, frame: Frame, bounds: np.ndarray) -> None:
+    """Put the (lanes, 2) bounds that a spec gives in place of the limits that the data show."""
+    if (given := ~np.isnan(bounds[:, 0])).any():
+        frame.limits[given] = bounds[given]
+        with np.errstate(all="ignore"):
+            distances = (bounds[given, None] - frame.centre[given, :, None]) / frame.unit[given, :, None]
+        described.limits[given] = np.nan_to_num(distances).clip(-VALUE_BOUND, VALUE_BOUND)
+
+
+def _follow_head(knots: np.ndarray, mean: np.ndarray, described: Origins, frame: Frame, band: np.ndarray) -> None:
+    """The first step has the head's median and width, and the decoder's shape."""
+    lanes, places = np.nonzero((described.horizons == 1) & (frame.unit > 0) & ~np.isnan(band[:, :1]))
+    own, scale = knots[lanes, places], described.scale[lanes, places]
+    low, median, high = (band[lanes].T - frame.centre[lanes, places]) / frame.unit[lanes, places]
+    width = own[:, HIGH] - own[:, LOW]
+    slack = np.maximum(scale - width, 0)  # A band that is nil, as a slow seller's is, says nothing of the tails.
+    ratio = (high - low + slack) / (width + slack)
+    knots[lanes, places] = median[:, None] + ratio[:, None] * (own - own[:, MEDIAN, None])
+    mean[lanes, places] = median + ratio * (mean[lanes, places] - own[:, MEDIAN])

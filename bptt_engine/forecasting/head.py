@@ -1,0 +1,53 @@
+"""The one-step head: from a linear map of the core's output to a band for the next value."""
+
+import numpy as np
+
+from bptt_engine.forecasting.arrays import Array, Operations
+from bptt_engine.forecasting.features.others import ECHO_LAGS, FEATURES, SURPRISES
+from bptt_engine.forecasting.features.trackers import DATE, PATHS
+
+BAND_LEVELS = np.array([0.1, 0.5, 0.9])
+SHIFT, BELOW, ABOVE, OUTPUTS = range(PATHS, PATHS + 4)
+"""The outputs are a gate for each path, and then these."""
+USUAL_REACH = 1.5
+"""From the median to either edge of the band, in units, before the head has a say."""
+LOG_REACH_BOUND = 6.0
+GATE_STEP = 0.5
+
+_FIRST_GATES = np.eye(PATHS)[DATE]
+_ARRIVALS = np.stack([np.eye(ECHO_LAGS, k=-wait).ravel() for wait in range(ECHO_LAGS)], axis=1)
+"""A surprise of some age meets the weight of a longer lag after waiting for the difference."""
+
+
+def band(ops: Operations, outputs: Array, inputs: Array, push: Array | float = 0.0) -> Array:
+    """(..., 3): quantiles as distances from the tracker's guess, in its unit.
+
+    outputs: (..., OUTPUTS)
+    inputs: (..., INPUTS), as the tracker gave them
+    push: (..., 1), what other columns add
+    """
+    gates, shift, reaches = ops.split(outputs, [PATHS, 1, 2])
+    gates = GATE_STEP * gates + ops.constant(_FIRST_GATES, gates)
+    median = (gates * inputs[..., :PATHS]).sum(-1)[..., None] + shift + push
+    below, above = ops.split(USUAL_REACH * ops.module.exp(reaches.clip(-LOG_REACH_BOUND, LOG_REACH_BOUND)), [1, 1])
+    return ops.join([median - below, median, median + above])
+
+
+def push(echo: Array, label_pushes: Array, numbers: Array, labels: Array, targets: Array) -> Array:
+    """(..., lanes): what other columns add to the next value, in mean absolute changes of the target.
+
+    echo: (targets, numeric columns, others.FEATURES)
+    label_pushes: (categories of all columns, targets)
+    numbers: (..., lanes, numeric columns, others.FEATURES)
+    labels: (..., lanes, categorical columns), rows of `label_pushes`
+    targets: (lanes,)
+    """
+    products = echo[targets] * numbers
+    from_numbers = products.reshape(*products.shape[:-2], products.shape[-2] * FEATURES).sum(-1)
+    return from_numbers + label_pushes[labels, targets[:, None]].sum(-1)
+
+
+def later_pushes(ops: Operations, echo: Array, numbers: Array, targets: Array) -> Array:
+    """(lanes, ECHO_LAGS): what the surprises so far add to each of the next steps. Later ones average zero."""
+    products = echo[targets][..., SURPRISES:].swapaxes(1, 2) @ numbers[..., SURPRISES:]
+    return (products.reshape(len(products), 1, ECHO_LAGS**2) @ ops.constant(_ARRIVALS, products))[:, 0]

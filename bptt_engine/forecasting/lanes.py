@@ -1,0 +1,28 @@
+"""From stored records to the `History` that kernels read."""
+
+import numpy as np
+
+from bptt_engine.forecasting.features.dates import holiday_table
+from bptt_engine.forecasting.features.history import LANE, History
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.layout import Layout, Seasons
+from bptt_engine.timeline.clock import zone_table
+
+
+def history_of(
+    spec: ModelSpec,
+    layout: Layout,
+    ring: np.ndarray,
+    rows: np.ndarray,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    seasons: Seasons,
+) -> History:
+    """A lane for each numeric target of each stream in turn. `rows` are the streams' in `ring` and in `seasons`."""
+    streams = np.empty(len(rows), LANE)
+    streams["row"], streams["start"], streams["stop"] = rows, starts, stops
+    streams["short"], streams["long"], streams["longest"] = seasons.periods[rows].T
+    streams["phase"], streams["unit"], streams["size"] = seasons.phase[rows], seasons.unit[rows], seasons.size[rows]
+    lanes = streams.repeat(layout.lanes)
+    lanes["column"] = np.tile(layout.numeric_targets, len(rows))
+    return History(ring, lanes, layout.lookback, zone_table(spec.timezone), holiday_table(spec.holidays))

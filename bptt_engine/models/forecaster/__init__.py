@@ -1,0 +1,1 @@
+"""The network that forecasts numeric targets, with its pretrained weights."""

@@ -1,0 +1,189 @@
+"""Streams' steps for the forecaster: windows to learn from, and what is expected of each new step."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bptt_engine.forecasting import forecaster
+from bptt_engine.forecasting.columns import Columns, Seen, Tracked, see
+from bptt_engine.forecasting.features import origins
+from bptt_engine.forecasting.features.history import SMALLEST, History
+from bptt_engine.forecasting.features.trackers import TRUSTED_AFTER
+from bptt_engine.forecasting.forecaster import Newest, Weights
+from bptt_engine.forecasting.lanes import history_of
+from bptt_engine.forecasting.sampling import HORIZONS, draw_horizons, uniform_draws
+from bptt_engine.models.columns import ColumnStats
+from bptt_engine.models.forecaster import seasons
+from bptt_engine.models.forecaster.auditor import Auditor
+from bptt_engine.models.forecaster.network import Forecaster, Sizes
+from bptt_engine.models.forecaster.windows import ForecasterWindow, Packing
+from bptt_engine.models.task import Excerpts, Predictions, Span, Task, on_device
+from bptt_engine.network.cores import CoreFactory
+from bptt_engine.network.linear import linear
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.cache import Cached, StreamCache, by_lane
+from bptt_engine.state.layout import Layout, Progress, Trackers
+
+REPLAYED_IN_ALL = 16
+STEPS_AN_ORIGIN, MOST_ORIGINS = 8, 32
+CROWD_STREAMS = 1024
+"""With more open sequences than this, a window has a single origin: there are plenty."""
+ROUNDING = 1e-13
+"""As a share of the value, the least width that a deviation is measured in."""
+
+
+class ForecasterTask(Task):
+    name = "series"
+    margin = 0
+    feature_type = np.dtype("f4")
+    youth_boost = 1
+
+    def __init__(self, spec: ModelSpec, layout: Layout, stats: ColumnStats) -> None:
+        super().__init__(spec, layout, stats)
+        self.lanes, self._columns = layout.lanes, Columns.of(spec)
+        self._packing = Packing(self._columns)
+        self.width, self.origin_type = self._packing.width, self._packing.origin
+        steps = spec.training.max_sequence_steps if spec.training.method == "full" else spec.training.window_steps
+        self.origins = min(-(-steps // STEPS_AN_ORIGIN), MOST_ORIGINS)
+
+    def build(self, generator: torch.Generator, core: CoreFactory | None) -> Forecaster:
+        columns, names = self._columns, self.layout.columns
+        labels = zip(columns.labels, columns.labels_ahead.tolist(), self.stats.capacities(columns.labels), strict=True)
+        sizes = Sizes(
+            targets=self.lanes,
+            numbers=[names[column] for column in columns.numbers],
+            planned=[names[column] for column in columns.known.columns],
+            labels=[(names[column], ahead, count) for column, ahead, count in labels],
+        )
+        return Forecaster(self.spec, sizes, generator, core)
+
+    def replay_rate(self, streams: int) -> float:
+        return REPLAYED_IN_ALL / (self.lanes * streams) ** 0.5
+
+    def weights(self, network: Forecaster) -> dict[str, np.ndarray]:
+        """What forecasts are made of, in numpy."""
+        weights = {name: weight.contiguous().numpy(force=True) for name, weight in network.weights().items()}
+        return weights | {"label_ranges": self._label_ranges()}
+
+    def _label_ranges(self) -> np.ndarray:
+        capacities = np.array(self.stats.capacities(self._columns.labels), np.int64)
+        return np.stack([capacities.cumsum() - capacities, self.stats.known[self._columns.labels]], axis=1)
+
+    def start(self, cache: StreamCache, streams: np.ndarray) -> None:
+        for cached in (cache.serving_trackers, cache.training_trackers, cache.outlook, cache.audits):
+            cached.reset(streams)
+        cache.outlook.unmarked.start[streams] = cache.position.view.sequence_start[streams]
+        seasons.begin(self.spec, cache, streams)
+
+    def review(self, cache: StreamCache, streams: np.ndarray) -> None:
+        if self.spec.seasons is None:
+            seasons.search(self.spec, cache, streams)
+
+    def skip(self, cache: StreamCache, streams: np.ndarray) -> None:
+        cache.training_trackers.copy(streams, cache.serving_trackers, streams)
+
+    def _history(self, cache: StreamCache, streams: np.ndarray, stops: np.ndarray) -> History:
+        starts, calendars = cache.position.view.sequence_start[streams], cache.seasons.view
+        return history_of(self.spec, self.layout, cache.ring, streams, starts, stops, calendars)
+
+    def _see(self, history: History, span: Span, keep: np.ndarray, cached: Cached[Trackers]) -> Seen:
+        stored = cached.edit(span.streams)
+        tracked = Tracked(stored.lanes.take(span.streams, axis=0), stored.columns.take(span.streams, axis=0))
+        seen = see(history, self._columns, span.first, span.counts, keep, tracked)
+        stored.lanes[span.streams], stored.columns[span.streams] = tracked
+        return seen
+
+    def _targets(self, streams: int) -> np.ndarray:
+        return np.tile(np.arange(self.lanes), streams)
+
+    def excerpts(self, cache: StreamCache, span: Span, skips: np.ndarray, strides: np.ndarray, crowd: int) -> Excerpts:
+        history = self._history(cache, span.streams, cache.position.view.steps[span.streams])
+        seen = self._see(history, span, strides, cache.training_trackers)
+        lengths, skips = span.counts.repeat(self.lanes), skips.repeat(self.lanes)
+        held = np.zeros((len(lengths), self.origins), self.origin_type)
+        if self.spec.horizon > 1 or len(self._columns.known.columns):  # Otherwise the head says all.
+            some = held[:, :1] if crowd > CROWD_STREAMS else held
+            self._sample_origins(history, span.first.repeat(self.lanes), lengths, skips, some)
+        return Excerpts(self._packing.steps(seen, self._targets(len(span.streams))), lengths, skips, held)
+
+    def _sample_origins(
+        self, history: History, first: np.ndarray, lengths: np.ndarray, skips: np.ndarray, held: np.ndarray
+    ) -> None:
+        """One origin from each equal part of a lane's new steps."""
+        lanes, count = held.shape
+        draws = uniform_draws(first, np.arange(lanes), count * (1 + HORIZONS))
+        new = (lengths - skips)[:, None]
+        held["step"] = skips[:, None] + (np.arange(count) + draws[:, :count]) / count * new
+        held["weight"] = new / count
+        horizons = draw_horizons(draws[:, count:].reshape(-1, HORIZONS), self.spec.horizon)
+        repeated = history._replace(lanes=history.lanes.repeat(count))
+        described, frame = origins.describe(
+            repeated, self._columns.known, (first[:, None] + held["step"]).ravel(), horizons
+        )
+        forecaster.bound(described, frame, self._columns.bounds[self._targets(lanes // self.lanes).repeat(count)])
+        held["values"] = self._packing.values_of(described).reshape(lanes, count, -1)
+
+    def window(self, excerpts: Excerpts, device: torch.device) -> ForecasterWindow:
+        return self._packing.window(excerpts, self._label_ranges(), device)
+
+    def serve(
+        self,
+        network: Forecaster,
+        cache: StreamCache,
+        progress: Progress,
+        span: Span,
+        state: Tensor,
+        predictions: Predictions,
+    ) -> tuple[Tensor, np.ndarray]:
+        """A step is judged on its arrival, from what the step before it left and with the weights of that moment."""
+        history = self._history(cache, span.streams, span.first + span.counts)
+        seen = self._see(history, span, span.counts, cache.serving_trackers)
+        weights, targets = self.weights(network), self._targets(len(span.streams))
+        lanes, lengths = self.lanes_of(span.streams), span.counts.repeat(self.lanes)
+
+        inputs = network.embeddings(*self._new_steps(seen, targets, weights, state.device))
+        hidden, final = network.core.run(inputs, state, lengths)
+        outlook = cache.outlook.edit(span.streams)
+        earlier = on_device(by_lane(outlook.readouts)[lanes], state.device)
+        on_core = torch.cat([earlier[None], network.readouts(inputs, hidden)])
+        outputs = linear(on_core, network.head.weight, network.head.bias).numpy(force=True)
+        readouts, bands = on_core.numpy(force=True), forecaster.next_bands(weights, seen, outputs, targets)
+        by_lane(outlook.readouts)[lanes] = np.nan_to_num(readouts[lengths, np.arange(len(lanes))], posinf=0, neginf=0)
+        outlook.stop[span.streams] = span.first + span.counts
+        self._judge(cache, span, seen, bands, predictions)
+
+        def newest(rows: np.ndarray, places: np.ndarray) -> Newest:
+            return Newest(readouts[rows, places], targets[places], seen.numbers[rows, places], bands[rows, places])
+
+        return final, Auditor(self.spec, self._columns, weights, cache, progress).go_through(span, history, newest)
+
+    def _new_steps(
+        self, seen: Seen, targets: np.ndarray, weights: Weights, device: torch.device
+    ) -> tuple[Tensor, Tensor]:
+        numbers, labels = seen.steps.inputs[1:], seen.labels[1:]
+        if seen.numbers.size:
+            numbers = np.concatenate([numbers, seen.numbers[1:].reshape(*numbers.shape[:2], -1)], axis=2)
+        categories = np.empty((*labels.shape[:2], 1 + labels.shape[2]), np.int64)
+        categories[..., 0], categories[..., 1:] = targets, forecaster.label_rows(labels, weights["label_ranges"])
+        return on_device(numbers, device), on_device(categories, device)
+
+    def _judge(self, cache: StreamCache, span: Span, seen: Seen, bands: np.ndarray, predictions: Predictions) -> None:
+        """Fill in what was expected of each step that has a value, and its deviation in half-widths of the band."""
+        streams, rows = np.nonzero(np.arange(len(bands) - 1) < span.counts[:, None])
+        steps, bounds = span.first[streams] + rows, self._columns.bounds
+
+        def by_step(values: np.ndarray) -> np.ndarray:
+            return values.reshape(-1, self.lanes).take(rows * len(span.streams) + streams, axis=0)
+
+        actual = cache.ring[span.streams[streams, None], self._columns.targets, steps[:, None] % self.layout.ring_steps]
+        floors = np.where(np.isnan(bounds[:, 0]), by_step(seen.steps.floor), bounds[:, 0])
+        expected = by_step(bands[..., 1]).clip(floors, np.where(np.isnan(bounds[:, 1]), np.inf, bounds[:, 1]))
+        expected[np.isnan(actual)] = np.nan
+        widths = by_step(bands[..., 2] - bands[..., 0]) / 2
+        # A first change has nothing to be measured by.
+        young = steps - cache.position.view.sequence_start[span.streams[streams]] < TRUSTED_AFTER
+        widths[young[:, None] & (by_step(seen.steps.unit) == 0)] = np.nan
+        predictions.expected[:, : self.lanes] = expected
+        with np.errstate(over="ignore"):  # The anomaly detector bounds what it reads.
+            least = ROUNDING * np.abs(expected) + SMALLEST
+            predictions.deviation[:, : self.lanes] = (actual - expected) / np.maximum(widths, least)

@@ -1,1 +1,0 @@
-"""Forecasting numeric targets: one lane a column, with shared weights."""
