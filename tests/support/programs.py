@@ -1,8 +1,10 @@
 """The programs that tests run. `python -m tests.support.programs` gets those that are missing, without root."""
 
 import asyncio
+import contextlib
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -68,13 +70,19 @@ def get_from_debian(program):
     with tempfile.TemporaryDirectory() as state:
         apt = ["apt-get", "-qq", f"-oDir::State::Lists={state}", f"-oDir::Cache={state}", "-oDebug::NoLocking=1"]
         (Path(state) / "archives/partial").mkdir(parents=True)
-        run(*apt, "update")
+        with contextlib.suppress(subprocess.CalledProcessError):  # One source that is broken need not matter.
+            run(*apt, "update")
         run(*apt, "install", "--download-only", "--reinstall", "--no-install-recommends", package)
         for archive in Path(state).glob("archives/*.deb"):
             run("dpkg", "--extract", archive, prefix)
-    libraries = os.pathsep.join(map(str, prefix.glob("**/lib/*-linux-gnu*")))
+    folders = [*prefix.glob("**/lib/*-linux-gnu*"), *prefix.glob("usr/lib/*/pulseaudio")]
+    libraries = os.pathsep.join(map(str, folders))
+    fonts = prefix / "usr/share"  # Fontconfig looks in the data folder, and a browser without a font crashes.
+    variables = f"LD_LIBRARY_PATH={quote(libraries)} XDG_DATA_HOME={quote(str(fonts))}"
+    if (prefix / "etc/fonts").exists():
+        variables += f" FONTCONFIG_PATH={quote(str(prefix / 'etc/fonts'))}"
     launcher = prefix / "launch"
-    launcher.write_text(f'#!/bin/sh\nLD_LIBRARY_PATH={quote(libraries)} exec {quote(str(prefix / file))} "$@"\n')
+    launcher.write_text(f'#!/bin/sh\n{variables} exec {quote(str(prefix / file))} "$@"\n')
     launcher.chmod(0o755)
     run(launcher, "-V" if program == "ip" else "--version")
     link(program, launcher)
