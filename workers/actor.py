@@ -18,10 +18,17 @@ class _Recent(logging.Handler):
         self.records.append((record.levelno, self.format(record)))
 
 
+def try_device(name: str) -> None:
+    """Raises `DeviceLostError`. It loads torch and takes memory on the GPU for as long as the process lives."""
+    from bptt_engine.network.devices import check_device
+
+    check_device(name)
+
+
 class TrainerActor:
     """Call `load`, then `start`. Creating it does nothing, so that an actor that is slow to appear lacks a place."""
 
-    def load(self, threads: int) -> None:
+    def load(self, threads: int, device: str) -> None:
         # Read as the libraries load. Spinning threads would take the cores from the gateway and Redis.
         os.environ.update(OMP_NUM_THREADS=str(threads), OMP_WAIT_POLICY="PASSIVE", OPENBLAS_NUM_THREADS="1")
         with loading():
@@ -31,6 +38,7 @@ class TrainerActor:
             from workers.trainer import Trainer
 
         torch.set_num_threads(threads)
+        try_device(device)
         self._make_trainer = Trainer
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None

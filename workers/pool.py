@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from bptt_engine.errors import DeviceLostError
 from workers import ray_node
 from workers.actor import TrainerActor
 from workers.startup import log_to_terminal
@@ -73,7 +74,7 @@ class _Seat:
         actor_class: Any = ray.remote(TrainerActor)
         self.actor = actor_class.options(num_cpus=1, **self._placement).remote()
         self._placed = self.actor.__ray_ready__.remote()
-        self._loaded = self.actor.load.remote(self._threads)
+        self._loaded = self.actor.load.remote(self._threads, self._options.trainer["device"])
         self._complain_at = time.monotonic() + PLACING_SECONDS
         self._answer: Any = None
         self._heard_at: float | None = None
@@ -119,7 +120,9 @@ class _Seat:
             # Ray says so at once, and would again for the next one.
             patient = time.monotonic() < self._complain_at
             return None if patient else "Ray cannot place: this machine's node has no CPUs, or has left the cluster"
-        except ray.exceptions.RayTaskError:
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, DeviceLostError):
+                return f"cannot train ({error.cause})"
             raise  # Its libraries do not load, and no other trainer's would.
         except ray.exceptions.OutOfMemoryError as error:
             return f"Ray killed ({_cause_of_death(error)}). Add memory, or lower BPTT_CACHE_BYTES or --workers"

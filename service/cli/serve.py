@@ -3,21 +3,25 @@
 import contextlib
 import http.client
 import logging
+import multiprocessing
 import os
 import re
 import socket
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
 from pydantic import SecretStr, ValidationError
 
+from bptt_engine.errors import DeviceLostError
 from service.cli import gateway
 from service.settings import PREFIX, Settings
 from workers import embedded_redis
+from workers.actor import try_device
 from workers.container import ensure_writable_cache
 from workers.folders import data_folder, data_path, run_folder
 from workers.pool import PoolOptions, pool_part
@@ -157,6 +161,14 @@ def _check_redis(settings: Settings) -> None:
         log.warning("BPTT_ACCEPT_DATA_LOSS is set: acknowledged events are only as safe as this Redis keeps them.")
 
 
+def _check_device(name: str) -> None:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as elsewhere:
+        try:
+            elsewhere.submit(try_device, name).result()
+        except DeviceLostError as error:
+            raise StartError(str(error)) from None
+
+
 def _require_ray_token() -> None:
     if path := os.environ.get("RAY_AUTH_TOKEN_PATH"):
         os.environ["RAY_AUTH_TOKEN_PATH"] = str(Path(path).absolute())  # Ray runs in another folder.
@@ -174,6 +186,8 @@ def _pool(settings: Settings, folder: Path, *, alone: bool) -> Part:
     assert settings.redis_url
     if settings.ray_address:
         _require_ray_token()
+    if settings.device.startswith("cuda") and settings.ray_address != "auto":  # There, each trainer tries its own.
+        _check_device(settings.device)
     trainer = settings.model_dump(include={"cache_bytes", "device", "lease_seconds"})
     options = PoolOptions(
         settings.redis_url, trainer, settings.workers, settings.ray_address, alone, settings.accept_data_loss

@@ -63,8 +63,7 @@ def proxied(redis_url, tmp_path, monkeypatch):
 
 def test_the_client_keeps_its_names_through_the_proxy(proxied, redis_url):
     names = ["site/north", "100%", "a%2Fb", "é ?#&+", "bptt", "a//b"]
-    transport = httpx.HTTPTransport(verify=ssl.create_default_context())
-    with Client(str(proxied.base_url), token=TOKEN, transport=transport) as client, training(redis_url):
+    with Client(str(proxied.base_url), token=TOKEN) as client, training(redis_url):
         for name in names:
             client.send(name, name, {"y": [1.5, 2.5]}, wait=True)
         assert sorted(model["name"] for model in client.models()) == sorted(names)

@@ -119,6 +119,7 @@ def test_a_journal_damaged_in_the_middle_stops_the_start_and_is_left_alone(tmp_p
         (["serve"], {"BPTT_REDIS_URL": f":{TOKEN}@localhost"}, "redis://"),
         (["serve"], {"BPTT_REDIS_URL": f"redis://:{TOKEN}/+@localhost"}, "%-encoded"),
         (["serve", "--device", "gpu"], {}, "--device"),
+        (["workers", "--device", "cuda:99"], {"BPTT_REDIS_URL": "unix:///nowhere"}, "'cuda:99' does not work here"),
         (["serve", "--port", "99999"], {}, "--port"),
         (["serve", "--data-dir", "/dev/null/data"], {}, "--data-dir"),
         (["serve", "--prot", "1"], {}, "--port"),
