@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state.report import REPORT_FILE, Report
+from bptt_engine.state.layout import REPORT_FILE
+from bptt_engine.state.report import Report
 from service.ingest.changes import CreateModel
 from tests.service.harness import ok, refused
 from tests.support.series import wave
