@@ -8,7 +8,7 @@ from bptt_engine.errors import DataError
 
 def plain_columns(data: Any) -> dict[str, Any] | None:
     """Each column as a list, an array of NumPy or Arrow, a polars series or a single value. None for other data."""
-    if isinstance(data, Mapping):
+    if isinstance(data, (dict, Mapping)):
         pairs = list(data.items())
     elif hasattr(data, "column_names"):
         pairs = list(zip(data.column_names, data.columns, strict=True))
@@ -42,16 +42,18 @@ def _index_columns(frame: Any) -> list[tuple[Any, Any]]:
 
 
 def _plain_column(name: str, cells: Any) -> Any:
-    if isinstance(cells, list | str | bytes | Mapping) or type(cells).__module__.startswith(("polars", "pyarrow")):
+    if isinstance(cells, (list, float, int, str)) or type(cells).__module__.startswith(("polars", "pyarrow")):
         return cells
     if not hasattr(cells, "ndim"):
-        return list(cells) if isinstance(cells, Collection) else cells
+        return list(cells) if isinstance(cells, Collection) and not isinstance(cells, bytes | Mapping) else cells
     if cells.ndim > 1:
         raise DataError(f"Column {name[:60]!r} has {cells.ndim} dimensions. Give each series a column of its own.")
     return _from_array(cells) if cells.ndim else cells[()]
 
 
 def _from_array(cells: Any) -> Any:
+    if type(cells).__name__ == "ndarray" and cells.dtype.kind in "fiu":
+        return cells
     import numpy as np
     import pyarrow as pa
 

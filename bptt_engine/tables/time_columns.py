@@ -64,7 +64,9 @@ def _hints_at_dates(column: Profile) -> bool:
 
 
 def _holds_times_of_day(column: Profile) -> bool:
-    may_have_points = column.is_named_time and column.kind != "numbers" and "dat" not in folded(column.name)
+    if column.kind == "numbers" and not column.numerals.unit:
+        return False
+    may_have_points = column.is_named_time and "dat" not in folded(column.name)
     return column.mostly(r"^\d\d?(?::\d\d| ?[ap]m$)") or (may_have_points and column.mostly(r"^\d\d?(?:\.\d\d){1,2}$"))
 
 

@@ -64,14 +64,16 @@ class Delimited:
         self._separator, rows = _find_separator(head[:_HEAD_CHARACTERS], first_line)
         if not rows:
             return text
-        last_comment = re.split(r"[\r\n]", self._comments.rstrip("#\r\n "))[-1].lstrip("#/ ")
-        commented = next((row.cells for row in _filled_rows(last_comment, self._separator, 1) if all(row.cells)), [])
-        outline = find_outline(rows, first_line, commented)
+        outline = find_outline(rows, first_line, self._commented_header() if self._comments else [])
         # Until a value is in sight, what looks like a header and a row may be a title and a header.
         if not final and len(rows) - len(outline.above) < (1 if outline.valued and outline.header else 3):
             return text
         self._sieve, self._line = Sieve(outline), outline.first_line
         return _from_line(text, outline.first_line)
+
+    def _commented_header(self) -> list[str]:
+        last = re.split(r"[\r\n]", self._comments.rstrip("#\r\n "))[-1].lstrip("#/ ")
+        return next((row.cells for row in _filled_rows(last, self._separator, 1) if all(row.cells)), [])
 
     def _read_rows(self, text: str, sieve: Sieve) -> tuple[list[Column], np.ndarray]:
         rows, width = sieve.sift(self._split(text)), len(sieve.outline.names)
@@ -115,19 +117,12 @@ class Delimited:
             )
         except ValueError:
             return None
-        frame = pl.DataFrame([pl.Series(name, arrow[name].combine_chunks()) for name in names])
-        if '"' in text and (text.count('"') % 2 or any(column.str.contains("[\r\n]").any() for column in frame)):
+        columns = [pl.Series(name, arrow[name].combine_chunks()) for name in names]
+        if '"' in text and (text.count('"') % 2 or any(column.str.contains("[\r\n]").any() for column in columns)):
             return None
-        lines = self._line + np.arange(len(frame))
-        kept = frame[:, sieve.lead].str.contains(sieve.sure.pattern).fill_null(False).to_numpy(writable=True)
-        if len(doubtful := np.flatnonzero(~kept)):
-            rows = zip(lines[doubtful].tolist(), frame[doubtful].iter_rows(), strict=True)
-            kept[doubtful] = [
-                sieve.keeps(Row(line, line + 1, [] if cells == (None,) else list(cells))) for line, cells in rows
-            ]
-            frame = frame.filter(kept)
+        lines = self._line + np.arange(arrow.num_rows)
         self._line += len(lines)
-        return list(frame), lines[kept] if len(doubtful) else lines
+        return sieve.sift_columns(columns, lines)
 
 
 def _from_line(text: str, line: int) -> str:
@@ -160,7 +155,7 @@ def _split_rows(text: str, separator: str, first_line: int) -> Iterator[Row]:
 
 
 def _filled_rows(head: str, separator: str, first_line: int) -> list[Row]:
-    rows = (Row(*row[:2], [cell.strip() for cell in row.cells]) for row in _split_rows(head, separator, first_line))
+    rows = map(Row.as_text, _split_rows(head, separator, first_line))
     return [row for row in rows if any(row.cells) and not row.cells[0].startswith(("# ", "```"))]
 
 

@@ -18,7 +18,7 @@ from bptt_engine.tables.formats.documents import END_OF_ROW, JSON_START
 from bptt_engine.tables.formats.outline import HEAD_LINES, Row, find_outline
 from bptt_engine.tables.formats.sieve import Sieve
 from bptt_engine.tables.formats.transport import Inflater, encoding_of, is_utf16
-from bptt_engine.tables.table import CELL_BYTES, Column, DecodedSizeError, Table, check_bytes, spelled
+from bptt_engine.tables.table import CELL_BYTES, Column, DecodedSizeError, Table, check_bytes
 from bptt_engine.tables.words import listed, shown
 
 BLOCK_BYTES = 16 * 2**20
@@ -121,9 +121,8 @@ def _read_workbook(body: bytes, max_bytes: int) -> Table:
         rows = [Row(line, line + 1, cells) for line, cells in enumerate(sheet.to_python(skip_empty_area=False), 1)]
     except (CalamineError, zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise DataError(f"The file is not a readable workbook ({error}). Unzip it, or save it as CSV.") from None
-    rows = [row if any(cell != "" for cell in row.cells) else row._replace(cells=[]) for row in rows]
-    head = [row._replace(cells=[str(spelled(cell)).strip() for cell in row.cells]) for row in rows[:HEAD_LINES]]
-    if not (head := [row for row in head if any(row.cells)]):
+    rows = [row if any(cell != "" for cell in row.cells) else Row(row.line, row.next_line, []) for row in rows]
+    if not (head := [row for row in map(Row.as_text, rows[:HEAD_LINES]) if any(row.cells)]):
         return Table({}, 0, facts={"format": "workbook"})
     sieve = Sieve(outline := find_outline(head, 1, []))
     rows = list(sieve.sift(rows[outline.first_line - 1 :]))

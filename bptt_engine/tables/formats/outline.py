@@ -2,13 +2,14 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
 from itertools import pairwise, takewhile
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 from bptt_engine.errors import DataError
 from bptt_engine.tables.numerals import MISSING_WORDS
-from bptt_engine.tables.table import check_size
+from bptt_engine.tables.table import check_size, spelled
 from bptt_engine.tables.words import shown
 
 HEAD_LINES = 120
@@ -16,16 +17,21 @@ VALUE = re.compile(r"^\s*[-+(\u2212]?\s?(?:[A-Z]{0,2}[$€£¥₹]\s?)?-?[.,]?\d
 """How a number or a date begins, in the syntax that Python and polars share."""
 RULE = re.compile(r"[-=_+*: ]{3,}")
 DATE = re.compile(r"^\s*(?:\d{1,4}[-/.]\d\d?[-/.]\d|\d{4}[-/]\d\d?$|(?:\d\d?[-. ]+)?[A-Za-z]{3}[-.a-z, ]+\d\d)")
+_PERIOD = re.compile(rf"(19|20)\d\d( |$)|\d\d?:\d\d|{DATE.pattern}")
 _TIME_WORD = re.compile(r"time|dat[eu]|zeit|^(day|month|year)$", re.IGNORECASE)
 _UNIT = re.compile(r"[(\[].*[)\]]|units?|utc|[%°$€].{0,2}|[kmg]?(?:wh?|v|a|g|m|pa|hz)|m/s|-|", re.IGNORECASE)
 _SAMPLE_ROWS = 24
 _SMALL_TABLE_SHARE = 0.25
 
 
-class Row(NamedTuple):
+class Row(msgspec.Struct):
     line: int
     next_line: int
     cells: list[Any]
+
+    def as_text(self) -> "Row":
+        cells = [cell.strip() if type(cell) is str else spelled(cell) or "" for cell in self.cells]
+        return Row(self.line, self.next_line, cells)
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
@@ -37,8 +43,7 @@ class Row(NamedTuple):
         return sum(is_word(self.cell(column)) for column in columns)
 
 
-@dataclass(frozen=True)
-class Outline:
+class Outline(msgspec.Struct):
     header: list[str]
     """Empty if there is none."""
     names: list[str]
@@ -55,8 +60,10 @@ def is_word(cell: str) -> bool:
 
 
 def usual_width(rows: list[Row]) -> int:
-    rows = [row for row in rows if any(map(VALUE.match, row.cells))] or rows
-    widths = Counter(len(row.cells) for row in reversed(rows[len(rows) // 3 :]))
+    later = rows[len(rows) // 3 :][::-1]
+    if len({len(row.cells) for row in later}) == 1:
+        return len(later[0].cells)
+    widths = Counter(len(row.cells) for row in [row for row in later if any(map(VALUE.match, row.cells))] or later)
     return max(widths, key=lambda width: (widths[width], width == len(rows[0].cells)))
 
 
@@ -107,7 +114,7 @@ def _find_header(rows: list[Row], width: int, valued: list[int], is_dated: bool)
         return rows[start], rows[: start + 1]
     if not any(row.words(valued) for row in rows[:start]):
         return None, []
-    header = _best_header(rows[:start], top if earlier else 0, width, valued, is_dated)
+    header = _best_header(rows[:start], top if earlier else 0, width, valued, is_dated) if start > 1 else rows[0]
     position = rows.index(header) + 1
     units = takewhile(lambda row: _describes_columns(row, valued, is_dated), rows[position:start])
     return header, [*rows[:position], *units]
@@ -122,12 +129,8 @@ def _names_columns_by_value(row: Row, below: Row, valued: list[int]) -> bool:
     if len(row.cells) > 1 and row.cells == ["", *map(str, range(len(row.cells) - 1))]:
         return True
 
-    def periods(row: Row) -> set[str]:
-        return {
-            cell for cell in map(row.cell, valued) if re.match(r"(19|20)\d\d( |$)|\d\d?:\d\d", cell) or DATE.match(cell)
-        }
-
-    return len(periods(row)) > max(2, 2 * len(periods(below))) and 2 * len(periods(row)) > len(valued)
+    above, under = ({cell for cell in map(each.cell, valued) if _PERIOD.match(cell)} for each in (row, below))
+    return len(above) > max(2, 2 * len(under), len(valued) / 2)
 
 
 def _best_header(above: list[Row], top: int, width: int, valued: list[int], is_dated: bool) -> Row:
@@ -150,11 +153,7 @@ def _describes_columns(row: Row, valued: list[int], is_dated: bool) -> bool:
     if row.values(valued):
         return False
     units = [bool(_UNIT.fullmatch(row.cell(column))) for column in valued]
-    return (
-        bool(RULE.fullmatch("".join(row.cells)))
-        or (is_dated and len(valued) > 1)
-        or (all(units) and row.words(valued) > 0)
-    )
+    return bool(RULE.fullmatch("".join(row.cells)) or (is_dated and valued[1:]) or (all(units) and row.words(valued)))
 
 
 def _names(header: list[str], width: int) -> list[str]:

@@ -5,11 +5,12 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 
 import numpy as np
+import polars as pl
 
 from bptt_engine.errors import DataError
 from bptt_engine.spec import ModelSpec
 from bptt_engine.tables.formats.outline import DATE, RULE, VALUE, Outline, Row, is_word, two_tables
-from bptt_engine.tables.table import Column, Table, spelled
+from bptt_engine.tables.table import Column, Table
 from bptt_engine.tables.words import shown
 
 COMMENT = re.compile(r"#(?![A-Z/0]{3,}[!?]?(?:\W|$))|//|```")
@@ -37,13 +38,26 @@ class Sieve:
         width, lead, is_sure = len(self.outline.names), self.lead, self.sure.match
         for row in rows:
             cells = row.cells
-            if (lead < len(cells) <= width and is_sure(str(cells[lead]))) or self.keeps(row):
-                cells[width:] = []
-                cells += [""] * (width - len(cells))
+            if (lead < len(cells) <= width and is_sure(str(cells[lead]))) or self._keeps(row):
+                if len(cells) != width:
+                    row.cells = cells[:width] + [""] * (width - len(cells))
                 yield row
 
-    def keeps(self, row: Row) -> bool:
-        row = row._replace(cells=[(spelled(cell) or "").strip() for cell in row.cells])
+    def sift_columns(self, columns: list[pl.Series], lines: np.ndarray) -> tuple[list[Column], np.ndarray]:
+        sure = columns[self.lead].str.contains(self.sure.pattern)
+        if sure.all(ignore_nulls=False):
+            return list(columns), lines
+        frame = pl.DataFrame(columns)
+        if self.outline.valued[1:] and not self.outline.is_dated:
+            others = pl.any_horizontal(pl.nth(self.outline.valued[1:]).str.contains(VALUE.pattern))
+            sure = frame.select(pl.lit(sure).fill_null(others)).to_series()
+        doubtful = np.flatnonzero(~(kept := sure.fill_null(False).to_numpy(writable=True)))
+        for row, line, cells in zip(doubtful, lines[doubtful].tolist(), frame[doubtful].iter_rows(), strict=True):
+            kept[row] = self._keeps(Row(line, line + 1, [] if cells == (None,) else list(cells)))
+        return list(frame.filter(kept)), lines[kept]
+
+    def _keeps(self, row: Row) -> bool:
+        row = row.as_text()
         if reason := self._why_no_data(row):
             self._skip(reason, range(row.line, row.next_line))
             return False
@@ -68,12 +82,8 @@ class Sieve:
             return "The header again"
         if COMMENT.match(cells[0]) and (0 in outline.valued or cells[0].startswith("# ") or len(cells) < width):
             return "A comment"
-        # What could be an event is one, whatever it is called.
-        if (
-            width == 1
-            or not outline.header
-            or not (outline.is_dated or is_word(row.cell(self.lead)) or len(cells) < width)
-        ):
+        could_be_event = not outline.is_dated and not is_word(row.cell(self.lead)) and len(cells) == width
+        if could_be_event or width == 1 or not outline.header:
             return None
         set_apart = self._last_skipped == row.line - 1
         is_total = any(map(_TOTAL.fullmatch, filled[:2])) and not VALUE.match(row.cell(self.lead))
