@@ -12,7 +12,7 @@ from bptt_engine.errors import DataError
 from bptt_engine.intervals import DAY, HOUR, MINUTE, SECOND
 from bptt_engine.spec import ModelSpec
 from bptt_engine.tables.profiles import Profile
-from bptt_engine.tables.spellings import MONTH_NAME, look_like_dates, tidied
+from bptt_engine.tables.spellings import look_like_dates, tidied
 from bptt_engine.tables.table import Table
 from bptt_engine.tables.words import folded, listed, setting, shown
 from bptt_engine.timeline import grid
@@ -21,8 +21,12 @@ _SERIES_NAME = re.compile(
     r"(series|sensor|device|meter|host|hostname|instance|symbol|ticker|station|site|store|sku|entity|metric|variable)"
     r"( ?(id|name))?|(unique|item) ?id"
 )
-_PERIOD_NAME = rf"^(?:[xy]|fy ?|yr)?(?:1[89]|20)\d\d(?:\.0| \[.*)?$|^\d\d?:\d\d|^{MONTH_NAME}\.?(?:[- ]\d\d)?$"
-_LEAST_PERIODS = 3
+_PERIOD_NAME = (
+    r"^(?:[xy]|fy ?|yr)?(?:1[89]|20)\d\d(?:\.0| \[.*)?$|^\d\d?:\d\d"
+    r"|^(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t?ember|ober)?(?:[- ]\d\d)?$"
+)
+_NUMBERED_PERIOD = r"^(?:(?:d|day|he?|hour|hr|wk|week|month)[ _]?\d+|[1-9]\d?)$"
+_LEAST_NUMBERED_PERIODS = 12
 _CLOSE_SPELLING = 0.75
 _LEAST_SPLIT, _LEAST_SHARE_OF_TIMES = 1.3, 0.25
 """A column tells series apart if it splits each time this many ways, and each series has this share of the times."""
@@ -51,9 +55,13 @@ def check_absent_columns(table: Table, spec: ModelSpec, absent: list[str], unuse
 def check_time_runs_down(names: list[str]) -> None:
     text = tidied(written := pl.Series(names, dtype=pl.String))
     periods = written.filter(look_like_dates(text) | text.str.contains(_PERIOD_NAME))
-    if len(periods) >= _LEAST_PERIODS:
+    numbered = written.filter(text.str.contains(_NUMBERED_PERIOD))
+    # pandas numbers columns that have no names from 0.
+    if len(numbered) >= _LEAST_NUMBERED_PERIODS and "0" not in names:
+        periods = numbered
+    if len(periods) > 1:
         raise DataError(
-            f"Time runs across the columns: {listed(periods.to_list(), 3)} are years, months or other times. Reshape "
+            f"Time runs across the columns: {listed(periods.to_list(), 3)} seem to be years, days or other times. Reshape "
             "the table to one row for each series and time, as pandas' melt does. If each of these columns is a "
             f"series, name them, as in {setting(targets=periods.head(2).to_list())}."
         )
@@ -61,7 +69,7 @@ def check_time_runs_down(names: list[str]) -> None:
 
 def check_cells_are_split(target: Profile) -> None:
     table = target.table
-    if len(table.columns) == 1 and table.lines is not None and target.mostly(r"(?:(?:^|\s)-?\d[\d.,]*\b.*){3}"):
+    if len(table.columns) == 1 and table.lines is not None and target.mostly(r"\d.*\s.*\d.*\s.*\d"):
         raise table.refusal(
             target.name,
             0,

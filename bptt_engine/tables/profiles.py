@@ -23,7 +23,7 @@ _TIME_NAME = re.compile(
     r"(t|ts|ds|dt|time|date|date ?time|time ?stamp|epoch|unix|datum|zeit|zeitstempel|uhrzeit|fecha|hora|heure|période)"
     r"(,? ?((utc|gmt).*|local|s|ms|us|ns|millis|\(.*\)|\[.*\]))?"
 )
-_HINT_OF_TIME = re.compile(r"time|dat[eu]|zeit|epoch|yyyymm|^column 1$")
+_HINT_OF_TIME = re.compile(r"time|dat[eu]|zeit|epoch|yyyymm|stamp|^(column 1|ms|millis|seconds)$")
 _LONG_MOMENT = r"^(?:1[2-9]\d{8}(?:\d{3}){0,3}(?:\.\d+)?|(?:19|20)\d\d[01]\d[0-3]\d(?:\d\d){0,3})$"
 """An epoch since 2008, or a date in digits alone."""
 _MOMENT_NAME = re.compile(r".* (at|timestamp|date)")

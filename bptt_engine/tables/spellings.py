@@ -50,7 +50,7 @@ _ZONE = (
     rf" ?(?P<zone>{'|'.join(ZONE_HOURS)})?"
     r"(?:(?P<sign>[-+])(?P<zone_hours>[0-9]{1,2})(?::?(?P<zone_minutes>[0-5][0-9]))?(?: ?\(?[a-z ]+\)?|\[[a-z_/]+\])?)?"
 )
-_CLOCK = rf"(?:(?:[t_:]|,? (?:at |- )?){_TIME}{_ZONE})?"
+_CLOCK = rf"(?:(?:[t_]|,? (?:at |- )?){_TIME}{_ZONE})?"
 # A span of time is read as its start.
 _SPAN_END = r"(?: (?:-|\u2013|to|bis) [0-9][-0-9:./ t]*(?:[ap]m)?)?"
 _MONTH_NUMBER = r"(?P<month>[0-9]{1,2})"
@@ -59,6 +59,7 @@ _ONE_READING = (
     rf"{_YEAR}年{_MONTH_NUMBER}月{_DAY}日{_CLOCK}",
     rf"{_YEAR}(?P<month>[0-9]{{2}})(?P<day>[0-9]{{2}})(?:[t_ :-]?{_TIME}{_ZONE})?",
     rf"{_DAY}{_JOIN}?(?P<month>{MONTH_NAME})[.,]?{_JOIN}?{_SHORT_YEAR}{_CLOCK}",
+    rf"{_DAY}/(?P<month>{MONTH_NAME})/{_YEAR}:{_TIME}{_ZONE}",
     rf"(?P<month>{MONTH_NAME})\.?{_JOIN}{_DAY},?{_JOIN}{_SHORT_YEAR}{_CLOCK}",
     rf"(?P<month>{MONTH_NAME}) {_DAY} {_TIME}{_ZONE} {_YEAR}",
     rf"{_YEAR}(?:[-/ ]| ?m)(?P<month>[0-9]{{1,2}}|{MONTH_NAME})",

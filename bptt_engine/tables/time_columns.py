@@ -16,13 +16,15 @@ Option = list[Profile]
 _COARSE_SHARE = 0.75
 """Dates that tell fewer rows apart than this share of what a finer column does are not the rows' times."""
 _START = re.compile(r"start|\b(from|begin|von|created|open|clock)")
-_WITHIN_YEAR = re.compile(r"week( of year)?|wk|kw|doy|day ?of ?year|julian day")
+_FINER_PART = re.compile(
+    r"(settlement |trading )?(week|wk|kw|doy|day ?of ?year|period|interval|hours?|he|time|zeit)( ending| of .*| \(.*)?"
+)
 _HINT_OF_DATE = "|".join(
     (
         r"^\D{0,12}(?:19|20)\d\d(?:[-/. ]*[wq]\d|[-/.]\d{1,3}(?:\D|$))",
         r"^\D{0,12}(?:\d\d?[-/. ]+){1,2}(?:19|20)\d\d(?:\D|$)",
         r"^\D{0,12}\d\d?[-/.]\d\d?(?:[-/.]\d\d)?\.?,? +\d\d?:\d\d",
-        rf"^(?:\d\d?[-. ]+{MONTH_NAME}\b|{MONTH_NAME}[-.' ]+\d)",
+        rf"^(?:\D{{0,12}}\d\d?[-. ]+{MONTH_NAME}\b|{MONTH_NAME}[-.' ]+\d|fy ?\d\d|/date\()",
     )
 )
 
@@ -34,22 +36,39 @@ def find_time_columns(free: list[Profile], stream: Profile | None, notes: list[s
     options = [_with_clock(date, free, clocks, _leading(clock_parts)) for date in free if date.holds_dates]
     options = [option for option in options if not any(option[0] in other[1:] for other in options)]
     if options:
-        return _choose(options, stream, notes) if options[1:] else options[0]
-    found = _leading(parts) if year and year.mostly(r"^[12][0-9]{3}(\.0)?$") else []
-    for column in [] if found and day else free:
-        hints = column not in clocks and _hints_at_dates(column)
-        if hints and column.spec.time_format:
-            return [column]
-        if hints or (found and _WITHIN_YEAR.fullmatch(folded(column.name))):
-            raise column.table.refusal(
-                column.name,
-                0,
-                "which seems to give the time, but is not understood. Write times as 2024-12-31T23:00:00Z, or create "
-                f"the model with their pattern as time_format or, to do without them, {setting(interval='event')}.",
-            )
+        found = _choose(options, stream, notes) if options[1:] else options[0]
+    else:
+        found = _leading(parts) if year and year.mostly(r"^[12][0-9]{3}(\.0)?$") else []
+    for column in free:
+        if not options and not (found and day) and column not in clocks and _hints_at_dates(column):
+            if column.spec.time_format:
+                return [column]
+            raise _not_understood(column, column.kind == "text")
+        if found and not column.spec.aggregate and _divides_steps(column, found, stream):
+            raise _not_understood(column, False)
     if clocks and not found:
         notes.append(f"Column {shown(clocks[0].name)} has times of day but no dates, so each row is a step.")
     return found
+
+
+def _not_understood(column: Profile, fits_pattern: bool) -> DataError:
+    return column.table.refusal(
+        column.name,
+        0,
+        "which seems to give the time, but is not understood. Write times in one column as 2024-12-31T23:00:00Z"
+        f"{', or give the model their pattern as time_format' if fits_pattern else ''}. "
+        f"To make each row a step instead, create the model with {setting(interval='event')}.",
+    )
+
+
+def _divides_steps(column: Profile, found: Option, stream: Profile | None) -> bool:
+    if column.kind == "nested" or not _FINER_PART.fullmatch(folded(column.name)) or _has_clock(found[:1]):
+        return False
+    return _distinct([*found, column], stream) > _distinct(found, stream)
+
+
+def _distinct(columns: Option, stream: Profile | None) -> int:
+    return pl.DataFrame({column.name: column.text for column in [*columns, stream] if column}).n_unique()
 
 
 def _leading(parts: list[Profile | None]) -> Option:
@@ -57,7 +76,9 @@ def _leading(parts: list[Profile | None]) -> Option:
 
 
 def _hints_at_dates(column: Profile) -> bool:
-    if column.kind != "text" or column.is_named_id or column.part is not None:
+    if column.kind == "nested":
+        return bool(re.search(r"\b1\d{9}|\d{4}-\d\d-\d\d", str(column.table.columns[column.name][0])))
+    if column.kind != "text" or column.is_named_id:
         return False
     # In a column of its own, it is likelier the line of a log.
     return column.is_named_like_time or (len(column.table.columns) > 1 and column.mostly(_HINT_OF_DATE))
@@ -91,17 +112,13 @@ def _with_clock(date: Profile, free: list[Profile], clocks: list[Profile], clock
 
 def _choose(options: list[Option], stream: Profile | None, notes: list[str]) -> Option:
     """Of several columns of dates, the one that tells rows apart and is named as a table's time is."""
-
-    def distinct(option: Option) -> int:
-        return pl.DataFrame({column.name: column.text for column in [*option, stream] if column}).n_unique()
-
-    finest = max((distinct(option) for option in options if _has_clock(option)), default=0)
+    finest = max((_distinct(option, stream) for option in options if _has_clock(option)), default=0)
 
     def merits(option: Option) -> tuple[bool, ...]:
         name = folded(option[0].name)
         return (
             any(column.variety > 1 for column in option),
-            _has_clock(option) or distinct(option) > max(1, _COARSE_SHARE * finest),
+            _has_clock(option) or _distinct(option, stream) > max(1, _COARSE_SHARE * finest),
             option[0].is_named_time or name in ("day", "month", "period"),
             bool(_START.search(name)),
             _has_clock(option),

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from bptt_engine.errors import DataError
-from bptt_engine.tables.formats.prometheus import read_range_answer
+from bptt_engine.tables.formats.prometheus import is_prometheus_answer, read_range_answer
 from bptt_engine.tables.formats.transport import to_text
 from bptt_engine.tables.table import Table, check_bytes, from_columns, from_rows
 from bptt_engine.tables.words import shown
@@ -32,15 +32,16 @@ def read_json(body: bytes, charset: str | None, max_bytes: int) -> Table:
         document = _parse(text, 0)
     if type(document) is not dict:
         return from_rows(document, max_bytes)
-    if "status" in document and type(data := document.get("data")) is dict and "resultType" in data:
-        return read_range_answer(data, max_bytes)
+    if "status" in document and is_prometheus_answer(document):
+        return read_range_answer(document, max_bytes)
     for key, value in document.items():
         if (inner := _path_to_rows(value)) is None:
             continue
         if len(document) == 1 and type(value) is list:
             return from_rows(value, max_bytes)
         # Beside other columns it is one more, which is ignored; beside single values it would hide the data.
-        if sum(type(other) is list and len(other) == len(value) for other in document.values()) < 2 or key == "data":
+        heights = [len(other) for other in document.values() if type(other) is list and _path_to_rows(other) is None]
+        if len(value) not in heights or "columns" in document:
             raise DataError(
                 f"The body nests its rows under {shown(key + inner)}. Send them alone and with each value named, as "
                 'rows such as [{"time": 1700000000, "value": 1.5}] or as columns such as {"value": [1.5, 2.5]}.'

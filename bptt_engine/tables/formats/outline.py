@@ -21,7 +21,7 @@ _PERIOD = re.compile(rf"(19|20)\d\d( |$)|\d\d?:\d\d|{DATE.pattern}")
 _TIME_WORD = re.compile(r"time|dat[eu]|zeit|^(day|month|year)$", re.IGNORECASE)
 _UNIT = re.compile(r"[(\[].*[)\]]|units?|utc|[%°$€].{0,2}|[kmg]?(?:wh?|v|a|g|m|pa|hz)|m/s|-|", re.IGNORECASE)
 _SAMPLE_ROWS = 24
-_SMALL_TABLE_SHARE = 0.25
+_FEW_ROWS = 3
 
 
 class Row(msgspec.Struct):
@@ -99,44 +99,58 @@ def _find_header(rows: list[Row], width: int, valued: list[int], is_dated: bool)
     def is_data(row: Row) -> bool:
         return bool(row.values(valued)) and not row.words(valued) and 2 * len(row.cells) > width
 
-    # A small table of its own, such as a station's position, may stand above the real one.
-    top = 0
-    for index, (previous, row) in enumerate(pairwise(rows[:-1]), 1):
-        new_width = len(row.cells) not in (len(previous.cells), len(rows[0].cells))
-        if new_width or (row.line > previous.next_line and len(valued) > 1):
-            is_heading = row.words(valued) == len(valued) and _filled(row) > 1 and any(map(is_data, rows[index:]))
-            top = index if is_heading and all(row.cells != earlier.cells for earlier in rows[:index]) else top
+    top = _last_heading(rows, valued)
     start = next((index for index in range(top, len(rows)) if is_data(rows[index])), len(rows))
-    earlier = sum(is_data(row) or bool(VALUE.match(row.cells[0])) for row in rows[:start])
-    if top and earlier > max(1, _SMALL_TABLE_SHARE * (len(rows) - start)):
+    if top and _is_more_than_details(rows[:top]):
         raise two_tables(rows[top].line)
-    if start < len(rows) - 1 and _names_columns_by_value(rows[start], rows[start + 1], valued):
+    if start < len(rows) - 1 and _names_columns_by_value(rows[start], rows[start + 1 :][:_SAMPLE_ROWS], valued):
         return rows[start], rows[: start + 1]
     if not any(row.words(valued) for row in rows[:start]):
         return None, []
-    header = _best_header(rows[:start], top if earlier else 0, width, valued, is_dated) if start > 1 else rows[0]
+    first = top if any(map(is_data, rows[:top])) else 0
+    header = _best_header(rows[first:start], width, valued, is_dated) if start > 1 else rows[0]
     position = rows.index(header) + 1
     units = takewhile(lambda row: _describes_columns(row, valued, is_dated), rows[position:start])
     return header, [*rows[:position], *units]
+
+
+def _last_heading(rows: list[Row], valued: list[int]) -> int:
+    """Where a header is set apart from what is above it, such as a small table of a station's position; or 0."""
+    top = 0
+    for index, (previous, row) in enumerate(pairwise(rows[:-1]), 1):
+        new_width = len(row.cells) not in (len(previous.cells), len(rows[0].cells))
+        set_apart = new_width or (row.line > previous.next_line and len(valued) > 1)
+        if set_apart and row.words(valued) == len(valued) and _filled(row) > 1:
+            is_new = all(row.cells != earlier.cells for earlier in rows[:index])
+            top = index if is_new and any(later.values(valued) for later in rows[index:]) else top
+    return top
+
+
+def _is_more_than_details(rows: list[Row]) -> bool:
+    """Details are a few rows, or names with a mix of words and values."""
+    kinds = "".join("v" if any(map(VALUE.match, row.cells)) else "w" for row in rows if _filled(row) > 1)
+    return sum(bool(VALUE.match(row.cells[0])) for row in rows) > _FEW_ROWS or "w" + "v" * 2 * _FEW_ROWS in kinds
 
 
 def _filled(row: Row) -> int:
     return len(row.cells) - row.cells.count("")
 
 
-def _names_columns_by_value(row: Row, below: Row, valued: list[int]) -> bool:
+def _names_columns_by_value(row: Row, below: list[Row], valued: list[int]) -> bool:
     """As pandas numbers columns that have no names, and as years or dates do that run across the top."""
     if len(row.cells) > 1 and row.cells == ["", *map(str, range(len(row.cells) - 1))]:
         return True
 
-    above, under = ({cell for cell in map(each.cell, valued) if _PERIOD.match(cell)} for each in (row, below))
-    return len(above) > max(2, 2 * len(under), len(valued) / 2)
+    def periods(row: Row) -> int:
+        return len({cell for cell in map(row.cell, valued) if _PERIOD.match(cell)})
+
+    return periods(row) > max(1, len(valued) / 2) and 2 * max(map(periods, below)) < periods(row)
 
 
-def _best_header(above: list[Row], top: int, width: int, valued: list[int], is_dated: bool) -> Row:
+def _best_header(above: list[Row], width: int, valued: list[int], is_dated: bool) -> Row:
     """The row that looks most like a header, beside titles, metadata and units."""
     fitness, block = {}, 0
-    for index, row in enumerate(above[top:], top):
+    for index, row in enumerate(above):
         block += bool(index) and row.line > above[index - 1].next_line
         if row.words(valued):
             names_time = _filled(row) > 1 and any(map(_TIME_WORD.search, row.cells))
@@ -144,8 +158,9 @@ def _best_header(above: list[Row], top: int, width: int, valued: list[int], is_d
             has_units = any(_UNIT.fullmatch(cell) for cell in row.cells if cell)
             fitness[index] = (_filled(row) >= max(2, width - 1), words + 2 * names_time, not has_units, block)
     best = [above[index] for index in fitness if fitness[index] == max(fitness.values())]
-    # Without dates, a row of words may be data with faulty cells. Under the first, it is refused as that.
-    return best[-1] if is_dated and len(valued) > 1 else best[0]
+    # Without times, a row of words may be data with faulty cells. Under the first, it is refused as that.
+    has_times = is_dated or any(map(_TIME_WORD.search, best[-1].cells))
+    return best[-1] if has_times and len(valued) > 1 else best[0]
 
 
 def _describes_columns(row: Row, valued: list[int], is_dated: bool) -> bool:

@@ -38,8 +38,14 @@ def stream_name(labels: list[str]) -> str:
     return f"{{{shown[:room]}}}#{blake2b(name.encode(), digest_size=DIGEST_LENGTH // 2).hexdigest()}"
 
 
-def read_range_answer(data: dict[str, Any], max_bytes: int) -> Table:
+def is_prometheus_answer(document: dict[str, Any]) -> bool:
+    data = document.get("data")
+    return document.keys() == {"status", "errorType", "error"} or (type(data) is dict and "resultType" in data)
+
+
+def read_range_answer(document: dict[str, Any], max_bytes: int) -> Table:
     try:
+        data = document["data"]
         metrics = sorted({series["metric"].pop("__name__", "") + "" for series in data["result"]})
         streams, seconds, values = [], [], []
         for series in data["result"]:

@@ -59,6 +59,13 @@ HOURLY = {
     "a commented header": export("# Source: a station\n#\n# STN_ID,YYYYMMDD,HH,y\n#", "260,{a:%Y%m%d},{a.hour},{y}"),
     "details above": export("Name,Jo Doe\nAddress,1 Main St\nAccount,12345\n\nDate,Time,y", "{a:%F,%R},{y}"),
     "a summary below": export("time,y", "{a:%F %T},{y}", "\nMinimum,100.5\nMaximum,110.5\nExported by: admin, 2024"),
+    "a site above parts": export(
+        "Source,Id,Lat,Time Zone,Unit\nLab,1,39.7,0,W\nYear,Month,Day,Hour,y", "{a:%Y,%m,%d,%H},{y}"
+    ),
+    "annotated": export(
+        "#group,true,true,false,false\n,_start,_stop,_time,y",
+        ",2023-11-01T00:00:00Z,2023-12-01T00:00:00Z,{a:%FT%TZ},{y}",
+    ),
     "psql": export("        time         |   y\n---------------------+-------", " {a:%F %T} | {y}", "(30 rows)\n"),
     "markdown": export("| time | y |\n|:---|---:|", "| {a:%F %T} | {y} |"),
     "aligned": export("Station 7\ndate        time      y", "{a:%F  %T}  {y}"),
