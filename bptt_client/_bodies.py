@@ -95,7 +95,8 @@ def _arrow_or_plain(data: Any) -> Any:
     import pyarrow as pa
 
     for name in arrays:
-        columns[name] = columns[name].to_arrow() if _library(columns[name]) == "polars" else columns[name]
+        if _library(columns[name]) == "polars":
+            columns[name] = columns[name].alias("").to_arrow()  # Arrow's C interface takes no NUL in a name.
     if all(name in arrays or isinstance(cells, list) for name, cells in columns.items()):
         # Mixed types are left to JSON, so that the service can name the cell at fault.
         with contextlib.suppress(ValueError, TypeError, NotImplementedError, OverflowError):

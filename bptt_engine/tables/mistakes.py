@@ -61,9 +61,9 @@ def check_time_runs_down(names: list[str]) -> None:
         periods = numbered
     if len(periods) > 1:
         raise DataError(
-            f"Time runs across the columns: {listed(periods.to_list(), 3)} seem to be years, days or other times. Reshape "
-            "the table to one row for each series and time, as pandas' melt does. If each of these columns is a "
-            f"series, name them, as in {setting(targets=periods.head(2).to_list())}."
+            f"Time runs across the columns: {listed(periods.to_list(), 3)} seem to be years, days or other times. "
+            "Reshape the table to one row for each series and time, as pandas' melt does. If each of these columns is "
+            f"a series, name them, as in {setting(targets=periods.head(2).to_list())}."
         )
 
 

@@ -41,6 +41,12 @@ def test_the_first_events_create_the_model_and_say_how_they_were_read(http):
     refused(http.get("/v1/models/m/streams/s/forecast"), 404, "wait=true")
 
 
+def test_a_streaming_upload_notes_the_lines_that_it_skipped(http):
+    body = b"Report\n\ntime,y\n2024-01-01,1\n2024-01-02,2\nTotal,3\n"
+    whole, streamed = (ok(http.send_events(model, "s", body, streaming=model == "b"), 202) for model in "ab")
+    assert len(whole["notes"]) == 2 and (streamed["accepted"], streamed["notes"]) == (2, whole["notes"])
+
+
 def test_offsets_skip_what_was_sent_and_refuse_a_gap(http, store, recorder):
     http.learn("m", "s", {"y": [5, 1, 2]}, offset=0)
     assert counts(http.learn("m", "s", {"y": [1, 2, 3]}, offset=1)) == [1, 2, 0, 4]

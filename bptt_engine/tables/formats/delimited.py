@@ -80,7 +80,7 @@ class Delimited:
         if len(text) <= _FEW_CHARACTERS:
             few = list(rows)
             return [[row.cells[at] or None for row in few] for at in range(width)], np.array([row.line for row in few])
-        schema = dict.fromkeys(sieve.outline.names, pl.String)
+        schema = dict.fromkeys(map(str, range(width)), pl.String)
         parts, lines = [pl.DataFrame(schema=schema)], [np.zeros(0, np.int64)]
         while batch := list(islice(rows, _BATCH_CELLS // width)):
             parts.append(pl.DataFrame([row.cells for row in batch], schema, orient="row"))

@@ -41,7 +41,7 @@ def read_json(body: bytes, charset: str | None, max_bytes: int) -> Table:
             return from_rows(value, max_bytes)
         # Beside other columns it is one more, which is ignored; beside single values it would hide the data.
         heights = [len(other) for other in document.values() if type(other) is list and _path_to_rows(other) is None]
-        if len(value) not in heights or "columns" in document:
+        if not heights or (type(value) is list and (len(value) not in heights or "columns" in document)):
             raise DataError(
                 f"The body nests its rows under {shown(key + inner)}. Send them alone and with each value named, as "
                 'rows such as [{"time": 1700000000, "value": 1.5}] or as columns such as {"value": [1.5, 2.5]}.'

@@ -1,5 +1,6 @@
 """The answer to a Prometheus range query, with its streams and its column named as remote write names them."""
 
+from dataclasses import replace
 from hashlib import blake2b
 from typing import Any
 
@@ -7,6 +8,7 @@ import msgspec
 import polars as pl
 
 from bptt_engine.errors import DataError
+from bptt_engine.intervals import SECOND
 from bptt_engine.spec import ModelSpec
 from bptt_engine.tables.labels import MAX_LABEL_LENGTH
 from bptt_engine.tables.table import Table, check_size
@@ -46,7 +48,7 @@ def is_prometheus_answer(document: dict[str, Any]) -> bool:
 def read_range_answer(document: dict[str, Any], max_bytes: int) -> Table:
     try:
         data = document["data"]
-        metrics = sorted({series["metric"].pop("__name__", "") + "" for series in data["result"]})
+        metrics = sorted({str(series["metric"].pop("__name__", "")) for series in data["result"]})
         streams, seconds, values = [], [], []
         for series in data["result"]:
             labels = sorted(spelled_label(name, value) for name, value in series["metric"].items() if value)
@@ -58,9 +60,7 @@ def read_range_answer(document: dict[str, Any], max_bytes: int) -> Table:
     if len(metrics) > 1:
         raise DataError(f"The answer has several metrics ({listed(metrics)}), and each has its own model. Query one.")
     check_size(len(values), 3, max_bytes)
-    samples = pl.DataFrame(
-        {"stream": streams, "second": seconds, VALUE: values}, {"stream": str, "second": float, VALUE: float}
-    )
+    samples = pl.DataFrame([streams, seconds, values], {"stream": str, "second": float, VALUE: float}, orient="col")
     samples = samples.with_columns(pl.when(pl.col(VALUE).is_finite()).then(VALUE))
     return Table({}, len(samples), max_bytes, fit=lambda table, spec: _fit(table, spec, samples, "".join(metrics)))
 
@@ -72,14 +72,8 @@ def _fit(table: Table, spec: ModelSpec, samples: pl.DataFrame, metric: str) -> T
     if metric and column == RATE:
         total, second = (pl.when(value.is_not_null()).then(name).forward_fill().shift() for name in (VALUE, "second"))
         # As in PromQL, a fall means that the counter restarted from zero.
-        value = (pl.when(value < total).then(value).otherwise(value - total) / (pl.col("second") - second)).over(
-            "stream"
-        )
-    table.columns = {
-        spec.stream_column: samples["stream"],
-        next(iter(spec.time_columns), "time"): (samples["second"] * 1e6)
-        .round()
-        .cast(pl.Datetime("us", "UTC"), strict=False),
-        column: samples.select(value).to_series(),
-    }
-    return table
+        increase = pl.when(value < total).then(value).otherwise(value - total)
+        value = (increase / (pl.col("second") - second)).over("stream")
+    times = (samples["second"] * SECOND).round().cast(pl.Datetime("us", "UTC"), strict=False)
+    time_column, values = next(iter(spec.time_columns), "time"), samples.select(value).to_series()
+    return replace(table, columns={spec.stream_column: samples["stream"], time_column: times, column: values})

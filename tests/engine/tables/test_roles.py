@@ -48,6 +48,7 @@ def test_only_measurements_become_targets():
         ({"a": 1.5, "b": None}, ["a", "b"]),
         ({"y": 1.5, "version": "1.2.10"}, ["y"]),
         ({"events": [{"y": 1}]}, ["y"]),
+        ({"y": [3, 1], "raw": [{"a": 1}, {"a": 2}], "meta": {"probes": [{"id": 1}]}}, ["y"]),
     ],
 )
 def test_without_times_each_event_is_a_step(body, targets):
