@@ -7,11 +7,10 @@ import msgspec
 import numpy as np
 import safetensors.numpy
 
-from bptt_engine import migrations, revisions
+from bptt_engine import revisions
 from bptt_engine.advance import Advance
 from bptt_engine.errors import DeviceError
 from bptt_engine.events import Events
-from bptt_engine.forecasting.reading import pack_weights
 from bptt_engine.network.cores import CoreFactory
 from bptt_engine.network.devices import CPU, choose_device, give_up
 from bptt_engine.network.threads import kernels_only
@@ -23,6 +22,7 @@ from bptt_engine.state.cache import StreamCache
 from bptt_engine.state.history import Runs
 from bptt_engine.state.layout import (
     FORECASTER_FILE,
+    FORMAT_FILE,
     PROGRESS_FILE,
     REPORT_FILE,
     VOCABULARY_FILE,
@@ -31,8 +31,9 @@ from bptt_engine.state.layout import (
     Progress,
 )
 from bptt_engine.state.report import Report
-from bptt_engine.state.snapshot import Snapshot, fit_snapshot
-from bptt_engine.state.storage import Changes, MemoryStorage, PendingFiles, Storage
+from bptt_engine.state.shape import Shape
+from bptt_engine.state.snapshot import Snapshot, merged_vocabulary
+from bptt_engine.state.storage import Changes, MemoryStorage, Storage
 from bptt_engine.state.vocabulary import Vocabulary
 from bptt_engine.timeline.feed import Feed, place_events
 from bptt_engine.training.loop import TrainingLoop
@@ -54,10 +55,10 @@ class Engine:
         device: str = "auto",
         core: CoreFactory | None = None,
     ) -> None:
-        """The spec must be settled."""
-        self._storage = PendingFiles(storage, migrations.upgrade_files(spec, storage))
-        names = WEIGHTS_FILE, VOCABULARY_FILE, REPORT_FILE, PROGRESS_FILE
-        weights, labels, report, self._stored_progress = self._storage.read([(name, 0, None) for name in names])
+        """The spec must be settled, and the storage migrated."""
+        names = WEIGHTS_FILE, VOCABULARY_FILE, REPORT_FILE, PROGRESS_FILE, FORMAT_FILE
+        weights, labels, report, self._stored_progress, shape = storage.read([(name, 0, None) for name in names])
+        self._is_new = not shape
         self.report = Report.decode(report)
         self._progress = Progress.decode(self._stored_progress)
         self._vocabulary = Vocabulary(spec, labels)
@@ -65,12 +66,12 @@ class Engine:
         layout = Layout(spec)
         saved = safetensors.numpy.load(weights) if weights else {}
         self.model = Model(spec, layout, saved, choose_device(device, spec), core)
-        if layout.lanes and not self._storage.read([(FORECASTER_FILE, 0, 1)])[0]:  # Snapshots leave it out.
+        if layout.lanes and not storage.read([(FORECASTER_FILE, 0, 1)])[0]:  # Snapshots leave it out.
             self.model.changed = True
         self.report.maturity = self.model.maturity
-        self._cache = StreamCache(layout, self.model.core_sizes(), self._storage, cache_bytes)
-        self._alarms = Alarms(layout, self._storage)
-        self._training = TrainingLoop(self.model, self._progress, self.report, self._storage)
+        self._cache = StreamCache(layout, self.model.core_sizes(), storage, cache_bytes)
+        self._alarms = Alarms(layout, storage)
+        self._training = TrainingLoop(self.model, self._progress, self.report, storage)
         scorer = Scorer(self.model, self._cache, self._progress, self.report, self._keep_new_steps)
         self._advance = Advance(self.model, self._cache, self._progress, scorer, self._training)
         self._rebuild: Rebuild | None = None
@@ -122,7 +123,7 @@ class Engine:
         if self._rebuild is None:
             slots = np.array(progress.rebuilding[:STREAMS_AT_ONCE], np.int64)
             self._rebuild = Rebuild(self.model, self._cache, progress, self._training, slots)
-            self._alarms.withdraw(slots, self._rebuild.first_revised)
+            self._alarms.withdraw(slots, self._rebuild.first_rescored)
         with self._computing():
             steps = self._rebuild.go_on(most_steps, self._keep_renewed_steps)
         if self._rebuild.done:
@@ -141,14 +142,13 @@ class Engine:
         self._training.forget(slots, after=np.zeros_like(slots))
 
     def revise(self, spec: ModelSpec) -> None:
-        """Go on under a spec whose live fields were changed."""
+        """Go on under a spec whose live fields were changed, unless that `needs_new_engine`."""
         self.model.revise(spec)
 
-    def restore(self, data: bytes) -> None:
-        """Roll the weights and the optimizer back to a snapshot. Streams keep their place."""
-        snapshot = Snapshot.unpack_model(data)
-        vocabulary = fit_snapshot(snapshot, self.model.spec, self._vocabulary)
-        self.model.load(safetensors.numpy.load(migrations.upgrade_weights(snapshot)))
+    def restore(self, snapshot: Snapshot) -> None:
+        """Roll the weights and the optimizer back to a snapshot that was `fitted`. Streams keep their place."""
+        vocabulary = merged_vocabulary(snapshot, self.model.spec, self._vocabulary)
+        self.model.load(safetensors.numpy.load(bytes(snapshot.files[WEIGHTS_FILE])))
         self._vocabulary, vocabulary.changed = vocabulary, True
         self._training.forget_all()  # They may be what the weights were rolled back from.
         self._progress.by_lag, self._progress.profiled_at = [], 0
@@ -190,14 +190,14 @@ class Engine:
             changes.replace(PROGRESS_FILE, progress)
         if self.model.changed:
             with self._computing():
-                changes.replace(WEIGHTS_FILE, safetensors.numpy.save(self.model.export()))
-                if weights := self.model.forecaster_weights():
-                    changes.replace(FORECASTER_FILE, pack_weights(weights))
+                self.model.store(changes)
         if self._vocabulary.changed:
             changes.replace(VOCABULARY_FILE, self._vocabulary.encode())
+        if self._is_new:
+            changes.replace(FORMAT_FILE, Shape.of(self.model.spec).encode())
         self._stored_progress = progress
-        self.model.changed = self._vocabulary.changed = False
-        return self._storage.followed_by(changes)
+        self.model.changed = self._vocabulary.changed = self._is_new = False
+        return changes
 
 
 def warm_up() -> None:

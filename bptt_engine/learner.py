@@ -94,9 +94,18 @@ class Learner:
 
     def revise(self, spec: ModelSpec) -> None:
         """Go on under `self.spec.patched(changes)`."""
-        if spec.settled:
+        if self.spec.settled and self.spec.needs_new_engine(spec):
+            self._commit()
+            self._open(spec)
+        elif self.spec.settled:
             self._engine.revise(spec)
         self.spec = spec
+
+    def _open(self, spec: ModelSpec) -> None:
+        slots = len(self._slots) + len(self._free_slots)
+        for changes in migrations.migrate(spec, self._storage, slots, self._options["core"]):
+            self._storage.apply(changes)
+        self._engine = Engine(spec, self._storage, **self._options)
 
     def snapshot(self) -> bytes:
         """The weights, the optimizer and the categories, without streams: what `restore` and the service take."""
@@ -106,7 +115,7 @@ class Learner:
 
     def restore(self, snapshot: bytes) -> None:
         """Roll the weights and the optimizer back. Streams keep their place."""
-        self._engine.restore(snapshot)
+        self._engine.restore(migrations.fitted(snapshot, self.spec, self._options["core"]))
 
     def _commit_if_full(self) -> None:
         if self._engine.needs_export:
@@ -179,5 +188,5 @@ class Learner:
         learner._free_slots = [slot for slot in range(max(taken, default=-1), -1, -1) if slot not in taken]
         learner._storage.files = {name: bytearray(data) for name, data in files.items()}
         if snapshot.spec.settled:
-            learner._commit()  # This builds the network, so a core that does not fit is refused here.
+            learner._open(snapshot.spec)
         return learner

@@ -50,7 +50,7 @@ class _Relearning:
 class Rebuild:
     """The rebuild of a few streams whose `revisions` are marked. They must get no events until it is done."""
 
-    first_revised: np.ndarray
+    first_rescored: np.ndarray
     """For each stream, the step from which its scores are renewed."""
 
     def __init__(
@@ -62,7 +62,8 @@ class Rebuild:
         self._stop = position.steps[streams]
         self._sequence_start = position.sequence_start[streams]
         self._next = revisions.first_steps(cache, streams)
-        self.first_revised = np.maximum(revised.first[streams], self._next)
+        self._first_revised = np.maximum(revised.first[streams], self._next)
+        self.first_rescored = np.where(revised.keeps_scores[streams], self._stop, self._first_revised)
         self._resume = self._resume_steps(streams)
         training.forget(slots, after=self._resume)
 
@@ -81,22 +82,22 @@ class Rebuild:
         """Where training takes up again: the edge of the first window that can hold a revised value."""
         cache, window = self._cache, self._model.method.window_steps
         until = cache.learned.view.until[streams]
-        reach = self.first_revised - cache.layout.lookahead
+        reach = self._first_revised - cache.layout.lookahead
         edge = until - np.maximum(-((reach - until) // window), 0) * window
         start = self._sequence_start
-        edge = np.where(self.first_revised >= start, np.maximum(edge, start), self._earlier_edges(edge))
+        edge = np.where(self._first_revised >= start, np.maximum(edge, start), self._earlier_edges(edge))
         return np.maximum(edge, self._next)
 
     def _earlier_edges(self, edges: np.ndarray) -> np.ndarray:
         """The same for revised steps in sequences that are over, whose windows were counted from their openings."""
         edges, window = edges.copy(), self._model.method.window_steps
-        for index in np.flatnonzero(self.first_revised < self._sequence_start):
+        for index in np.flatnonzero(self._first_revised < self._sequence_start):
             one = np.s_[index : index + 1]
             found = self._cache.history.read(
-                self.slots[one], self._next[one], (self.first_revised + 1 - self._next)[one]
+                self.slots[one], self._next[one], (self._first_revised + 1 - self._next)[one]
             )
             opening = self._next[index] + np.flatnonzero(found.opens).max(initial=0)
-            reach = max(self.first_revised[index] - self._cache.layout.lookahead, opening)
+            reach = max(self._first_revised[index] - self._cache.layout.lookahead, opening)
             edges[index] = reach - (reach - opening) % window
         return edges
 
@@ -149,7 +150,7 @@ class Rebuild:
         scored = join_runs(self._scored)
         self._scored.clear()
         places = self._scratch.fetch(scored.slots)
-        skipped = np.clip(self.first_revised[places] - scored.first, 0, scored.counts)
+        skipped = np.clip(self.first_rescored[places] - scored.first, 0, scored.counts)
         order = np.argsort(places, kind="stable")
         if not len(order := order[skipped[order] < scored.counts[order]]):
             return

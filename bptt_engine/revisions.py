@@ -26,6 +26,7 @@ def mark(cache: StreamCache, streams: np.ndarray, first: np.ndarray, stop: np.nd
     revisions = cache.revisions.edit(streams)
     clean = streams[revisions.stop[streams] == 0]
     revisions.first[clean] = np.iinfo(np.int64).max
+    revisions.keeps_scores[streams] = False
     np.minimum.at(revisions.first, streams, first)
     np.maximum.at(revisions.stop, streams, stop)
 

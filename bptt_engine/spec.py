@@ -28,8 +28,9 @@ TIME_FORMATS = (
     "epoch_ns",
     "excel",
 )
-LIVE_FIELDS = (
+PLAIN_LIVE_FIELDS = (
     "learning",
+    "quantiles",
     "anomaly_threshold",
     "time_format",
     "decimal_mark",
@@ -39,6 +40,9 @@ LIVE_FIELDS = (
     "training.momentum",
     "training.clip_norm",
 )
+"""A running engine can take these up."""
+ADDED_COLUMN_FIELDS = ("covariates", "future_covariates", "categorical")
+LIVE_FIELDS = (*PLAIN_LIVE_FIELDS, "horizon", "holidays", "bounds", *ADDED_COLUMN_FIELDS)
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Names = Annotated[list[Name], Field(max_length=MAX_COLUMNS)]
@@ -302,7 +306,44 @@ class ModelSpec(Settings):
                         "To set them yourself, create a model with optimizer 'adamw' or 'sgd'."
                     )
             fields[section] = fields[section] | dict(change) if nested else change
-        return self.parse(fields, stored=True)
+        patched = self.parse(fields, stored=True)
+        if patched.holidays != self.holidays:
+            self.parse({"holidays": patched.holidays})
+        return self._with_added_columns(patched) if self.settled else patched
+
+    def _with_added_columns(self, patched: Self) -> Self:
+        """The model's covariates keep their places, in whatever order the change lists them."""
+        fields: dict[str, Any] = {}
+        for role in ("covariates", "future_covariates"):
+            ours, theirs = getattr(self, role), getattr(patched, role)
+            if lost := [name for name in ours if name not in theirs]:
+                raise DataError(f"A live model can gain {role} but not lose any: list {lost[0]!r} too.")
+            fields[role] = ours + [name for name in theirs if name not in ours]
+        if recast := (set(self.categorical or []) ^ set(patched.categorical or [])) & set(self.columns):
+            raise DataError(
+                f"Column {min(recast)!r} cannot change its kind: list the model's categorical columns and the new ones."
+            )
+        fields["categorical"] = [*(self.categorical or []), *sorted(set(patched.categorical or []) - set(self.columns))]
+        patched = patched.model_copy(update=fields)
+        own_cell = self.network.cell not in BUILT_IN_CELLS
+        if own_cell and (self.outcomes or self.ends_take_a_step) and patched.columns != self.columns:
+            raise DataError(
+                f"The cell {self.network.cell!r} cannot gain inputs for new covariates. Create a new model."
+            )
+        return patched
+
+    def with_covariates(self, covariates: list[str], future_covariates: list[str]) -> Self:
+        """This spec as it was before it gained the others."""
+        if (covariates, future_covariates) == (self.covariates, self.future_covariates):
+            return self
+        earlier = self.model_copy(update={"covariates": covariates, "future_covariates": future_covariates})
+        kept = [name for name in self.categorical or [] if name in earlier.columns]
+        return earlier.model_copy(update={"categorical": kept})
+
+    def needs_new_engine(self, revised: Self) -> bool:
+        """Whether a change reaches what an engine has built from the spec."""
+        names = set(LIVE_FIELDS) - set(PLAIN_LIVE_FIELDS)
+        return any(getattr(self, name) != getattr(revised, name) for name in names)
 
     @property
     def settled(self) -> bool:

@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect
 from bptt_engine.errors import BpttError, ConflictError, NotFoundError, TooLargeError, UnknownFormatError
 from workers.store.errors import (
     BacklogFullError,
+    MigratingError,
     RedisError,
     ResponseError,
     StoreFormatError,
@@ -30,6 +31,7 @@ STATUSES = {
     UnknownFormatError: 415,
     BacklogFullError: 429,
     StoreFullError: 503,
+    MigratingError: 503,
     BpttError: 422,
 }
 EXPECTED = (BpttError, RedisError, RequestValidationError, HTTPException, ClientDisconnect)

@@ -60,7 +60,7 @@ class Pace:
 
 class Backlog:
     def __init__(self, spec: ModelSpec, load_bodies: Callable[[Sequence[int]], list[bytes]]) -> None:
-        self._spec, self._load_bodies = spec, load_bodies
+        self.spec, self._load_bodies = spec, load_bodies
         self.pace = Pace(spec)
         self.outcome = Outcome()
         self.has_answers = False
@@ -191,14 +191,14 @@ class Backlog:
         by_entry, numbers, edges = _by_entry(runs)
         if missing := [number for number in numbers if number not in self._bodies]:
             for number, body in zip(missing, self._load_bodies(missing), strict=True):
-                self._bodies[number] = unpack_rows(self._spec, self._entries[number].head.parts, body)
+                self._bodies[number] = unpack_rows(self.spec, self._entries[number].head.parts, body)
         bodies = [self._bodies[number] for number in numbers]
         counts = rows[by_entry]
         sources, places = spans(runs[ROW, by_entry], counts), np.append(0, counts.cumsum())
         bounds = places[edges].tolist()
         picks = [sources[first:stop] for first, stop in pairwise(bounds)]
         blocks = [body.values.take(pick, axis=0) for body, pick in zip(bodies, picks, strict=True)]
-        labels = share_labels(self._spec, blocks, [body.labels for body in bodies])
+        labels = share_labels(self.spec, blocks, [body.labels for body in bodies])
         clocks = [body.times.take(pick) for body, pick in zip(bodies, picks, strict=True) if body.times is not None]
         values, times = np.concatenate(blocks), np.concatenate(clocks) if clocks else None
         if len(bodies) > 1:

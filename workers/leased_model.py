@@ -7,7 +7,7 @@ the next crash has a name. Entries that crash together are then tried alone, and
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -17,7 +17,8 @@ import redis
 from bptt_engine.errors import DataError, DeviceError
 from bptt_engine.events import Events
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state.storage import Storage
+from bptt_engine.state.shape import Shape
+from bptt_engine.state.storage import Changes, Storage
 from workers.backlog import Backlog
 from workers.clock_check import ClockCheck
 from workers.store.catalog import parse_spec
@@ -55,6 +56,9 @@ class LeasedModel:
         self.last_awaited = float("-inf")
         """When a request last came to wait while other events were queued."""
         self._engine: Engine | None = None
+        self._migration: Iterator[Changes] | None = None
+        self._is_up_to_date = False
+        """Whether the files are known to be laid out for `spec`, and any engine to have been built from it."""
         self._attempt: list[int] = []
         self._committed_at, self._uncommitted_since, self._commit_seconds = float("-inf"), 0.0, 0.0
 
@@ -67,7 +71,7 @@ class LeasedModel:
 
     @property
     def has_work(self) -> bool:
-        return self.has_news or bool(self.backlog) or self._rebuilding
+        return self.has_news or bool(self.backlog) or self._rebuilding or not self._is_up_to_date
 
     @property
     def _rebuilding(self) -> bool:
@@ -82,6 +86,8 @@ class LeasedModel:
         """Do about this much of the backlog, and commit if it is time."""
         self._attempt = []
         self._log.await_commit(block=False)
+        if not self._is_up_to_date and self._migrate(seconds):
+            return
         self._fetch()
         if not self.backlog and not self._rebuilding:
             self._careful_seconds = 0.0
@@ -99,11 +105,29 @@ class LeasedModel:
         now = time.monotonic()
         self._careful_seconds -= now - started
         interval = min(COMMIT_SECONDS, max(QUICK_COMMIT_SECONDS, self._commit_seconds / MOST_COMMIT_SHARE))
-        if careful or self.backlog.has_answers:
+        if not self._is_up_to_date:
+            self.commit()
+            self._engine = None
+        elif careful or self.backlog.has_answers:
             self.commit()
         elif engine.needs_export or now - self._uncommitted_since >= interval:
             self.commit(in_background=True)
         self._measure()
+
+    def _migrate(self, seconds: float) -> bool:
+        """Do about this much of what the files need before an engine can open them. False once they need nothing."""
+        if self._migration is None and Shape.read(self.spec, self._log) != Shape.of(self.spec):
+            from bptt_engine.migrations import migrate  # It loads torch, as engines do.
+
+            self._migration = migrate(self.spec, self._log, self._log.slot_count())
+        deadline = time.monotonic() + seconds
+        for changes in self._migration or ():
+            if changes.deletes or changes.writes:
+                self._log.store(changes)
+            if time.monotonic() >= deadline:
+                return True
+        self._migration, self._is_up_to_date = None, True
+        return False
 
     def commit(self, in_background: bool = False) -> None:
         outcome, started = self.backlog.outcome, time.monotonic()
@@ -196,11 +220,17 @@ class LeasedModel:
         if order.head.kind == "drop":
             engine.drop(order.head.parts["slot"].astype(int))
         elif order.head.kind == "patch":
-            self.spec = self.backlog.outcome.spec = parse_spec(*self._log.bodies([order.number]))
-            engine.revise(self.spec)
+            spec = parse_spec(*self._log.bodies([order.number]))
+            if self.spec.needs_new_engine(spec):
+                self._is_up_to_date = False
+            else:
+                engine.revise(spec)
+            self.spec = self.backlog.spec = self.backlog.outcome.spec = spec
         else:
+            from bptt_engine.migrations import fitted
+
             try:
-                engine.restore(*self._log.bodies([order.number]))
+                engine.restore(fitted(self._log.bodies([order.number])[0], self.spec))
             except DataError as error:
                 self._set_aside(order.number, str(error))
                 return
@@ -235,7 +265,8 @@ class LeasedModel:
 
     def _set_aside(self, number: int, error: str) -> None:
         entry = self.backlog.remove(number)
-        report = SetAside(number, entry.head.kind, int(entry.progress.clip(0).sum()), error)
+        events = int(entry.progress.clip(0).sum())
+        report = SetAside(number, entry.head.kind, events, error, len(self.spec.future_covariates))
         self.backlog.outcome.set_aside.append((entry, report))
         logger.error("Model %r: entry %d (%d events) is set aside. %s", self.lease.name, number, report.events, error)
 

@@ -38,7 +38,7 @@ class _CachedFile:
         if not len(streams := np.flatnonzero(self.changed)):
             return
         streams = streams[np.argsort(slots[streams])]
-        stored = np.empty(len(streams), self.file.dtype)
+        stored = np.zeros(len(streams), self.file.dtype)  # Some types have padding.
         for cached in self.records:
             for array, outgoing in zip(cached.view, cached.record.within(stored), strict=True):
                 outgoing[...] = array.take(streams, axis=0)

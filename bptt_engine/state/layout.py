@@ -18,6 +18,7 @@ from bptt_engine.state.tallies import BUCKETS, TALLY_SUMS
 FORMAT_VERSION = 2
 
 FORMAT_FILE = "model/format"
+"""The `Shape` that the other files have."""
 WEIGHTS_FILE = "model/weights"
 """Safetensors: the networks' tensors by name, then the same under `average/` and `optimizer/`, and `columns/`."""
 FORECASTER_FILE = "model/forecaster"
@@ -196,6 +197,8 @@ class Revisions(NamedTuple):
     """Zero if none did."""
     paid_at: Annotated[ndarray, "i8"]
     """The step by which new events will have made up for the cost of earlier rebuilds."""
+    keeps_scores: Annotated[ndarray, "?"]
+    """The steps are only to be learned again, as by a new network."""
 
 
 class Outlook(NamedTuple):

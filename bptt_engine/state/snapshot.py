@@ -16,6 +16,7 @@ from safetensors import SafetensorError
 from bptt_engine.errors import ConflictError, DataError
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import FORMAT_FILE, FORMAT_VERSION, VOCABULARY_FILE, WEIGHTS_FILE
+from bptt_engine.state.shape import Shape
 from bptt_engine.state.storage import Storage
 from bptt_engine.state.vocabulary import Vocabulary
 
@@ -84,12 +85,12 @@ def _checksum(tensors: Mapping[str, np.ndarray]) -> bytes:
 
 def take_snapshot(spec: ModelSpec, storage: Storage) -> bytes:
     """The weights, optimizer and vocabulary as last committed; no stream's state."""
-    weights, vocabulary, version = storage.read(
-        [(name, 0, None) for name in (WEIGHTS_FILE, VOCABULARY_FILE, FORMAT_FILE)]
-    )
+    names = WEIGHTS_FILE, VOCABULARY_FILE, FORMAT_FILE
+    weights, vocabulary, stored_shape = storage.read([(name, 0, None) for name in names])
     if not weights:
         raise ConflictError("This model has no weights to save yet. Send it events with wait=true first.")
-    return Snapshot(spec, {WEIGHTS_FILE: weights, VOCABULARY_FILE: vocabulary}, int(version or 1)).pack()
+    shape = Shape.decode(spec, stored_shape, has_weights=True)
+    return Snapshot(shape.narrowed(spec), {WEIGHTS_FILE: weights, VOCABULARY_FILE: vocabulary}, shape.version).pack()
 
 
 def snapshot_spec(data: bytes) -> ModelSpec:
@@ -97,7 +98,7 @@ def snapshot_spec(data: bytes) -> ModelSpec:
     return ModelSpec.parse(Snapshot.unpack_model(data).spec.model_dump())
 
 
-def _shape(spec: ModelSpec) -> dict[str, object]:
+def _weight_settings(spec: ModelSpec) -> dict[str, object]:
     """The settings that decide which weights there are and what they mean."""
     return {
         "targets": spec.targets,
@@ -110,13 +111,20 @@ def _shape(spec: ModelSpec) -> dict[str, object]:
     }
 
 
-def fit_snapshot(snapshot: Snapshot, spec: ModelSpec, vocabulary: Vocabulary) -> Vocabulary:
-    """Return the vocabulary that serves both the snapshot's weights and the model's history."""
-    for (name, ours), theirs in zip(_shape(spec).items(), _shape(snapshot.spec).values(), strict=True):
+def check_fit(saved: ModelSpec, spec: ModelSpec) -> None:
+    """Refuse weights that are another kind of model's. They may lack covariates that it has gained since."""
+    then = spec.with_covariates(
+        spec.covariates[: len(saved.covariates)], spec.future_covariates[: len(saved.future_covariates)]
+    )
+    for (name, ours), theirs in zip(_weight_settings(then).items(), _weight_settings(saved).values(), strict=True):
         if ours != theirs:
             raise DataError(
                 f"This snapshot has {name} {theirs}, but the model has {ours}. Restore it into a new model instead."
             )
+
+
+def merged_vocabulary(snapshot: Snapshot, spec: ModelSpec, vocabulary: Vocabulary) -> Vocabulary:
+    """One that serves both the snapshot's weights and the model's history."""
     saved = Vocabulary(spec, bytes(snapshot.files.get(VOCABULARY_FILE, b"")))
     if (merged := Vocabulary(spec, vocabulary.encode()).merged(saved)) is None:
         raise DataError("This snapshot numbers its categories unlike the model. Restore it into a new model instead.")
@@ -124,4 +132,6 @@ def fit_snapshot(snapshot: Snapshot, spec: ModelSpec, vocabulary: Vocabulary) ->
 
 
 def check_restorable(data: bytes, spec: ModelSpec, storage: Storage) -> None:
-    fit_snapshot(Snapshot.unpack_model(data), spec, Vocabulary(spec, storage.read([(VOCABULARY_FILE, 0, None)])[0]))
+    snapshot = Snapshot.unpack_model(data)
+    check_fit(snapshot.spec, spec)
+    merged_vocabulary(snapshot, spec, Vocabulary(spec, storage.read([(VOCABULARY_FILE, 0, None)])[0]))

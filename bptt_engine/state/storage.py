@@ -74,6 +74,8 @@ class RecordFile:
         ]
 
     def decode(self, indices: np.ndarray, parts: Sequence[bytes]) -> np.ndarray:
+        if not self.dtype.itemsize:
+            return np.zeros(len(indices), self.dtype)
         sizes = [(stop - first) * self.dtype.itemsize for _, _, first, stop in self._runs(indices)]
         data = b"".join(part.ljust(size, b"\0") for part, size in zip(parts, sizes, strict=True))
         return np.frombuffer(data, self.dtype).take(np.argsort(np.argsort(indices)))
@@ -87,6 +89,8 @@ class RecordFile:
 
     def _runs(self, indices: np.ndarray) -> list[tuple[str, int, int, int]]:
         """File, byte offset, and bounds within the sorted indices, of each run of neighbours."""
+        if not self.dtype.itemsize:  # As for a part that a model does not have.
+            return []
         files, places = np.divmod(np.sort(indices), self.per_file)
         begins = np.ones(len(indices), bool)
         begins[1:] = (files[1:] != files[:-1]) | (places[1:] != places[:-1] + 1)
@@ -97,23 +101,3 @@ class RecordFile:
                 files[edges].tolist(), places[edges].tolist(), pairwise([*edges.tolist(), len(indices)]), strict=True
             )
         ]
-
-
-class PendingFiles:
-    """Whole files that stand in for those of a storage until they are exported. An empty one is a deletion."""
-
-    def __init__(self, storage: Storage, files: dict[str, bytes]) -> None:
-        self._storage, self._files = storage, files
-
-    def read(self, ranges: Sequence[Range]) -> list[bytes]:
-        parts = self._storage.read(ranges)
-        for index, (name, offset, length) in enumerate(ranges if self._files else ()):
-            if name in self._files:
-                parts[index] = self._files[name][offset:][:length]
-        return parts
-
-    def followed_by(self, later: Changes) -> Changes:
-        """One change that stores these files, and then makes the later changes."""
-        files, self._files = self._files, {}
-        writes = [(name, 0, data) for name, data in files.items() if data and name not in later.deletes]
-        return Changes([*files, *later.deletes], writes + later.writes) if files else later

@@ -5,9 +5,11 @@ from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import numpy as np
+import safetensors.numpy
 import torch
 from torch import nn
 
+from bptt_engine.forecasting.reading import pack_weights
 from bptt_engine.models.columns import ColumnStats
 from bptt_engine.models.events.network import EventNetwork
 from bptt_engine.models.events.task import EventTask
@@ -16,7 +18,8 @@ from bptt_engine.models.forecaster.task import ForecasterTask
 from bptt_engine.models.task import Task
 from bptt_engine.network.cores import CoreFactory
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state.layout import CoreSizes, Layout
+from bptt_engine.state.layout import FORECASTER_FILE, WEIGHTS_FILE, CoreSizes, Layout
+from bptt_engine.state.storage import Changes
 from bptt_engine.training.methods import method_of
 from bptt_engine.training.optimizer import Optimizer
 
@@ -63,7 +66,7 @@ class Model:
         for task in tasks:
             twins = [task.build(torch.Generator().manual_seed(self.spec.seed), self._core) for _ in range(2)]
             optimizer = Optimizer(twins[0].to(self.device), twins[1].to(self.device), self.spec.training)
-            if saved:
+            if f"updates/{task.name}" in saved:
                 optimizer.load(task.name, saved)
             branches.append(Branch(task, optimizer))
         self.branches, self.changed = branches, True
@@ -79,6 +82,11 @@ class Model:
         for task, optimizer in self.branches:
             saved |= optimizer.export(task.name)
         return saved
+
+    def store(self, changes: Changes) -> None:
+        changes.replace(WEIGHTS_FILE, safetensors.numpy.save(self.export()))
+        if weights := self.forecaster_weights():
+            changes.replace(FORECASTER_FILE, pack_weights(weights))
 
     def forecaster_weights(self) -> dict[str, np.ndarray] | None:
         """What readers make forecasts with, if the model has numeric targets."""

@@ -47,7 +47,7 @@ def list_streams(
     search: Search = "",
     sort: Annotated[Literal["skill"] | None, Query(description="Worst first, and unknown last.")] = None,
 ) -> Response:
-    opened = gateway.catalog.open(model)
+    opened = gateway.catalog.open_results(model)
     if sort == "skill":
         ranked = _worst_first(opened, opened.slots(search))
         shown = ranked[cursor : cursor + limit].tolist()
@@ -60,7 +60,7 @@ def list_streams(
 
 @router.get("/{stream}", response_model=answers.StreamStatus)
 def get_stream(model: ModelName, stream: StreamName, gateway: GatewayDependency) -> Response:
-    opened = gateway.catalog.open(model, stream)
+    opened = gateway.catalog.open_results(model, stream)
     return Json(_describe(opened, {stream: opened.files.slot})[0])
 
 
@@ -73,7 +73,7 @@ async def delete_stream(model: ModelName, stream: StreamName, gateway: GatewayDe
 @router.get("/{stream}/forecast", response_model=answers.Forecast)
 def get_forecast(model: ModelName, stream: StreamName, gateway: GatewayDependency) -> Response:
     """The newest forecast."""
-    opened = gateway.catalog.open(model, stream)
+    opened = gateway.catalog.open_results(model, stream, forecasts=True)
     if (forecast := Results(opened.spec, opened.files).forecast(opened.files.slot)) is None:
         raise NotFoundError(
             f"No event of stream {stream!r} has been processed yet. Ask again shortly, or post with wait=true."
@@ -91,5 +91,5 @@ def get_scores(
     newest: Annotated[bool, Query(description="The last `limit` steps, instead of those from `from_step`.")] = False,
 ) -> Response:
     """Per-step results that are still in the history, oldest first."""
-    opened = gateway.catalog.open(model, stream)
+    opened = gateway.catalog.open_results(model, stream)
     return Json(Results(opened.spec, opened.files).scores(opened.files.slot, None if newest else from_step, limit))

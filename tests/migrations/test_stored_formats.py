@@ -7,11 +7,13 @@ needs a new `FORMAT_VERSION` and a migration. The tests of a format share one Re
 import time
 from functools import cache
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import redis
 
 from bptt_engine import Learner
+from bptt_engine.migrations.format_1 import teaching
 from tests.migrations.comparing import assert_holds, assert_went_on_alike, without
 from tests.migrations.recording import ALL_STEPS, Recording, library_results, served_results, stream_path
 from tests.service.harness import Http, ok, serving
@@ -34,7 +36,28 @@ def each(part):
 class Upgraded(NamedTuple):
     http: Http
     stored: dict
-    """By path, the responses from before a trainer ran."""
+    """By path, the responses from after the migration, but before any queued event was processed."""
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_lessons():
+    """Only the chaotic model has learned more than pretraining and its history give, so it alone is taught in full."""
+    lesson = teaching.Lesson
+
+    class Shortened(lesson):
+        def __init__(self, spec, *arguments, **options):
+            super().__init__(spec, *arguments, **options)
+            self.rounds = iter(range(teaching.MOST_ROUNDS if spec.seasons == [] else 1))
+
+        def go_on(self):
+            return next(self.rounds, None) is not None and super().go_on()
+
+    with mock.patch.object(teaching, "Lesson", Shortened):
+        yield
+
+
+def no_engine(spec, storage):
+    raise OSError("This trainer only migrates.")
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +69,8 @@ def upgraded(version, redis_socket):
             pipeline.execute_command(*command)
         pipeline.execute()
     with serving(url) as http:
-        stored = {path: http.get(path) for served in recorded.served.values() for path in served.stored}
+        with training(url, make_engine=no_engine, lease_seconds=4):
+            stored = {path: http.get(path) for served in recorded.served.values() for path in served.stored}
         with training(url, make_engine=None, lease_seconds=4):
             yield Upgraded(http, stored)
 
@@ -62,7 +86,10 @@ def drained(http, model):
 @each("served")
 def test_a_served_model_answers_as_it_did(upgraded, version, model):
     for path, answer in recording(version).served[model].stored.items():
-        assert_holds(ok(upgraded.stored[path]), without(answer, *ESTIMATES), path)
+        found = ok(upgraded.stored[path])
+        if "updates" in answer:  # A new forecaster learns the history again.
+            assert found["updates"] >= answer["updates"], path
+        assert_holds(found, without(answer, *ESTIMATES, "updates"), path)
 
 
 @each("served")

@@ -1,7 +1,8 @@
 """Reading models, their streams and their results; and deleting models."""
 
+import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, cast
 
@@ -11,9 +12,11 @@ import redis
 
 from bptt_engine.errors import NotFoundError
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state.layout import ANOMALIES_FILE, REPORT_FILE
+from bptt_engine.state.layout import ANOMALIES_FILE, FORMAT_FILE, REPORT_FILE, WEIGHTS_FILE
 from bptt_engine.state.report import Report
+from bptt_engine.state.shape import Shape
 from workers.store.connection import run_script
+from workers.store.errors import MigratingError
 from workers.store.files import BIRTHS, Files, ledger_file
 from workers.store.keys import EXPIRING, Keys
 from workers.store.leases import live_trainers, sweep_trash
@@ -22,6 +25,7 @@ from workers.store.log import SetAside
 SEARCH_PAGE = 10_000
 SURVEYED_AT_ONCE = 200
 SWEEP_ROUNDS = 50
+MIGRATION_WAIT_SECONDS, MIGRATION_POLL_SECONDS = 60.0, 0.1
 
 
 @lru_cache(maxsize=4096)
@@ -157,12 +161,32 @@ class Catalog:
 
     def open(self, name: str, stream: str = "") -> Model:
         """With a stream, the result's `files.slot` is that stream's."""
-        if (reply := run_script(self.client, "locate", name, stream)) is None:
+        return self._locate(name, stream)[0]
+
+    def open_results(self, name: str, stream: str = "", *, forecasts: bool = False) -> Model:
+        """The same, once the streams' files can be read, and with the columns that those have."""
+        deadline = time.monotonic() + MIGRATION_WAIT_SECONDS
+        while True:
+            model, shape = self._locate(name, stream)
+            if shape.stage == "ready" or (shape.stage == "learning" and not forecasts):
+                spec = shape.narrowed(model.spec)
+                return Model(name, spec, replace(model.files, laid_out_for=spec))
+            run_script(self.client, "wake", model.files.incarnation)
+            if time.monotonic() > deadline or not self.live_trainers():
+                raise MigratingError(
+                    f"Model {name!r} is being moved to a new format or new columns, which a running trainer does. "
+                    "Its events are accepted meanwhile. Try again shortly."
+                )
+            time.sleep(MIGRATION_POLL_SECONDS)
+
+    def _locate(self, name: str, stream: str) -> tuple[Model, Shape]:
+        if (reply := run_script(self.client, "locate", name, stream, FORMAT_FILE, WEIGHTS_FILE)) is None:
             raise unknown_model(name)
-        incarnation, spec, slot = reply
+        incarnation, spec, slot, shape, has_weights = reply
         if stream and slot is None:
             raise unknown_stream(name, stream)
-        return Model(name, parse_spec(spec), Files(self.client, incarnation.decode(), stream, int(slot or 0)))
+        model = Model(name, parse_spec(spec), Files(self.client, incarnation.decode(), stream, int(slot or 0)))
+        return model, Shape.decode(model.spec, shape, has_weights)
 
     def delete(self, name: str) -> None:
         if run_script(self.client, "delete", name) is None:

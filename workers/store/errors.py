@@ -8,6 +8,7 @@ __all__ = [
     "AuthenticationError",
     "BacklogFullError",
     "LeaseLostError",
+    "MigratingError",
     "RedisError",
     "ResponseError",
     "StoreFormatError",
@@ -22,6 +23,10 @@ class BacklogFullError(BpttError):
 
 class StoreFullError(BpttError):
     """Redis is too near its memory limit to take more."""
+
+
+class MigratingError(BpttError):
+    """A model's results cannot be read until a trainer has brought its files up to date."""
 
 
 class StoreFormatError(RedisError):

@@ -8,9 +8,12 @@ import redis
 
 from bptt_engine.errors import NotFoundError
 from bptt_engine.spec import ModelSpec
+from bptt_engine.state.layout import FORMAT_FILE
+from bptt_engine.state.shape import Shape
 from bptt_engine.state.storage import Range, RecordFile
 from bptt_engine.timeline.admission import ledger_dtype
 from workers.store.connection import Argument, run_script
+from workers.store.errors import MigratingError
 
 LAST_SEEN = RecordFile("store/last_seen", np.dtype("<f8"))
 """When each stream last got an event, in models whose streams expire; zero for a free slot."""
@@ -30,8 +33,19 @@ class Files:
     stream: str = ""
     """If given, reads fail once this stream no longer has `slot`, rather than show its successor's data."""
     slot: int = 0
+    laid_out_for: ModelSpec | None = None
+    """If given, reads fail once the files are being given other columns."""
 
     def read(self, ranges: Sequence[Range]) -> list[bytes]:
+        if (spec := self.laid_out_for) is None:
+            return self._read(ranges)
+        *parts, stored = self._read([*ranges, (FORMAT_FILE, 0, None)])
+        shape = Shape.decode(spec, stored, has_weights=False)
+        if shape.stage == "moving" or shape.covariates + shape.future_covariates != spec.all_covariates:
+            raise MigratingError("The model has just gained columns. Try again shortly.")
+        return parts
+
+    def _read(self, ranges: Sequence[Range]) -> list[bytes]:
         words: list[Argument] = []
         for name, offset, length in ranges:
             # GETRANGE includes its end, and cannot spell an empty range at offset 0.

@@ -37,6 +37,8 @@ class SetAside(msgspec.Struct, frozen=True):
     kind: str
     events: int
     error: str
+    future_covariates: int = 0
+    """How many the model had then. The width of the rows tells how many other covariates it had."""
 
 
 class Suspicion(msgspec.Struct, omit_defaults=True):
@@ -86,6 +88,17 @@ class Log:
     def read(self, ranges: Sequence[Range]) -> list[bytes]:
         self.await_commit()
         return Files(self.client, self.lease.incarnation).read(ranges)
+
+    def slot_count(self) -> int:
+        """One more than the highest slot that a stream has had."""
+        return int(cast(bytes, self.client.hget(self.keys.meta, "next_slot")) or 0)
+
+    def store(self, changes: Changes) -> None:
+        """Change files without moving on in the log."""
+        commands = Commands()
+        commands.change_files(self.keys, changes)
+        self.await_commit()
+        self._commit(commands)
 
     def fetch(self) -> list[Entry]:
         """Up to `FETCH_ENTRIES` entries that were not returned before."""

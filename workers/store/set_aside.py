@@ -6,23 +6,27 @@ import msgspec
 import numpy as np
 
 from bptt_engine.errors import ConflictError, NotFoundError
+from bptt_engine.spec import ModelSpec
 from bptt_engine.timeline.grid import format_times
 from workers.store.catalog import Model
 from workers.store.draft import Draft
-from workers.store.entries import PROGRESS, Head, unpack_rows
+from workers.store.entries import PROGRESS, Head, Rows, unpack_rows
 from workers.store.files import BIRTHS
+from workers.store.log import SetAside
 
 
 def columns(model: Model, entry: int) -> dict[str, list[Any]]:
     """The rows that were not processed. Those of a stream that has been deleted since are left out."""
-    spec, keys = model.spec, model.keys
-    packed, body, progress = (
-        cast(bytes, model.files.client.hget(key, str(entry))) for key in (keys.kept_heads, keys.bodies, keys.progress)
+    keys = model.keys
+    report, packed, body, progress = (
+        cast(bytes, model.files.client.hget(key, str(entry)))
+        for key in (keys.set_aside, keys.kept_heads, keys.bodies, keys.progress)
     )
     if not packed or body is None:
         raise _unknown(model.name, entry)
     head = msgspec.msgpack.decode(packed, type=Head)
     try:
+        spec = _spec_then(model.spec, msgspec.json.decode(report, type=SetAside), head, body)
         events = unpack_rows(spec, head.parts, body)
     except (msgspec.DecodeError, ValueError):
         raise ConflictError(f"Entry {entry} holds no events that can be read. It can only be deleted.") from None
@@ -39,6 +43,16 @@ def columns(model: Model, entry: int) -> dict[str, list[Any]]:
         labels = events.labels.get(name)
         table[name] = [None if np.isnan(cell) else labels[int(cell)] if labels else cell for cell in cells]
     return table
+
+
+def _spec_then(spec: ModelSpec, report: SetAside, head: Head, body: bytes) -> ModelSpec:
+    """Without the covariates that the model has gained since."""
+    values, rows = msgspec.msgpack.decode(body, type=Rows).values, int(head.parts["rows"].sum())
+    if not rows:
+        return spec
+    others = len(spec.columns) - len(spec.all_covariates) + report.future_covariates
+    covariates = spec.covariates[: len(values) // 8 // rows - others]
+    return spec.with_covariates(covariates, spec.future_covariates[: report.future_covariates])
 
 
 def delete(draft: Draft, entry: int) -> None:
