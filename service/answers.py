@@ -94,6 +94,8 @@ class StreamStatus(Quality):
     interval: str | None
     seasons: list[int]
     hidden_norm: float | None
+    skill_by_column: dict[str, float | None]
+    """Null where unknown, as for each of several categorical targets and outcomes."""
 
 
 class StreamPage(Page):

@@ -15,6 +15,9 @@ from service.names import ModelName, StreamName
 from service.routes.paging import Cursor, Limit, Search, page
 from workers.store.catalog import Model
 
+RANKED_VALUES_AT_ONCE = 2**15
+"""Streams times columns times horizon. It keeps a read to about a megabyte, so that Redis goes on serving others."""
+
 router = APIRouter(prefix="/v1/models/{model}/streams", tags=["streams"])
 
 
@@ -34,7 +37,9 @@ def _describe(model: Model, streams: dict[str, int]) -> list[dict[str, Any]]:
 def _worst_first(model: Model, slots: np.ndarray) -> np.ndarray:
     if not len(slots):
         return slots
-    skills = Results(model.spec, model.files).skills(slots)
+    results = Results(model.spec, model.files)
+    at_once = max(1, RANKED_VALUES_AT_ONCE // (len(model.spec.columns) * model.spec.horizon))
+    skills = np.concatenate([results.skills(slots[first : first + at_once]) for first in range(0, len(slots), at_once)])
     return slots[np.argsort(skills, kind="stable")]
 
 

@@ -218,6 +218,17 @@ def test_events_and_outcomes_are_named(page, http):
     assert traces(page)["expected"]["y"] == http.read("shop/streams/web/scores")["columns"]["basket"]["expected"][-240:]
 
 
+def test_each_column_has_its_own_skill(page, http):
+    walk = np.random.default_rng(0).normal(size=800).cumsum()
+    http.learn("pair", "s", {"tide": wave(800), "walk": walk.tolist()})
+    skills = http.read("pair/streams/s")["skill_by_column"]
+    assert abs(skills["tide"] - skills["walk"]) > 0.02
+    visit(page, http, model="pair")
+    expect(page.locator("#columns td:first-child")).to_have_text(["tide", "walk", "The whole stream"])
+    shown = page.locator("#columns td:last-child").all_inner_texts()
+    assert list(map(float, shown[:2])) == [round(skill, 2) for skill in skills.values()]
+
+
 def test_times_with_offsets_totals_and_predicted_outcomes_are_shown(page, http, pascals):
     def in_berlin(route):
         answer = route.fetch().json()

@@ -58,7 +58,8 @@ def test_models_in_trouble_come_first(http, store):
 
 
 @pytest.mark.usefixtures("trainer")
-def test_streams_and_anomalies_come_worst_first(http):
+def test_streams_and_anomalies_come_worst_first(http, monkeypatch):
+    monkeypatch.setattr("service.routes.streams.RANKED_VALUES_AT_ONCE", 100)
     ok(http.put("/v1/models/m", json={}))
     assert walk(http, "/m/streams", "streams", limit=5, sort="skill") == []
     http.learn("m", "new", {"y": 1.5})

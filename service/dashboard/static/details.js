@@ -54,7 +54,7 @@ export function showColumns(model, status, place, column) {
     link.tabIndex = -1; // By keyboard, the chart's own menu of columns is quicker.
     const row = tableRow([
       element("span", "", link, element("span", "hint", roleOf(model.spec, name) === "outcome" ? " outcome" : "")),
-      skill(status.skill_by_column?.[name]),
+      skill(status.skill_by_column[name]),
     ]);
     return Object.assign(row, { ariaCurrent: String(name === column.name) });
   });

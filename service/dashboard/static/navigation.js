@@ -45,11 +45,12 @@ export function offerMoves(view, streamBounds) {
   enable(byId("later"), !view.last && view.to < bounds.newest + bounds.horizon);
   if (listening) return;
   listening = true;
-  chart.on("plotly_relayout", ({ "xaxis.range[0]": from, "xaxis.range[1]": to }) => {
-    if (from == null && to == null) return;
-    const shown = currentView();
+  chart.on("plotly_relayout", (changes) => {
+    if (!("xaxis.range[0]" in changes || "xaxis.range[1]" in changes)) return;
+    // The axis reaches half a step beyond the view on either side.
+    const [left, right] = chart.layout.xaxis.range;
     drags.done += 1;
-    moveTo(within({ from: from ?? shown.from, to: to ?? shown.to }, bounds));
+    moveTo(within({ from: left + 0.5, to: right - 0.5 }, bounds));
   });
   chart.on("plotly_click", ({ points: [{ x: step }] }) => {
     const { from, to } = currentView();

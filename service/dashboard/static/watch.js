@@ -4,7 +4,8 @@ import { byId } from "./page.js";
 import { currentPlace } from "./place.js";
 
 const LEAST_PAUSE_MILLISECONDS = 1000;
-// A part whose answers are costly keeps the service and the browser busy for at most a sixth of the time.
+const LONGEST_PAUSE_MILLISECONDS = 10_000;
+// A part whose answers are costly keeps the service and the browser busy for about a sixth of the time.
 const PAUSE_PER_WORK = 5;
 
 const watches = [];
@@ -46,11 +47,13 @@ class Watch {
     // The address changes a moment before the page is told.
     if (JSON.stringify(this.#part.ask(currentPlace())) !== this.#asked) return this.refresh();
     this.error = outcome.reason ?? null;
+    // A first answer may have waited for a library to load, which says nothing of the next one's cost.
+    const isTypical = this.#shown && !this.error;
     try {
       if (!this.error) this.#show(outcome.value);
     } finally {
-      const work = this.error ? 0 : performance.now() - began;
-      this.#timer = setTimeout(() => this.refresh(), Math.max(LEAST_PAUSE_MILLISECONDS, PAUSE_PER_WORK * work));
+      const pause = isTypical ? Math.min(PAUSE_PER_WORK * (performance.now() - began), LONGEST_PAUSE_MILLISECONDS) : 0;
+      this.#timer = setTimeout(() => this.refresh(), Math.max(LEAST_PAUSE_MILLISECONDS, pause));
     }
     report(watches.map((watch) => watch.error).filter(Boolean));
     followAll();
