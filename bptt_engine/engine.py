@@ -30,6 +30,7 @@ from bptt_engine.state.layout import (
     Layout,
     Progress,
 )
+from bptt_engine.state.plans import PlanFiles
 from bptt_engine.state.report import Report
 from bptt_engine.state.shape import Shape
 from bptt_engine.state.snapshot import Snapshot, merged_vocabulary
@@ -70,6 +71,7 @@ class Engine:
             self.model.changed = True
         self.report.maturity = self.model.maturity
         self._cache = StreamCache(layout, self.model.core_sizes(), storage, cache_bytes)
+        self._plans = PlanFiles(spec, storage)
         self._alarms = Alarms(layout, storage)
         self._training = TrainingLoop(self.model, self._progress, self.report, storage)
         scorer = Scorer(self.model, self._cache, self._progress, self.report, self._keep_new_steps)
@@ -81,7 +83,8 @@ class Engine:
         cache, spec = self._cache, self.model.spec
         self._rebuild = None
         streams = cache.fetch(slots)
-        feed = Feed(spec, cache, streams, place_events(spec, cache, streams, events, self._vocabulary.number(events)))
+        rows = place_events(spec, cache, self._plans, streams, events, self._vocabulary.number(events))
+        feed = Feed(spec, cache, streams, rows)
         with self._computing():
             self._advance.through(feed)
         self._queue_rebuilds(revisions.collect(cache, streams, feed.revised))
@@ -138,6 +141,7 @@ class Engine:
         self._progress.rebuilding = [slot for slot in self._progress.rebuilding if slot not in gone]
         self._rebuild = None
         self._cache.clear(streams)
+        self._plans.forget(slots)
         self._alarms.withdraw(slots, np.zeros_like(slots))
         self._training.forget(slots, after=np.zeros_like(slots))
 
@@ -172,7 +176,7 @@ class Engine:
 
     @property
     def needs_export(self) -> bool:
-        unexported = self._cache.unexported_bytes + self._training.unexported_bytes
+        unexported = self._cache.unexported_bytes + self._plans.unexported_bytes + self._training.unexported_bytes
         return self._cache.over_budget or unexported > EXPORT_BYTES
 
     @property
@@ -184,6 +188,7 @@ class Engine:
         changes = Changes()
         self._alarms.export(changes, self.model.spec, self._vocabulary)
         self._cache.export(changes)
+        self._plans.export(changes)
         self._training.export(changes)
         changes.replace(REPORT_FILE, self.report.encode())
         if (progress := msgspec.msgpack.encode(self._progress)) != self._stored_progress:

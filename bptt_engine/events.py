@@ -35,6 +35,12 @@ class Events:
             times=None if self.times is None else self.times[rows],
         )
 
+    def where(self, chosen: np.ndarray) -> "Events":
+        """The same streams and ends, with just the chosen rows."""
+        totals = np.append(0, np.cumsum(chosen))[np.cumsum(self.counts)]
+        times = None if self.times is None else self.times[chosen]
+        return replace(self, counts=np.diff(totals, prepend=0), values=self.values[chosen], times=times)
+
     def in_turns(self, least_rows: int, most_rows: int = 2**18) -> Iterator[tuple[np.ndarray, "Events"]]:
         """Cut into parts of about `most_rows`, each some streams' positions and their next rows."""
         taken, waiting = np.zeros_like(self.counts), np.arange(len(self.counts))

@@ -24,6 +24,7 @@ from bptt_engine.state.storage import Range, Storage
 from bptt_engine.state.tallies import one_step_tallies, quality, skills
 from bptt_engine.state.vocabulary import END, OTHER, Vocabulary
 from bptt_engine.timeline import grid
+from bptt_engine.timeline.upcoming import upcoming_steps
 
 READY_AFTER_STEPS = 16
 FORECAST_STEPS_AT_ONCE, HISTORY_COST_STEPS = 4096, 16
@@ -58,10 +59,10 @@ def describe_steps(
     times: list[Any] | None = None
     if layout.stores_times:
         moments = stored["actual"][:, -1]
-        texts = grid.format_times(np.nan_to_num(moments).astype(np.int64))
+        texts = grid.format_times(np.nan_to_num(moments).astype(np.int64), spec.timezone)
         times = [None if absent else text for absent, text in zip(np.isnan(moments).tolist(), texts, strict=True)]
     elif spec.on_grid:
-        times = grid.format_times(grid.step_times(spec, clock, steps)) if len(steps) else []
+        times = grid.format_times(grid.step_times(spec, clock, steps), spec.timezone) if len(steps) else []
 
     surprise = stored["surprise"].astype(np.float64)
     scores = np.where(np.isnan(surprise), np.nan, (stored["score"] - 1.0) / SCORE_STEPS).round(5)
@@ -242,11 +243,8 @@ class Results:
     def _future_times(self, clock: np.void, steps: int) -> list[str] | None:
         if not self.spec.on_grid:
             return None
-        if clock["held"]:
-            times = grid.times_after_held(self.spec, clock, self.spec.horizon)
-        else:
-            times = grid.step_times(self.spec, clock, steps + np.arange(self.spec.horizon))
-        return None if times is None else grid.format_times(times)
+        upcoming = upcoming_steps(self.spec, np.array([clock]), np.array([steps]))
+        return grid.format_times(upcoming.times[0], self.spec.timezone) if upcoming.has_times[0] else None
 
     def scores(self, slot: int, from_step: int | None = 0, limit: int = 1000) -> dict[str, Any]:
         """Per-step results from `from_step` on, or the newest if that is None."""
@@ -278,7 +276,8 @@ class Results:
         page = describe_steps(
             self.spec.model_copy(update={"interval": "event"}), self.layout, vocabulary, clock, steps, stored
         )
-        return page | {"time": grid.format_times(clock["held_times"][steps]) if self.spec.time_column else None}
+        times = grid.format_times(clock["held_times"][steps], self.spec.timezone)
+        return page | {"time": times if self.spec.time_column else None}
 
 
 def _newest(rows: np.ndarray) -> np.ndarray:

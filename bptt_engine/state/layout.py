@@ -39,6 +39,8 @@ SCORE_STEPS = 65_534
 """Anomaly scores are stored as 1 + this many levels; zero marks a step that was never written."""
 HELD_ROWS = 16
 """Rows that wait until a stream's interval can be told."""
+MOST_PLANS = 2**16
+"""A stream keeps the plans of so many times: the nearest."""
 REMEMBERED_CHUNKS = 16
 LEAST_LOOKBACK = 3000
 PAGE_BYTES = 4080  # With Redis's own header, a page then fills a 4 KiB allocation.
@@ -414,6 +416,18 @@ class EngineRecords:
 def history_page(slot: int, page: int) -> str:
     """The file that holds `Layout.page_steps` of a stream's steps."""
     return f"history/{slot}/{page}"
+
+
+def plans_file(slot: int) -> str:
+    """The file that holds a stream's `StoredPlans`, if it has any."""
+    return f"plans/{slot}"
+
+
+class StoredPlans(msgspec.Struct, array_like=True, gc=False):
+    times: memoryview = memoryview(b"")
+    """int64, ascending."""
+    values: dict[str, memoryview] = {}
+    """float64, by the column's name, so that they stay readable when a model gains columns."""
 
 
 NO_ORIGINS = np.dtype(("u1", (0,)))

@@ -6,10 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from bptt_engine.errors import ConflictError, DataError
-from bptt_engine.events import Events
+from bptt_engine.events import Events, starts
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import EVENT_LEDGER, GRID_LEDGER, LEDGER, UNTIMED_LEDGER
-from bptt_engine.timeline.grid import Placement, describe_interval, place
+from bptt_engine.timeline.grid import Placement, describe_interval, place, plan_like
+from bptt_engine.timeline.placement import PLAN
 from bptt_engine.timeline.resends import count_resent
 
 FEW_REPEATS = 8
@@ -26,6 +27,8 @@ class Admission(NamedTuple):
     """The rows of `events`, late ones included."""
     duplicates: int
     late: int
+    plans: np.ndarray
+    """(streams,): the accepted rows that are plans, and are not followed by a row with a target."""
 
 
 def ledger_dtype(spec: ModelSpec) -> np.dtype:
@@ -39,22 +42,48 @@ def admit(
     spec: ModelSpec, ledgers: np.ndarray, names: list[str], events: Events, *, offset: int | None = None
 ) -> Admission:
     """Admit events against their streams' ledgers, changing neither."""
-    offered, ledgers, late = len(events), _copy(ledgers), 0
+    offered, ledgers, late, plans = len(events), _copy(ledgers), 0, np.zeros_like(events.counts)
     if offset is not None:
-        events = _from_offset(ledgers, names, events, offset)
+        events = _from_offset(spec, ledgers, names, events, offset)
     elif events.times is not None and (spec.aggregate or not spec.on_grid):
-        events = _without_resent_rows(spec, ledgers, events, events.times)
+        events = _without_resent_rows(spec, ledgers, events)
     if spec.on_grid:
         clocks = ledgers["clock"]
-        if offset is None and events.times is not None and events.ends.any():
-            events = _without_stale_ends(clocks, events, events.times)
+        if offset is None and events.ends.any():
+            events = replace(events, ends=events.ends & ~_is_stale(clocks, _without_plans(spec, events)))
         placement = place(spec, clocks, events)
         late = int(placement.late.sum())
-        _refuse_crowding(spec, ledgers, names, events, placement if late else None)
+        _refuse_crowding(spec, ledgers, names, events, placement if late or placement.shared.any() else None)
+        if spec.future_covariates:
+            plans = _count_plans(spec, events, placement)
     if spec.training.method == "full":
         _refuse_long_sequences(spec, ledgers, names, events)
-    ledgers["next_offset"] += events.counts
-    return Admission(events, ledgers, len(events), offered - len(events), late)
+    if offset is None:
+        # Plans often come from another sender. If they took offsets, the next real rows would pass for resent ones.
+        ledgers["next_offset"] += events.counts - plans
+    else:
+        ledgers["next_offset"] = np.maximum(ledgers["next_offset"], offset + offered)
+    return Admission(events, ledgers, len(events), offered - len(events), late, plans)
+
+
+def _without_plans(spec: ModelSpec, events: Events) -> Events:
+    return events.where(~plan_like(spec, events.values)) if spec.future_covariates else events
+
+
+def _rows_through(spec: ModelSpec, events: Events, counts: np.ndarray) -> np.ndarray:
+    """How many of each stream's first rows it takes to have `counts` that are not like plans."""
+    if not spec.future_covariates:
+        return counts
+    first, others = starts(events.counts), np.flatnonzero(~plan_like(spec, events.values))
+    last = np.append(others, 0)[np.searchsorted(others, first) + counts - 1]
+    return np.where(counts > 0, last + 1 - first, 0)
+
+
+def _count_plans(spec: ModelSpec, events: Events, placement: Placement) -> np.ndarray:
+    trailing_from = starts(events.counts) + _rows_through(spec, events, _without_plans(spec, events).counts)
+    owners = np.repeat(np.arange(len(events.counts)), placement.counts)
+    counted = (placement.steps == PLAN) & (placement.sources >= trailing_from[owners])
+    return np.bincount(owners[counted], minlength=len(events.counts))
 
 
 def _copy(ledgers: np.ndarray) -> np.ndarray:
@@ -62,7 +91,7 @@ def _copy(ledgers: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(ledgers).view(np.uint8).copy().view(ledgers.dtype)
 
 
-def _from_offset(ledgers: np.ndarray, names: list[str], events: Events, offset: int) -> Events:
+def _from_offset(spec: ModelSpec, ledgers: np.ndarray, names: list[str], events: Events, offset: int) -> Events:
     if len(names) != 1:
         raise DataError(
             f"An offset counts one stream's events, but this body has {len(names)} streams. "
@@ -77,6 +106,9 @@ def _from_offset(ledgers: np.ndarray, names: list[str], events: Events, offset: 
     if offset == expected:
         return events
     known = min(expected - offset, len(events))
+    if spec.future_covariates and events.times is not None:
+        # Only plans can have had the offsets of rows that lie ahead, and these rows replace them.
+        known = min(known, _rows_behind(ledgers["clock"][0], events.times))
     # An end that lies behind the newest event is a resent one. At the newest, it is new or ends nothing.
     return replace(
         events.select(np.array([0]), np.array([known]), events.counts - known),
@@ -84,23 +116,33 @@ def _from_offset(ledgers: np.ndarray, names: list[str], events: Events, offset: 
     )
 
 
-def _without_resent_rows(spec: ModelSpec, ledgers: np.ndarray, events: Events, times: np.ndarray) -> Events:
-    resent = count_resent(spec, ledgers["sent"], events, times)
+def _rows_behind(clock: np.void, times: np.ndarray) -> int:
+    """How many of these ascending times are not after the stream's newest row."""
+    if not (clock["held"] or clock["next_step"]):
+        return 0
+    newest = clock["held_times"][clock["held"] - 1] if clock["held"] else clock["newest_time"]
+    return int(np.searchsorted(times, newest, side="right"))
+
+
+def _without_resent_rows(spec: ModelSpec, ledgers: np.ndarray, events: Events) -> Events:
+    """Plans are never taken for resent: one may come back after another has replaced it."""
+    others = _without_plans(spec, events)
+    resent = count_resent(spec, ledgers["sent"], others)
     if not np.count_nonzero(resent):
         return events
-    rest = events.select(np.arange(len(resent)), resent, events.counts - resent)
-    return replace(rest, ends=rest.ends & ((rest.counts > 0) | (resent == 0)))
+    skipped = _rows_through(spec, events, resent)
+    rest = events.select(np.arange(len(resent)), skipped, events.counts - skipped)
+    return replace(rest, ends=rest.ends & ((resent < others.counts) | (resent == 0)))
 
 
-def _without_stale_ends(clocks: np.ndarray, events: Events, times: np.ndarray) -> Events:
+def _is_stale(clocks: np.ndarray, events: Events) -> np.ndarray:
     """A chunk that lies wholly behind its stream must not end the sequence that has begun since."""
-    if not len(events):
-        return events
-    last_times = times[np.maximum(np.cumsum(events.counts) - 1, 0)]
+    if events.times is None or not len(events):
+        return np.zeros_like(events.ends)
+    last_times = events.times[np.maximum(np.cumsum(events.counts) - 1, 0)]
     reached = np.where(clocks["held"] > 0, last_times <= clocks["newest_time"], last_times < clocks["newest_time"])
     vouched = clocks["trusted_index"] >= clocks["newest_index"]
-    stale = (events.counts > 0) & (clocks["next_step"] > 0) & reached & (vouched | (clocks["held"] > 0))
-    return replace(events, ends=events.ends & ~stale)
+    return (events.counts > 0) & (clocks["next_step"] > 0) & reached & (vouched | (clocks["held"] > 0))
 
 
 def _refuse_crowding(

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bptt_engine.jit import kernel
+from bptt_engine.jit import kernel, per_row
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import Layout, OpenStep
 
@@ -25,15 +25,26 @@ class PlacedRows(NamedTuple):
 def merge_rules(spec: ModelSpec, layout: Layout) -> np.ndarray:
     """How each column is merged. Categories and times can only be replaced."""
     rules = np.full(layout.width, _BY_NAME[spec.aggregate or "last"])
+    if spec.aggregate in ("sum", "count"):
+        # A price that was summed over a day's orders would tell their number, and match no plan.
+        rules[[layout.columns.index(name) for name in spec.future_covariates]] = MEAN
     rules[layout.categorical] = rules[len(layout.columns) :] = LAST
     return rules
 
 
 @kernel
 def aggregate(
-    rows: PlacedRows, rules: np.ndarray, streams: np.ndarray, next_steps: np.ndarray, open_step: OpenStep
+    rows: PlacedRows,
+    only_fills: np.ndarray,
+    rules: np.ndarray,
+    streams: np.ndarray,
+    next_steps: np.ndarray,
+    open_step: OpenStep,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return counts, steps and values. A step stays open until a later row, or the end, shows that it is complete."""
+    """Return counts, steps and values. A step stays open until a later row, or the end, shows that it is complete.
+
+    A row that `only_fills` gives its step just the values that no other row did.
+    """
     counts = np.zeros_like(rows.counts)
     steps = np.empty(len(rows.steps) + len(streams), np.int64)
     values = np.empty((len(steps), len(rules)))
@@ -59,7 +70,7 @@ def aggregate(
                     values[out, column] = (0.0 if np.isnan(value) else 1.0) if rule == COUNT else value
                 out += 1
             else:
-                _add_row(open_step, stream, rows.values[row], rules)
+                _add_row(open_step, stream, rows.values[row], rules, only_fills[row])
                 open_step.stop[stream] = rows.steps[row] + 1
             row += 1
         counts[index] = out - begin
@@ -67,15 +78,25 @@ def aggregate(
 
 
 @kernel
-def _add_row(open_step: OpenStep, stream: int, row: np.ndarray, rules: np.ndarray) -> None:
+def _add_row(open_step: OpenStep, stream: int, row: np.ndarray, rules: np.ndarray, only_fills: bool) -> None:
     values, counts = open_step.values[stream], open_step.counts[stream]
     for column, rule in enumerate(rules):
         if not open_step.stop[stream]:
             values[column] = 0 if rule == COUNT else np.nan
             counts[column] = 0
+        if only_fills and not counts[column] and not np.isnan(row[column]):
+            values[column], counts[column] = row[column], 1
+    if not only_fills:
+        merge_into(values, counts, row, rules)
+
+
+@per_row
+def merge_into(values: np.ndarray, counts: np.ndarray, row: np.ndarray, rules: np.ndarray) -> None:
+    """Add a row to `values`, each of which stands for `counts` earlier ones."""
+    for column in range(len(rules)):
         if not np.isnan(row[column]):
             counts[column] += 1
-            values[column] = _merge(rule, values[column], row[column], counts[column])
+            values[column] = _merge(rules[column], values[column], row[column], counts[column])
 
 
 @kernel

@@ -75,6 +75,12 @@ def business_day_of(day: int) -> int:
 
 
 @per_row
+def is_day_off(clock: Clock, zone: Zone, time: int) -> bool:
+    """Whether a time lies in a weekend, on a grid of weekdays."""
+    return clock.unit == BUSINESS_DAYS and (time + offset_at(zone, time) - FIRST_MONDAY) // DAY % 7 >= 5
+
+
+@per_row
 def _wall_time(clock: Clock, index: int) -> int:
     day, time_of_day = divmod(clock.origin, DAY)
     if clock.unit == DAYS:

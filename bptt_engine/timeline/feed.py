@@ -9,9 +9,11 @@ from bptt_engine.jit import inlined, kernel
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.cache import StreamCache
 from bptt_engine.state.layout import HELD_ROWS, Position
+from bptt_engine.state.plans import PlanFiles
 from bptt_engine.state.vocabulary import END
 from bptt_engine.timeline import grid
 from bptt_engine.timeline.aggregation import COUNT, PlacedRows, aggregate, merge_rules
+from bptt_engine.timeline.plans import join_plans
 
 GOES_ON, ENDED, GAP = range(3)
 """Why a stretch stops."""
@@ -47,26 +49,32 @@ class _Unread(NamedTuple):
 
 
 def place_events(
-    spec: ModelSpec, cache: StreamCache, streams: np.ndarray, events: Events, values: np.ndarray
+    spec: ModelSpec, cache: StreamCache, plans: PlanFiles, streams: np.ndarray, events: Events, values: np.ndarray
 ) -> PlacedRows:
-    """Give each row its step. `values` are the events', with categories as ids."""
+    """Give each row its step, and keep those that are plans. `values` are the events', with categories as ids."""
     if cache.layout.stores_times:
         values = np.column_stack([values, np.full(len(values), np.nan) if events.times is None else events.times])
     position = cache.position.edit(streams)
-    clocks = position.clock.take(streams)
-    held_before = clocks["held"] > 0
+    before, clocks = position.clock.take(streams), position.clock.take(streams)
     placed = grid.place(spec, clocks, events)
     position.clock[streams] = clocks
-    if len(holding := np.flatnonzero(held_before | (clocks["held"] > 0))):
+    if len(holding := np.flatnonzero((before["held"] > 0) | (clocks["held"] > 0))):
         values = _exchange_held(cache, streams, holding, placed, values)
     else:
         values = values.take(placed.sources, axis=0)
 
     rows = PlacedRows(placed.counts.copy(), events.ends.copy(), placed.steps, values)
+    only_fills = np.zeros(len(values), bool)
+    if spec.future_covariates:
+        slots = cache.slots[streams]
+        rows, only_fills, waiting, changed = join_plans(
+            spec, cache.layout, rows, placed.times, plans.read(slots), (before, clocks)
+        )
+        plans.write(slots, waiting, changed)
     if not spec.aggregate:
         return rows
     rules, open_step = merge_rules(spec, cache.layout), cache.open_step.edit(streams)
-    counts, steps, values = aggregate(rows, rules, streams, position.steps, open_step)
+    counts, steps, values = aggregate(rows, only_fills, rules, streams, position.steps, open_step)
     return PlacedRows(counts, rows.ends, steps, values)
 
 

@@ -1,7 +1,7 @@
 """Times to steps and back. The gateway runs this for exact receipts, and the learner on its own copy of the clocks."""
 
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,9 +23,10 @@ from bptt_engine.intervals import (
 )
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import CLOCK, HELD_ROWS
-from bptt_engine.timeline.cadence import infer_interval, lay_grid
-from bptt_engine.timeline.clock import FIRST_MONDAY, Clock, index_at, times_at, zone_table
+from bptt_engine.timeline.cadence import infer_interval
+from bptt_engine.timeline.clock import FIRST_MONDAY, Clock, times_at, zone_table
 from bptt_engine.timeline.placement import LATE, PLACED, SHARED, place_rows
+from bptt_engine.timeline.upcoming import upcoming_steps
 
 __all__ = [
     "CLOCK",
@@ -36,10 +37,10 @@ __all__ = [
     "describe_interval",
     "format_times",
     "place",
+    "plan_like",
     "regular_interval",
     "step_times",
     "sub_day_grid",
-    "times_after_held",
     "utc_offsets",
     "warm_up",
 ]
@@ -57,13 +58,15 @@ class Placement(NamedTuple):
     sources: np.ndarray
     """(placed,): a row of the events or, as `-1 - i`, the stream's i-th row held from earlier calls."""
     steps: np.ndarray
-    """(placed,): they may skip, and a late row's is not past the newest."""
+    """(placed,): they may skip, and a late row's is not past the newest. A plan has `PLAN`."""
+    times: np.ndarray
+    """(placed,), on a grid."""
     held_sources: np.ndarray
     """(streams, HELD_ROWS): the first `clock["held"]` are the rows that wait after this call."""
     late: np.ndarray
     """(streams,): rows for a step that had one, and rows left out."""
     shared: np.ndarray
-    """(streams,): late rows that crowd into their neighbour's step, as opposed to resent or delayed ones."""
+    """(streams,): rows that crowd into their neighbour's step, as opposed to resent or delayed ones."""
 
 
 def place(spec: ModelSpec, clocks: np.ndarray, events: Events) -> Placement:
@@ -72,13 +75,23 @@ def place(spec: ModelSpec, clocks: np.ndarray, events: Events) -> Placement:
     times = events.times if events.times is not None else _NO_TIMES
     if len(clocks) != len(events.counts) or (spec.on_grid and len(times) != len(events)):
         raise ValueError("each stream needs a clock, and on a grid each row needs a time")
-    packed = _plain(clocks)
+    packed, counts, ends, times = map(_plain, (clocks, events.counts, events.ends, times))
     placed, held_sources, tallies = place_rows(
-        packed, zone_table(spec.timezone), _plain(events.counts), _plain(events.ends), _plain(times), rules
+        packed, zone_table(spec.timezone), counts, ends, times, plan_like(spec, events.values), rules
     )
     if packed is not clocks:
         clocks[:] = packed
-    return Placement(tallies[:, PLACED], placed[0], placed[1], held_sources, tallies[:, LATE], tallies[:, SHARED])
+    sources, steps, times = placed
+    return Placement(tallies[:, PLACED], sources, steps, times, held_sources, tallies[:, LATE], tallies[:, SHARED])
+
+
+def plan_like(spec: ModelSpec, values: np.ndarray) -> np.ndarray:
+    """Which rows have future covariates and no target. Such a row is a plan, unless its step has passed."""
+    if not spec.future_covariates:
+        return np.zeros(len(values), bool)
+    missing, first = np.isnan(values), spec.columns.index(spec.future_covariates[0])
+    no_target = missing[:, : len(spec.targets or [])].all(axis=1)
+    return no_target & ~missing[:, first : first + len(spec.future_covariates)].all(axis=1)
 
 
 @lru_cache(maxsize=1024)
@@ -100,18 +113,6 @@ def step_times(spec: ModelSpec, clock: Clock, steps: np.ndarray) -> np.ndarray:
     """The times of one stream's steps, past or future. Those before `clock["first_step"]` may have had others."""
     clock = _record(clock)
     return times_at(clock, zone_table(spec.timezone), np.asarray(steps, np.int64) - clock["shift"])
-
-
-def times_after_held(spec: ModelSpec, clock: Clock, count: int) -> np.ndarray | None:
-    """The best guess at the times that follow the newest held row."""
-    clock, zone = _record(clock), zone_table(spec.timezone)
-    times = clock["held_times"][: clock["held"]].copy()
-    if len(times) < (2 if clock["unit"] == UNKNOWN else 1):
-        return None
-    if clock["unit"] == UNKNOWN:
-        lay_grid(clock, zone, times, *infer_interval(times, zone), False)
-    newest = index_at(clock, zone, times[-1], spec.aggregate is not None)
-    return times_at(clock, zone, newest + np.arange(1, count + 1))
 
 
 def regular_interval(times: np.ndarray, spec: ModelSpec) -> str | None:
@@ -181,19 +182,25 @@ def utc_offsets(timezone: str) -> tuple[np.ndarray, np.ndarray]:
     return zone[0], zone[1]
 
 
-def format_times(times: np.ndarray) -> list[str]:
-    """ISO 8601 in UTC, with a fraction of a second only if some time has one."""
-    times = np.asarray(times, np.int64)
-    moments = times.astype("datetime64[us]")
-    if (times % SECOND).any():
-        moments = moments if (times % MILLISECOND).any() else moments.astype("datetime64[ms]")
-    else:
-        moments = moments.astype("datetime64[s]")
-    return np.datetime_as_string(moments, timezone="UTC").tolist()
+def format_times(times: np.ndarray, timezone: str = "UTC") -> list[str]:
+    """ISO 8601 with the zone's offset, or `Z` for UTC. There is a fraction of a second only if some time has one."""
+    times, (begins, offsets) = np.asarray(times, np.int64), zone_table(timezone)
+    unit: Any = "us" if (times % MILLISECOND).any() else "ms" if (times % SECOND).any() else "s"
+    if not offsets.any():
+        return np.datetime_as_string(times.astype("datetime64[us]"), unit, timezone="UTC").tolist()
+    # Some old offsets have seconds, for which the standard has no place.
+    minutes = offsets[np.searchsorted(begins, times, side="right") - 1] // MINUTE
+    walls = np.datetime_as_string((times + minutes * MINUTE).astype("datetime64[us]"), unit).tolist()
+    return [wall + _format_offset(offset) for wall, offset in zip(walls, minutes.tolist(), strict=True)]
+
+
+@lru_cache(maxsize=1024)
+def _format_offset(minutes: int) -> str:
+    return f"{'-' if minutes < 0 else '+'}{abs(minutes) // 60:02}:{abs(minutes) % 60:02}"
 
 
 def warm_up() -> None:
     """Load or compile the loops, so that no request waits for that."""
     spec, clocks, times = ModelSpec(time_column="time"), np.zeros(1, CLOCK), np.arange(2)
     place(spec, clocks, Events(np.array([2]), np.array([False]), np.zeros((2, 1)), times))
-    times_after_held(spec, clocks[0], 1)
+    upcoming_steps(spec, clocks, np.zeros(1, np.int64))

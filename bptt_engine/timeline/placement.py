@@ -8,10 +8,12 @@ from bptt_engine.intervals import MICROSECONDS, MONTHS, UNKNOWN
 from bptt_engine.jit import kernel, per_row
 from bptt_engine.state.layout import HELD_ROWS
 from bptt_engine.timeline.cadence import infer_interval, lay_grid
-from bptt_engine.timeline.clock import Clock, Zone, index_at
+from bptt_engine.timeline.clock import Clock, Zone, index_at, is_day_off
 
 # Rows of the tally, which has a column for each stream.
 PLACED, LATE, SHARED = range(3)
+PLAN = -1
+"""Stands for the step of a row that is a plan."""
 _NEVER = -(2**62)
 
 
@@ -46,6 +48,13 @@ def _restart_at(clock: Clock, index: int) -> None:
 
 
 @per_row
+def _put(source: int, step: int, time: int, out: np.ndarray, tally: np.ndarray) -> None:
+    at = tally[PLACED]
+    out[0, at], out[1, at], out[2, at] = source, step, time
+    tally[PLACED] += 1
+
+
+@per_row
 def _emit(clock: Clock, index: int, time: int, source: int, rules: Rules, out: np.ndarray, tally: np.ndarray) -> None:
     step, gap = index + clock.shift, index - clock.newest_index
     if step < clock.first_step:
@@ -64,8 +73,7 @@ def _emit(clock: Clock, index: int, time: int, source: int, rules: Rules, out: n
         follows_its_twin = tally[PLACED] > 0 and out[1, tally[PLACED] - 1] == step
         tally[SHARED] += follows_its_twin or (gap == 0 and time > clock.newest_time)
     clock.newest_time = max(clock.newest_time, time)
-    out[0, tally[PLACED]], out[1, tally[PLACED]] = source, step
-    tally[PLACED] += 1
+    _put(source, step, time, out, tally)
 
 
 @per_row
@@ -89,6 +97,30 @@ def _offer(
         clock.held, clock.held_times[0], held[0] = 1, time, source
     else:
         _emit(clock, index, time, source, rules, out, tally)
+
+
+@per_row
+def _offer_plan(
+    clock: Clock, zone: Zone, time: int, source: int, rules: Rules, out: np.ndarray, tally: np.ndarray
+) -> None:
+    """Place a row that has future covariates and no target. It never moves the clock."""
+    if clock.unit == UNKNOWN:
+        tally[LATE] += clock.held > 0 and time <= clock.held_times[clock.held - 1]
+        _put(source, PLAN, time, out, tally)
+        return
+    if not rules.aggregate and is_day_off(clock, zone, time):  # It would replace its Friday's values.
+        return
+    index = index_at(clock, zone, time, rules.aggregate)
+    is_open = rules.aggregate and clock.in_sequence != 0
+    if index > clock.newest_index - is_open:
+        previous = tally[PLACED] - 1
+        if previous >= 0 and out[1, previous] == PLAN and out[2, previous] != time:
+            tally[SHARED] += index_at(clock, zone, out[2, previous], rules.aggregate) == index
+        _put(source, PLAN, time, out, tally)
+        return
+    tally[LATE] += 1
+    if index + clock.shift >= clock.first_step:
+        _put(source, index + clock.shift, time, out, tally)
 
 
 @per_row
@@ -146,15 +178,21 @@ def _end(clock: Clock, zone: Zone, held: np.ndarray, rules: Rules, out: np.ndarr
 
 @kernel
 def place_rows(
-    clocks: np.ndarray, zone: Zone, counts: np.ndarray, ends: np.ndarray, times: np.ndarray, packed_rules: np.ndarray
+    clocks: np.ndarray,
+    zone: Zone,
+    counts: np.ndarray,
+    ends: np.ndarray,
+    times: np.ndarray,
+    plan_like: np.ndarray,
+    packed_rules: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return sources and steps (2, placed), held sources (streams, HELD_ROWS) and tallies (streams, 3)."""
+    """Return sources, steps and times (3, placed), held sources (streams, HELD_ROWS) and tallies (streams, 3)."""
     on_grid, unit, size, aggregate, ends_take_a_step = packed_rules
     rules = Rules(on_grid != 0, unit, size, aggregate != 0, ends_take_a_step != 0)
     most = 0
     for stream in range(len(counts)):
         most += counts[stream] + clocks[stream].held
-    placed = np.empty((2, most), np.int64)
+    placed = np.empty((3, most), np.int64)
     held_sources = np.zeros((len(counts), HELD_ROWS), np.int64)
     tallies = np.zeros((len(counts), 3), np.int64)
     first = filled = 0
@@ -164,9 +202,10 @@ def place_rows(
             held[position] = -1 - position
         for row in range(first, first + counts[stream]):
             if not rules.on_grid:
-                out[0, row - first], out[1, row - first] = row, clock.next_step
+                _put(row, clock.next_step, 0, out, tally)
                 _open_step(clock, clock.next_step)
-                tally[PLACED] += 1
+            elif plan_like[row]:
+                _offer_plan(clock, zone, times[row], row, rules, out, tally)
             elif clock.unit == UNKNOWN:
                 _hold(clock, times[row], row, held, tally)
                 if clock.held == HELD_ROWS or rules.unit != UNKNOWN:

@@ -10,14 +10,14 @@ from bptt_engine.spec import ModelSpec
 TAIL_ROWS = 8
 
 
-def count_resent(spec: ModelSpec, sent: np.ndarray, events: Events, times: np.ndarray) -> np.ndarray:
+def count_resent(spec: ModelSpec, sent: np.ndarray, events: Events) -> np.ndarray:
     """How many of each stream's first rows to skip. Updates `sent` in place.
 
     Skipped are a recent chunk that comes again, the known part of a grown or overlapping one, and what a sender
     repeats after starting over. Age alone proves nothing, since a chunk may have been delayed; nor do rows of one
     instant, since two like events in one second are as likely as a retry.
     """
-    if len(events) < 2:
+    if (times := events.times) is None or len(events) < 2:
         return np.zeros_like(events.counts)
     counts, first = events.counts, starts(events.counts)
     stop, owners = first + counts, np.repeat(np.arange(len(counts)), counts)

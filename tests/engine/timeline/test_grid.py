@@ -13,6 +13,7 @@ from bptt_engine.intervals import DAY, HOUR, MINUTE, SECOND
 from bptt_engine.spec import ModelSpec
 from bptt_engine.timeline import grid
 from bptt_engine.timeline.clock import month_of, month_start
+from bptt_engine.timeline.upcoming import upcoming_steps
 from tests.engine.tables.reading import events_at, moments, timed
 
 
@@ -96,7 +97,7 @@ def test_rows_wait_for_sixteen_distinct_times():
     when = moments("2024-01-01", 16)
     stream = Stream().send(when[:15]).send(when[3:5])
     assert (stream.steps, stream.late, stream.interval) == ([], 2, None)
-    assert grid.times_after_held(stream.spec, stream.clocks[0], 1).tolist() == [when[15]]
+    assert upcoming_steps(stream.spec, stream.clocks, np.zeros(1, np.int64)).times[0, 0] == when[15]
     assert stream.send(when[15:]).steps == list(range(16))
 
 
