@@ -1,4 +1,5 @@
 import contextlib
+import io
 import itertools
 import logging
 import os
@@ -9,7 +10,7 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, TYPE_CHECKING, Any, Self
 from urllib.parse import quote
 
 import httpx
@@ -17,6 +18,9 @@ import httpx
 from bptt_client._bodies import SAMPLE_ROWS, Body, Table
 from bptt_client._errors import BUSY_STATUSES, BpttError, DataError, NotFoundError, UnavailableError, error_from
 from bptt_client._results import Forecast, Receipt, Scores
+
+if TYPE_CHECKING:
+    import polars as pl
 
 log = logging.getLogger("bptt_client")
 
@@ -136,6 +140,17 @@ class Client:
     def forecast(self, model: str, stream: str) -> Forecast:
         return Forecast(self._get(f"{_path(model, stream)}/forecast"))
 
+    def forecasts(self, model: str) -> "pl.DataFrame":
+        """Every stream's forecast: `stream`, and the columns of one forecast's frame."""
+        import polars as pl
+
+        self.write_forecasts(model, table := io.BytesIO(), format="parquet")
+        return pl.read_parquet(table.getvalue())
+
+    def write_forecasts(self, model: str, file: IO[bytes], *, format: str = "csv") -> None:
+        """The same as `csv`, `json` or `parquet`, written as it arrives. A retry rewinds the file."""
+        self._request("GET", f"{_path(model)}/forecasts", into=file, params={"format": format})
+
     def scores(self, model: str, stream: str, *, from_step: int | None = None, limit: int = 1000) -> Scores:
         """Per-step results, oldest first: `limit` steps from `from_step`, or the newest."""
         start = {"newest": True} if from_step is None else {"from_step": from_step}
@@ -239,13 +254,31 @@ class Client:
             if (cursor := page.get("next_cursor")) is None:
                 return
 
-    def _request(self, method: str, path: str, *, repeatable: bool = True, **request: Any) -> httpx.Response:
+    def _download(self, method: str, path: str, file: IO[bytes], **request: Any) -> httpx.Response:
+        start = file.tell()
+        with self._http.stream(method, path, **request) as response:
+            if not _is_answer(response):
+                response.read()
+                return response
+            try:
+                file.writelines(response.iter_bytes())
+            except httpx.TransportError:
+                file.truncate(file.seek(start))
+                raise
+            return response
+
+    def _request(
+        self, method: str, path: str, *, repeatable: bool = True, into: IO[bytes] | None = None, **request: Any
+    ) -> httpx.Response:
         started = time.monotonic()
         for attempt in itertools.count():
             pause = min(LONGEST_PAUSE_SECONDS, 0.05 * 2 ** min(attempt, 8)) * random.uniform(0.5, 1)
             patience = self._retry_seconds if repeatable else 0
             try:
-                response = self._http.request(method, path, **request)
+                if into is None:
+                    response = self._http.request(method, path, **request)
+                else:
+                    response = self._download(method, path, into, **request)
             except httpx.TransportError as fault:
                 if "CERTIFICATE_VERIFY_FAILED" in str(fault):
                     raise BpttError(
@@ -259,7 +292,7 @@ class Client:
                     patience = min(patience, FIRST_CONTACT_SECONDS)  # More likely a wrong address than a restart.
             else:
                 self._has_answered = True
-                if response.is_success and "html" not in response.headers.get("content-type", ""):
+                if _is_answer(response):
                     return response
                 error = error_from(response)
                 if response.status_code not in BUSY_STATUSES:
@@ -273,6 +306,10 @@ class Client:
             log.info("%s Trying again in %.1f s.", error, pause)
             time.sleep(pause)
         raise error
+
+
+def _is_answer(response: httpx.Response) -> bool:
+    return response.is_success and "html" not in response.headers.get("content-type", "")
 
 
 def _authorities() -> ssl.SSLContext | bool:

@@ -1,8 +1,11 @@
 """Answers from the service. Forecasts and scores are their JSON documents, and also turn into frames."""
 
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
+from zoneinfo import ZoneInfo
+
+from bptt_engine.tables.forecast_columns import forecast_columns
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,8 @@ class Receipt:
     """Rows that could not be used."""
     notes: list[str] = field(default_factory=list)
     """Why rows were dropped, and what else was skipped or assumed."""
+    plans: int = 0
+    """Accepted rows that are plans for steps to come."""
 
     def __add__(self, later: "Receipt") -> "Receipt":
         return Receipt(
@@ -34,6 +39,7 @@ class Receipt:
             absent_columns=self.absent_columns or later.absent_columns,
             dropped=self.dropped + later.dropped,
             notes=list(dict.fromkeys([*self.notes, *later.notes])),
+            plans=self.plans + later.plans,
         )
 
 
@@ -54,26 +60,28 @@ class _Document(dict[str, Any]):
     def _position(self, steps: list[int]) -> dict[str, list[Any]]:
         if not self.get("time"):
             return {"step": steps}
-        return {"step": steps, "time": [time and datetime.fromisoformat(time) for time in self["time"]]}
+        # A frame's column has one zone, and offsets change with the seasons.
+        zone = ZoneInfo(self["timezone"]) if "timezone" in self else UTC
+        return {
+            "step": steps,
+            "time": [time and datetime.fromisoformat(time).astimezone(zone) for time in self["time"]],
+        }
 
 
 class Forecast(_Document):
     def to_columns(self) -> dict[str, list[Any]]:
-        """One row a step. A number gives `NAME` (the median) and `NAME_q0.9` and so on.
+        """One row a step. A number gives `NAME` (the median), `NAME_q0.9` and so on, `NAME_mean` and `NAME_total`.
 
         A category gives `NAME` (the likeliest) and `NAME_probability`, for the next step only.
         """
-        values: dict[str, list[Any]] = {}
-        for name, column in self["columns"].items():
-            if "median" in column:
-                values[name] = column["median"]
-                values |= {f"{name}_q{level}": path for level, path in column["quantiles"].items()}
-            else:
-                values[name] = [choice["value"] for choice in column["next"][:1]]
-                values[f"{name}_probability"] = [choice["probability"] for choice in column["next"][:1]]
-        count = max(map(len, values.values()), default=0)
-        position = self._position(list(range(self["first_step"], self["first_step"] + count)))
-        return _joined(position, values, count)
+        rows = max((len(column.get("median", [None])) for column in self["columns"].values()), default=0)
+        position = self._position(list(range(self["first_step"], self["first_step"] + rows)))
+        return forecast_columns(
+            {name: cells[:rows] for name, cells in position.items()},
+            self["columns"],
+            on_every_row=lambda total: [total] * rows,
+            on_first_row=lambda cell: [cell] + [None] * (rows - 1),
+        )
 
 
 class Scores(_Document):
@@ -85,10 +93,6 @@ class Scores(_Document):
             for part, cells in column.items()
         }
         scores = {name: self[name] for name in ("surprise", "anomaly_score", "is_anomaly", "anomaly_column")}
-        return _joined(self._position(self["step"]) | scores, values, len(self["step"]))
-
-
-def _joined(ours: dict[str, list[Any]], theirs: dict[str, list[Any]], rows: int) -> dict[str, list[Any]]:
-    """Columns of one length. Where a user's column has one of our names, ours takes an underscore."""
-    joined = {f"_{name}" if name in theirs else name: cells for name, cells in ours.items()} | theirs
-    return {name: cells[:rows] + [None] * (rows - len(cells)) for name, cells in joined.items()}
+        ours = self._position(self["step"]) | scores
+        # Where a user's column has one of our names, ours takes an underscore.
+        return {f"_{name}" if name in values else name: cells for name, cells in ours.items()} | values

@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from bptt_engine.errors import DataError
+from bptt_engine.intervals import BUSINESS_DAYS, DAY, DAYS, HOUR, MICROSECONDS, MONTHS, parse_interval
 from bptt_engine.learner import Learner
 from bptt_engine.spec import MAX_HISTORY_STEPS, ModelSpec
 from bptt_engine.state.layout import BAND
@@ -20,6 +21,7 @@ MOST_ORIGINS, MOST_STREAMS, MOST_SEQUENCES = 500, 50, 2000
 targets, which need no forecasts."""
 LEAST_HISTORY_STEPS, HISTORY_STEPS_A_ROW = 100_000, 10
 """Gaps take steps too, and a long one must not cost gigabytes."""
+_LONGEST_UNITS = {MICROSECONDS: 1, DAYS: DAY + HOUR, BUSINESS_DAYS: 3 * DAY + HOUR, MONTHS: 31 * DAY + HOUR}
 
 
 class Score(NamedTuple):
@@ -58,10 +60,37 @@ class Backtest:
     scores: list[Score]
 
 
+class _Planner:
+    """Hands out the future covariates of the checked streams' coming rows, a horizon before those rows."""
+
+    def __init__(self, spec: ModelSpec, table: pl.DataFrame, streams: pl.Series, checked: pl.Series) -> None:
+        if spec.aggregate and spec.interval:
+            unit, size = parse_interval(spec.interval)
+            times = table[spec.time_columns[0]].to_physical().to_numpy()
+            due = np.searchsorted(times, times - float(spec.horizon + 1) * size * _LONGEST_UNITS[unit])
+        else:
+            earlier = pl.col("index").shift(spec.horizon, fill_value=0).over("stream")
+            due = pl.DataFrame({"stream": streams}).with_row_index().select(earlier).to_series().to_numpy()
+        has_plan = table.select(pl.any_horizontal(table[name].is_not_null() for name in spec.future_covariates))
+        rows = (has_plan.to_series() & streams.is_in(checked.implode())).arg_true().to_numpy()
+        self._rows = rows[np.argsort(due[rows], kind="stable")]
+        self._due, self._handed_out = due[self._rows], 0
+        unknown = set(spec.columns) - set(spec.future_covariates)
+        self._plans = table.with_columns(pl.lit(None, table[name].dtype).alias(name) for name in unknown)
+
+    def after(self, rows_seen: int) -> pl.DataFrame:
+        first, self._handed_out = self._handed_out, int(np.searchsorted(self._due, rows_seen))
+        rows = self._rows[first : self._handed_out]
+        return self._plans[np.sort(rows[rows >= rows_seen])]
+
+
 def backtest(
     data: Any, spec: ModelSpec, on_progress: Callable[[int, int], None] = lambda done, total: None
 ) -> Backtest:
-    """The first quarter of the rows only trains. `on_progress` gets the rows done and the rows in all."""
+    """The first quarter of the rows only trains. Each forecast has the future covariates of its steps as plans.
+
+    `on_progress` gets the rows done and the rows in all.
+    """
     spec, table = sorted_for_upload(data, spec)
     history_steps = min(MAX_HISTORY_STEPS, LEAST_HISTORY_STEPS + HISTORY_STEPS_A_ROW * len(table))
     spec = spec.model_copy(update={"quantiles": sorted({*spec.quantiles, *BAND}), "history_steps": history_steps})
@@ -78,6 +107,7 @@ def backtest(
     checked = streams[warm_up:].unique(maintain_order=True)[: MOST_STREAMS if forecasting else MOST_SEQUENCES]
     forecasts: dict[str, list[dict[str, Any]]] = {name: [] for name in checked}
     learner, first_steps = Learner(spec), dict.fromkeys(forecasts, 0)
+    planner = _Planner(spec, table, streams, checked) if spec.future_covariates else None
     count = streams.n_unique()
     size = count * _stride(len(table) / count) if forecasting else max(1, len(table) // MOST_ORIGINS)
     for first, stop in pairwise(sorted({*range(0, len(table), size), warm_up, len(table)})):
@@ -87,6 +117,8 @@ def backtest(
         for rows, ending in ((part.filter(~over), False), (part.filter(over), True)):
             if len(rows):
                 learner.observe(None if many else "stream", rows, end_sequence=ending)
+        if planner and stop >= warm_up and len(plans := planner.after(stop)):
+            learner.observe(None if many else "stream", plans)
         if stop == warm_up:
             first_steps |= {name: learner.status(name)["steps"] for name in forecasts.keys() & set(streams[:stop])}
         for name in forecasts.keys() & set(names) if forecasting and stop >= warm_up else ():

@@ -7,13 +7,16 @@ from typing import Any, Self
 
 import msgspec
 import numpy as np
+import polars as pl
 from torch import nn
 
 from bptt_engine import migrations
 from bptt_engine.engine import DEFAULT_CACHE_BYTES, Engine
 from bptt_engine.errors import ConflictError, NotFoundError
+from bptt_engine.forecast_table import forecast_table, streams_at_once
 from bptt_engine.network.cores import CoreFactory
 from bptt_engine.network.devices import check_device
+from bptt_engine.receipts import write_receipt
 from bptt_engine.results import Results
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import LIBRARY_LEDGERS, NAMES_FILE
@@ -30,7 +33,8 @@ class Learner:
     """A model and its streams.
 
     >>> learner = Learner(ModelSpec(horizon=2))
-    >>> learner.observe("north", {"load": [30.0, 30.0]})
+    >>> learner.observe("north", {"load": [30.0, 30.0]})["accepted"]
+    2
     >>> learner.forecast("north")["columns"]["load"]["median"]
     [30.0, 30.0]
 
@@ -64,14 +68,18 @@ class Learner:
         """The modules in training: `series` for numeric targets, `events` for categories and outcomes."""
         return self._engine.model.network
 
-    def observe(self, stream: str | None, data: Any, *, end_sequence: bool = False) -> None:
-        """Learn from columns, rows or a data frame. With `stream=None`, the spec's `stream_column` names each row's."""
+    def observe(self, stream: str | None, data: Any, *, end_sequence: bool = False) -> dict[str, Any]:
+        """Learn from columns, rows or a data frame, and return the receipt that the service would.
+
+        With `stream=None`, the spec's `stream_column` names each row's stream.
+        """
         reading = read_events(as_frame(data), self.spec, stream=stream, end_sequence=end_sequence)
         newcomers = [name for name in reading.names if name not in self._slots]
         unused = chain(reversed(self._free_slots), count(len(self._slots) + len(self._free_slots)))
         added = dict(zip(newcomers, unused, strict=False))
         slots = np.array([self._slots.get(name, added.get(name)) for name in reading.names], np.int64)
         admitted = admit(reading.spec, LIBRARY_LEDGERS.read(self._storage, slots), reading.names, reading.events)
+        receipt = write_receipt(reading, admitted, one_stream=stream is not None, shows_reading=not self.spec.settled)
         if "_engine" not in vars(self):  # A core that cannot be used must leave the learner as it was.
             self._engine = Engine(reading.spec, self._storage, **self._options)
         self.spec = reading.spec
@@ -84,6 +92,7 @@ class Learner:
         while self._engine.rebuilding:
             self._engine.catch_up(REBUILT_STEPS_AT_ONCE)
             self._commit_if_full()
+        return receipt
 
     def delete(self, stream: str) -> None:
         """Forget a stream and all its values. What the weights learned from it stays."""
@@ -137,8 +146,16 @@ class Learner:
         """The newest forecast, as the service answers it."""
         slot = self._slot(stream)
         if (forecast := self._results().forecast(slot)) is None:
-            raise NotFoundError(f"Stream {stream!r} has no steps yet. Observe at least one event.")
+            raise NotFoundError(f"Stream {stream!r} has no steps yet. Observe at least one event that is no plan.")
         return forecast
+
+    def forecasts(self) -> pl.DataFrame:
+        """Every stream's forecast, with one row for each stream and step."""
+        results = self._results() if self.spec.settled else Results(self.spec, self._storage)
+        names, size = sorted(self._slots, key=self._slots.__getitem__), streams_at_once(results)
+        slots = np.array([self._slots[name] for name in names], np.int64)
+        parts = (np.s_[first : first + size] for first in range(0, max(1, len(names)), size))
+        return pl.concat(forecast_table(results, names[part], slots[part]) for part in parts)
 
     def scores(self, stream: str, from_step: int = 0, limit: int = 1000) -> dict[str, Any]:
         """Per-step results still in the history, oldest first."""

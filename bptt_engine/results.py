@@ -1,6 +1,6 @@
 """Forecasts, scores and stream status, read from a model's files as the API answers them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -18,13 +18,15 @@ from bptt_engine.state.layout import (
     Layout,
     Progress,
 )
+from bptt_engine.state.plans import decode_plans, plan_ranges
 from bptt_engine.state.records import Fields, Record
 from bptt_engine.state.report import Report
 from bptt_engine.state.storage import Range, Storage
 from bptt_engine.state.tallies import one_step_tallies, quality, skills
 from bptt_engine.state.vocabulary import END, OTHER, Vocabulary
 from bptt_engine.timeline import grid
-from bptt_engine.timeline.upcoming import upcoming_steps
+from bptt_engine.timeline.plans import plans_ahead
+from bptt_engine.timeline.upcoming import Upcoming, upcoming_steps
 
 READY_AFTER_STEPS = 16
 FORECAST_STEPS_AT_ONCE, HISTORY_COST_STEPS = 4096, 16
@@ -38,6 +40,26 @@ class _Reading(NamedTuple):
     def record(self, record: Record[Fields]) -> Fields:
         return record.within(self.files[record.file.name])
 
+    def of(self, streams: np.ndarray) -> "_Reading":
+        return _Reading({name: stored.take(streams) for name, stored in self.files.items()}, self.more)
+
+
+class Issued(NamedTuple):
+    """Some streams' forecasts. Every array but the first is led by those streams that have one."""
+
+    exists: np.ndarray
+    first_steps: np.ndarray
+    statuses: list[str]
+    upcoming: Upcoming
+    numbers: dict[str, Any]
+    """The numeric columns, nested as in an answer."""
+    choices: dict[str, tuple[np.ndarray, np.ndarray]]
+    """For each categorical target, texts and probabilities, the likeliest first. A probability of 0 is no choice."""
+
+
+def each_array(nested: dict[str, Any], change: Callable[[np.ndarray], Any]) -> dict[str, Any]:
+    return {name: each_array(part, change) if isinstance(part, dict) else change(part) for name, part in nested.items()}
+
 
 def numbers(values: np.ndarray) -> list[float | None]:
     """JSON has no NaN."""
@@ -45,6 +67,11 @@ def numbers(values: np.ndarray) -> list[float | None]:
     for index in np.flatnonzero(~np.isfinite(values)).tolist():
         listed[index] = None
     return listed
+
+
+def _zone_of_times(spec: ModelSpec) -> dict[str, str]:
+    """Offsets alone do not tell a client which zone to give its frames."""
+    return {"timezone": spec.timezone} if spec.time_column and spec.timezone != "UTC" else {}
 
 
 def describe_steps(
@@ -74,6 +101,7 @@ def describe_steps(
     return {
         "step": steps.tolist(),
         "time": times,
+        **_zone_of_times(spec),
         "surprise": numbers(surprise.round(4)),
         "anomaly_score": numbers(scores),
         "is_anomaly": flagged,
@@ -151,10 +179,16 @@ class Results:
         ]
 
     def _read_newest(self, slots: np.ndarray) -> _Reading:
-        """All that a forecast starts from. Its `more` is the report, the vocabulary, the progress and a digest."""
+        """All that a forecast starts from. Its `more` is the report, the vocabulary, the progress, a digest,
+        and each stream's plans if the model takes any.
+        """
         layout = self.layout
         whole: list[Range] = [(name, 0, None) for name in (REPORT_FILE, VOCABULARY_FILE, PROGRESS_FILE)]
-        more = [*whole, (FORECASTER_FILE, 0, DIGEST_BYTES)]
+        more = [
+            *whole,
+            (FORECASTER_FILE, 0, DIGEST_BYTES),
+            *(plan_ranges(slots) if self.spec.future_covariates else ()),
+        ]
         return self._read(slots, [layout.position, layout.held_rows, layout.seasons], more)
 
     def _waiting(self, reading: _Reading) -> tuple[np.ndarray, np.ndarray]:
@@ -167,7 +201,7 @@ class Results:
         return rows, counts
 
     def _forecasts(self, slots: np.ndarray, reading: _Reading, plans: np.ndarray | None) -> Forecasts:
-        layout, (*_, progress, digest) = self.layout, reading.more
+        layout, (_, _, progress, digest, *_) = self.layout, reading.more
         standing = Standing(
             slots,
             reading.record(layout.outlook),
@@ -180,71 +214,82 @@ class Results:
         )
         return read_forecasts(self.spec, layout, self.storage, standing, plans)
 
-    def numeric_forecasts(self, slots: np.ndarray, plans: np.ndarray | None = None) -> Forecasts:
-        """Of one or more streams, in a model that has numeric targets and has committed events.
-
-        plans: (streams, horizon, future covariates) for the steps from `first_step` on; NaN where there is none
-        """
-        size = max(1, FORECAST_STEPS_AT_ONCE // (self.layout.lanes * (self.spec.horizon + HISTORY_COST_STEPS)))
-        blocks = [np.s_[start : start + size] for start in range(0, len(slots), size)]
-        parts = (
-            self._forecasts(slots[block], self._read_newest(slots[block]), None if plans is None else plans[block])
-            for block in blocks
-        )
-        return Forecasts(*map(np.concatenate, zip(*parts, strict=True)))
-
-    def forecast(self, slot: int, plans: np.ndarray | None = None) -> dict[str, Any] | None:
-        """plans: (1, horizon, future covariates)"""
-        layout, slots = self.layout, np.array([slot])
+    def issue(self, slots: np.ndarray) -> Issued:
+        """The forecasts of any number of streams, from one commit's records and plans."""
         reading = self._read_newest(slots)
-        position, (waiting, (count,)) = reading.record(layout.position), self._waiting(reading)
-        if not (steps := int(position.steps[0])) and not count:
+        exists = (reading.record(self.layout.position).steps > 0) | (self._waiting(reading)[1] > 0)
+        streams = np.flatnonzero(exists)
+        reading, (report, labels, _, _, *plan_files) = reading.of(streams), reading.more
+        position = reading.record(self.layout.position)
+        upcoming = upcoming_steps(self.spec, position.clock, position.steps)
+        plans = None
+        if plan_files:
+            stored = decode_plans(self.spec, [plan_files[stream] for stream in streams.tolist()])
+            plans = plans_ahead(self.spec, self.layout, stored, upcoming)
+        return Issued(
+            exists=exists,
+            first_steps=position.steps + position.clock["held"],
+            statuses=self._statuses(Report.decode(report), reading),
+            upcoming=upcoming,
+            numbers=self._numeric_columns(slots[streams], reading, plans) if self.layout.lanes else {},
+            choices=self._next_categories(reading, Vocabulary(self.spec, labels)),
+        )
+
+    def forecast(self, slot: int) -> dict[str, Any] | None:
+        issued = self.issue(np.array([slot]))
+        if not issued.exists[0]:
             return None
-        report, labels, *_ = reading.more
-        columns = self._numeric_columns(self._forecasts(slots, reading, plans)) if layout.lanes else {}
-        newest = None if steps else _newest(waiting[0, :count])
+        columns = each_array(issued.numbers, lambda part: numbers(part[0]) if part.ndim > 1 else numbers(part)[0])
+        for name, (texts, probabilities) in issued.choices.items():
+            choices = zip(texts[0].tolist(), probabilities[0].tolist(), strict=True)
+            columns[name] = {"next": [{"value": text, "probability": round(p, 6)} for text, p in choices if p > 0]}
+        has_times = self.spec.on_grid and issued.upcoming.has_times[0]
         return {
-            "first_step": steps + int(position.clock["held"][0]),
-            "status": self._statuses(Report.decode(report), reading)[0],
-            "time": self._future_times(position.clock[0], steps),
-            "columns": columns | self._next_categories(reading, Vocabulary(self.spec, labels), newest),
+            "first_step": int(issued.first_steps[0]),
+            "status": issued.statuses[0],
+            "time": grid.format_times(issued.upcoming.times[0], self.spec.timezone) if has_times else None,
+            **_zone_of_times(self.spec),
+            "columns": columns,
         }
 
-    def _numeric_columns(self, forecasts: Forecasts) -> dict[str, Any]:
-        levels, columns = [str(level) for level in self.spec.quantiles], {}
-        for column, *parts in zip(self.layout.numeric_targets, *(part[0] for part in forecasts), strict=True):
-            median, mean, quantiles, total_mean, total_quantiles = parts
-            columns[self.layout.columns[column]] = {
-                "median": numbers(median),
-                "mean": numbers(mean),
-                "quantiles": dict(zip(levels, map(numbers, quantiles.T), strict=True)),
+    def _numeric_columns(self, slots: np.ndarray, reading: _Reading, plans: np.ndarray | None) -> dict[str, Any]:
+        layout, horizon, levels = self.layout, self.spec.horizon, [str(level) for level in self.spec.quantiles]
+        shapes = (horizon,), (horizon,), (horizon, len(levels)), (), (len(levels),)
+        made = Forecasts(*(np.empty((len(slots), layout.lanes, *shape)) for shape in shapes))
+        size = max(1, FORECAST_STEPS_AT_ONCE // (layout.lanes * (horizon + HISTORY_COST_STEPS)))
+        for start in range(0, len(slots), size):
+            block = np.arange(start, min(start + size, len(slots)))
+            parts = self._forecasts(slots[block], reading.of(block), None if plans is None else plans[block])
+            for whole, part in zip(made, parts, strict=True):
+                whole[block] = part
+        return {
+            layout.columns[column]: {
+                "median": made.median[:, lane],
+                "mean": made.mean[:, lane],
+                "quantiles": {level: made.quantiles[:, lane, :, at] for at, level in enumerate(levels)},
                 "total": {
-                    "mean": numbers(total_mean[None])[0],
-                    "quantiles": dict(zip(levels, numbers(total_quantiles), strict=True)),
+                    "mean": made.total_mean[:, lane],
+                    "quantiles": {level: made.total_quantiles[:, lane, at] for at, level in enumerate(levels)},
                 },
             }
-        return columns
+            for lane, column in enumerate(layout.numeric_targets)
+        }
 
-    def _next_categories(self, reading: _Reading, vocabulary: Vocabulary, waiting: np.ndarray | None) -> dict[str, Any]:
+    def _next_categories(self, reading: _Reading, vocabulary: Vocabulary) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         layout = self.layout
-        ids, probabilities = (field[0] for field in reading.record(layout.next_categories))
-        if waiting is not None:
-            ids = np.nan_to_num(waiting[layout.categorical_targets, None], nan=OTHER)
-            probabilities = np.ones_like(ids)
-        columns = {}
+        if not len(layout.categorical_targets):
+            return {}
+        ids, probabilities = (field.astype(float) for field in reading.record(layout.next_categories))
+        waiting, counts = self._waiting(reading)
+        for stream in np.flatnonzero(reading.record(layout.position).steps == 0).tolist():
+            newest = _newest(waiting[stream, : counts[stream]])[layout.categorical_targets]
+            ids[stream, :, 0], probabilities[stream] = np.nan_to_num(newest, nan=OTHER), np.arange(ids.shape[2]) == 0
+        probabilities[ids < END] = 0
+        choices = {}
         for index, column in enumerate(layout.categorical_targets):
-            name, listed = layout.columns[column], (ids[index] >= END) & (probabilities[index] > 0)
-            choices = zip(
-                vocabulary.texts(name, ids[index, listed]), probabilities[index, listed].tolist(), strict=True
-            )
-            columns[name] = {"next": [{"value": text, "probability": round(share, 6)} for text, share in choices]}
-        return columns
-
-    def _future_times(self, clock: np.void, steps: int) -> list[str] | None:
-        if not self.spec.on_grid:
-            return None
-        upcoming = upcoming_steps(self.spec, np.array([clock]), np.array([steps]))
-        return grid.format_times(upcoming.times[0], self.spec.timezone) if upcoming.has_times[0] else None
+            texts = np.array(vocabulary.texts(layout.columns[column], ids[:, index].ravel()), object)
+            choices[layout.columns[column]] = texts.reshape(ids[:, index].shape), probabilities[:, index]
+        return choices
 
     def scores(self, slot: int, from_step: int | None = 0, limit: int = 1000) -> dict[str, Any]:
         """Per-step results from `from_step` on, or the newest if that is None."""

@@ -29,6 +29,8 @@ class Receipt(Answer):
     """Rows that had been sent before, and were skipped."""
     late: int
     """Accepted rows for steps that had already passed."""
+    plans: int = 0
+    """Accepted rows that are plans for steps to come. Only in a model with `future_covariates`."""
     next_offset: int | None
     """Null for a request of many streams."""
     read: dict[str, Any] = {}
@@ -122,9 +124,17 @@ class Choice(Answer):
     probability: float
 
 
+class Total(Answer):
+    mean: float | None
+    quantiles: dict[str, float | None]
+
+
 class ColumnForecast(Answer):
     median: list[float | None] = []
+    mean: list[float | None] = []
     quantiles: dict[str, list[float | None]] = {}
+    total: Total | None = None
+    """The sum over the horizon."""
     next: list[Choice] = []
     """For a categorical column, instead of the others."""
 
@@ -133,6 +143,7 @@ class Forecast(Answer):
     first_step: int
     status: Status
     time: list[str] | None
+    timezone: str = "UTC"
     columns: dict[str, ColumnForecast]
 
 
@@ -144,6 +155,7 @@ class ColumnScores(Answer):
 class Scores(Answer):
     step: list[int]
     time: list[str | None] | None
+    timezone: str = "UTC"
     surprise: list[float | None]
     anomaly_score: list[float | None]
     is_anomaly: list[bool]

@@ -23,7 +23,7 @@ BATCH_BYTES = 2**19
 BATCH_SECONDS = 0.25
 PATIENCE_SECONDS = 600.0
 """How long a full queue slows the sender down before the upload is refused."""
-COUNTS = ("accepted", "duplicates", "late", "dropped")
+COUNTS = ("accepted", "duplicates", "late", "dropped", "plans")
 MOST_NOTES = 32
 
 

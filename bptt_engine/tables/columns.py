@@ -20,6 +20,7 @@ from bptt_engine.tables.labels import MAX_LABEL_LENGTH, check_stream_name, read_
 from bptt_engine.tables.numerals import proven_mark, resolve, scan
 from bptt_engine.tables.profiles import Profile
 from bptt_engine.tables.roles import COUNT_TARGET, Survey
+from bptt_engine.tables.rows_ahead import check_plans_are_marked, note_trailing_rows
 from bptt_engine.tables.table import Table, check_size, from_columns, from_rows
 from bptt_engine.tables.times import read_times
 from bptt_engine.tables.words import listed, shown
@@ -47,6 +48,8 @@ class Reading:
         """Columns that the body has and the model does not read, and the reverse. For every receipt."""
         ignored = [name[:MAX_LABEL_LENGTH] for name in _unused(self.table, self.sources)]
         absent = _absent(self.spec, self.sources) if len(self.table) else []
+        if absent and self.spec.future_covariates and grid.plan_like(self.spec, self.events.values).all():
+            absent = [name for name in absent if name in self.spec.future_covariates]
         return {kind: names for kind, names in (("ignored_columns", ignored), ("absent_columns", absent)) if names}
 
     @cached_property
@@ -85,6 +88,7 @@ class Reading:
         if name not in spec.columns:
             return "time" if name in spec.time_columns else "stream"
         role = "target" if name in (spec.targets or []) else "outcome" if name in spec.outcomes else "covariate"
+        role = "future covariate" if name in spec.future_covariates else role
         return f"categorical {role}" if name in self.events.labels else role
 
 
@@ -131,7 +135,7 @@ def _read(table: Table, spec: ModelSpec, stream: str | None, end_sequence: bool,
     codes, names = (None, [stream]) if stream is not None else _streams(table, spec, sources)
     values, labels = _values(table, spec, sources, survey)
     streams = np.arange(table.height) if codes is None and len(names) > 1 else codes
-    read = partial(read_times, table, _time_sources(table, spec, sources), streams)
+    read = partial(read_times, table, _time_sources(table, spec, sources), streams, values)
     if survey:
         spec, times = survey.settle_steps(spec, read, streams)
     else:
@@ -141,16 +145,18 @@ def _read(table: Table, spec: ModelSpec, stream: str | None, end_sequence: bool,
     events = Events(counts, np.full(len(names), end_sequence), values, times, labels)
     if order is not None:
         events = replace(events, values=values.take(order, axis=0), times=None if times is None else times[order])
+    chose_targets = survey is not None and survey.spec.targets is None
     if len(names) < table.height:
         series = mistakes.SeriesCheck(table, spec, times, codes)
         if stream is not None and spec.stream_column in sources and spec.stream_column not in spec.columns:
             series.by_label(sources[spec.stream_column])
-        chose_targets = survey and survey.spec.targets is None
         if chose_targets and stream is not None and not spec.aggregate and not labels:
             series.by_name(_unused(table, sources))
         if events.times is not None and spec.on_grid and not spec.aggregate:
             series.by_time(events.times, _unused(table, sources) + (survey.whole_targets if survey else []))
-    return Reading(spec, names, events, table, sources, table.notes + (survey.notes if survey else []))
+    notes = table.notes + (survey.notes if survey else [])
+    notes += note_trailing_rows(spec, events, _unused(table, sources), chose_targets=chose_targets)
+    return Reading(spec, names, events, table, sources, notes)
 
 
 def _unused(table: Table, sources: dict[str, str]) -> list[str]:
@@ -169,6 +175,8 @@ def _find_sources(table: Table, spec: ModelSpec) -> dict[str, str]:
     for name in wanted if len(sources) < len(table.columns) else ():
         if name not in sources and (source := table.find(name, {*wanted, *sources.values()})) is not None:
             sources[name] = source
+    if spec.aggregate == "count" and spec.targets == [COUNT_TARGET]:
+        check_plans_are_marked(spec, sources)
     if absent := _absent(spec, sources):
         mistakes.check_absent_columns(table, spec, absent, _unused(table, sources))
     return sources

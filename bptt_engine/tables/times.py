@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from bptt_engine.errors import DataError
 from bptt_engine.intervals import DAY, SECOND
 from bptt_engine.spec import ModelSpec
 from bptt_engine.tables.numerals import plain_numbers
+from bptt_engine.tables.rows_ahead import find_too_far_ahead
 from bptt_engine.tables.spellings import WallTimes, needs_order, read_spelled, tidied
 from bptt_engine.tables.table import Column, Table, holds_typed_times
 from bptt_engine.tables.words import folded, setting, shown
@@ -46,7 +46,9 @@ class _Walls(NamedTuple):
     format: str | None
 
 
-def read_times(table: Table, names: Sequence[str], streams: np.ndarray | None, spec: ModelSpec) -> Times:
+def read_times(
+    table: Table, names: Sequence[str], streams: np.ndarray | None, values: np.ndarray, spec: ModelSpec
+) -> Times:
     """Read one column, or several that spell a time together. `streams` has each row's, if there are several."""
     if len(names) > 1:
         table = _joined(table, names)
@@ -59,9 +61,9 @@ def read_times(table: Table, names: Sequence[str], streams: np.ndarray | None, s
         if offsets is not None:
             times = np.where(np.isnan(offsets), times, walls - np.nan_to_num(offsets).astype(np.int64))
     earliest, latest = (times[0], times[0]) if len(times) == 1 else (times.min(), times.max())
-    if latest > time.time_ns() // 1000 + DAY:
-        fault = f"which as {time_format or 'a time'} is more than a day in the future"
-        raise table.refusal(names[0], int(times.argmax()), f"{fault}. Correct it, or check time_format.")
+    if found := find_too_far_ahead(spec, values, times, latest):
+        row, fault = found
+        raise table.refusal(names[0], row, f"which as {time_format or 'a time'} is {fault}")
     if earliest < _EARLIEST:
         raise table.refusal(names[0], int(times.argmin()), "which is before the year 1000. Correct it.")
     return Times(times, time_format, named is None and (offsets is None or bool(np.isnan(offsets).any())))

@@ -30,6 +30,8 @@ def run(file: Path, spec_fields: dict[str, Any], plot: Path | None) -> None:
 
     checked = f"{len(result.tracks):,} of {result.streams:,} streams" if result.streams > 1 else "one stream"
     print(f"{result.rows:,} rows, {checked}, horizon {spec.horizon}; the first {WARM_UP_SHARE:.0%} only train.")
+    if spec.future_covariates:
+        print(printable(f"Each forecast knew the true {', '.join(spec.future_covariates)}; real plans can be off."))
     print("Errors are mean absolute errors, or for categories the share of wrong guesses.\n")
     print_table(
         ["column", "bptt", "last value", "last season", "skill", "80% band covers"],

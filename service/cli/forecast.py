@@ -1,21 +1,37 @@
 """`bptt forecast`: a table, CSV or a plot."""
 
 import csv
+import io
 import itertools
 import sys
+import tempfile
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from bptt_client import Client, Forecast, Scores
 from service.cli import plots
 from service.cli.terminal import CommandError, print_table, printable
+from service.spreadsheets import inert
+
+ALIGNED_ROWS = 10_000
+"""A longer table is printed in parts, each under its own header."""
 
 
 def run(model: str, stream: str | None, url: str | None, *, as_csv: bool, plot: Path | None) -> None:
     plots.check_path(plot)
     with Client(url, retry_seconds=5) as client:
-        stream = _only_stream(client, model) if stream is None else stream
+        if stream is None:
+            names = [each["name"] for each in itertools.islice(client.streams(model), 2)]
+            if not names:
+                raise CommandError(f"Model {model!r} has no streams yet.")
+            if names[1:] and plot:
+                raise CommandError(f"A plot shows one stream. Name one, such as {names[0]!r}.")
+            if names[1:]:
+                _print_all(client, model, as_csv)
+                return
+            stream = names[0]
         forecast = client.forecast(model, stream)
         columns = forecast.to_columns()
         rows = list(zip(*columns.values(), strict=True))
@@ -35,17 +51,22 @@ def spreadsheet_cell(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula gets a leading apostrophe; numbers stay numbers."""
     if isinstance(value, datetime):
         return value.isoformat().replace("+00:00", "Z")
-    if isinstance(value, str):
-        text = printable(value)
-        return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
-    return value
+    return inert(printable(value)) if isinstance(value, str) else value
 
 
-def _only_stream(client: Client, model: str) -> str:
-    names = [stream["name"] for stream in itertools.islice(client.streams(model), 4)]
-    if len(names) != 1:
-        raise CommandError(f"Name a stream, such as {names[0]!r}." if names else f"Model {model!r} has no streams yet.")
-    return names[0]
+def _print_all(client: Client, model: str, as_csv: bool) -> None:
+    """Through a file, so that a download can be tried again before anything is printed."""
+    with tempfile.TemporaryFile() as file:
+        client.write_forecasts(model, file, format="csv" if as_csv else "parquet")
+        file.seek(0)
+        if as_csv:
+            lines = io.TextIOWrapper(file, encoding="utf-8", newline="\n")
+            sys.stdout.writelines(printable(line.removesuffix("\n")) + "\n" for line in lines)
+            return
+        from pyarrow.parquet import ParquetFile
+
+        for part in ParquetFile(file).iter_batches(ALIGNED_ROWS):
+            print_table(part.column_names, zip(*part.to_pydict().values(), strict=True))
 
 
 def _print(forecast: Forecast) -> None:
@@ -60,12 +81,19 @@ def _print(forecast: Forecast) -> None:
             continue
         bands = {f"{100 * float(level):g}%": path for level, path in column["quantiles"].items() if float(level) != 0.5}
         label, positions = _positions(forecast, forecast["first_step"], len(column["median"]))
-        print_table([label, name, *bands], zip(positions, column["median"], *bands.values(), strict=True))
+        rows = zip(positions, column["median"], *bands.values(), column["mean"], strict=True)
+        totals = column["total"]["quantiles"]
+        total = ["total", totals.get("0.5"), *(totals[level] for level in totals if level != "0.5")]
+        print_table([label, name, *bands, "mean"], [*rows, [*total, column["total"]["mean"]]])
+
+
+def _zone(document: dict[str, Any]) -> ZoneInfo:
+    return ZoneInfo(document.get("timezone", "UTC"))
 
 
 def _positions(document: dict[str, Any], first_step: int, count: int) -> tuple[str, list[Any]]:
     if document["time"]:
-        return "time", [datetime.fromisoformat(time) for time in document["time"][:count]]
+        return "time", [datetime.fromisoformat(time).astimezone(_zone(document)) for time in document["time"][:count]]
     return "step", list(range(first_step, first_step + count))
 
 

@@ -37,6 +37,10 @@ Url = Annotated[str | None, _option("The service. [BPTT_URL, or http://127.0.0.1
 Spec = Annotated[str | None, _option("The model's spec, as JSON or a JSON file.", "JSON")]
 Targets = Annotated[list[str] | None, _option("A column to forecast; repeat it for more.", "COLUMN", "--target")]
 Covariates = Annotated[list[str] | None, _option("A column to read only; repeat it for more.", "COLUMN", "--covariate")]
+FutureCovariates = Annotated[
+    list[str] | None, _option("A column that is known ahead; repeat it for more.", "COLUMN", "--future-covariate")
+]
+Holidays = Annotated[str | None, _option("Whose public holidays matter, such as US or DE-BY.", "REGION")]
 Horizon = Annotated[int | None, _option("Steps to forecast. [24]", "N")]
 Plot = Annotated[Path | None, _option("Draw it in a .png, .svg or .pdf file.", "FILE")]
 
@@ -95,6 +99,8 @@ def send(
     spec: Spec = None,
     targets: Targets = None,
     covariates: Covariates = None,
+    future_covariates: FutureCovariates = None,
+    holidays: Holidays = None,
     horizon: Horizon = None,
     wait: Annotated[bool, typer.Option(help="Stay until every event is processed.")] = True,
     end_sequence: Annotated[bool, _option("Each stream in the file is complete.", None, "--end-sequence")] = False,
@@ -104,19 +110,20 @@ def send(
     """Upload a file in time order; run it again to resume."""
     from service.cli import send
 
-    fields = _spec_fields(spec, targets=targets, covariates=covariates, horizon=horizon)
+    columns = {"targets": targets, "covariates": covariates, "future_covariates": future_covariates}
+    fields = _spec_fields(spec, **columns, holidays=holidays, horizon=horizon)
     send.run(file, model, stream, url, fields, wait=wait, end_sequence=end_sequence, again=again, dry_run=dry_run)
 
 
 @app.command()
 def forecast(
     model: str,
-    stream: Annotated[str | None, typer.Argument(help="Can be left out if the model has one stream.")] = None,
+    stream: Annotated[str | None, typer.Argument(help="Without it, all streams in one table.")] = None,
     url: Url = None,
     csv: Annotated[bool, _option("Print CSV instead of a table.", None, "--csv")] = False,
     plot: Plot = None,
 ) -> None:
-    """Show a stream's newest forecast."""
+    """Show the newest forecast of a stream, or of all."""
     from service.cli import forecast
 
     forecast.run(model, stream, url, as_csv=csv, plot=plot)
@@ -140,13 +147,16 @@ def backtest(
     spec: Spec = None,
     targets: Targets = None,
     covariates: Covariates = None,
+    future_covariates: FutureCovariates = None,
+    holidays: Holidays = None,
     horizon: Horizon = None,
     plot: Plot = None,
 ) -> None:
     """Score the learner on a file against naive forecasts."""
     from service.cli.backtest import run
 
-    run(file, _spec_fields(spec, targets=targets, covariates=covariates, horizon=horizon), plot)
+    columns = {"targets": targets, "covariates": covariates, "future_covariates": future_covariates}
+    run(file, _spec_fields(spec, **columns, holidays=holidays, horizon=horizon), plot)
 
 
 @app.command()

@@ -46,7 +46,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Plan:
+class Delivery:
     """Rows in the order to send them, and where they go."""
 
     model: str
@@ -83,27 +83,29 @@ def run(
         if existing is not None:
             _check_agrees(wanted.model_dump(exclude_unset=True), existing.model_dump(), model)
         source = _read(file, existing or wanted)
-        spec, plan = source.spec, _plan(model, stream, source, end_sequence)
+        spec, delivery = source.spec, _delivery(model, stream, source, end_sequence)
         for note in source.notes:
             _say(note)
         if dry_run:
-            print(json.dumps(_description(source, plan), indent=2))
+            print(json.dumps(_description(source, delivery), indent=2))
             return
         _say(_describe(source))
         with _progress() as progress:
             with _created(client, model, spec) if existing is None else contextlib.nullcontext():
-                receipt, skipped = _upload(client, plan, source, again, progress)
+                receipt, skipped = _upload(client, delivery, source, again, progress)
             if wait:
                 _watch(client, model, progress)
-    where = f"model {model!r}" + ("" if plan.stream is None else f", stream {plan.stream!r}")
-    if skipped == len(plan.rows):
+    where = f"model {model!r}" + ("" if delivery.stream is None else f", stream {delivery.stream!r}")
+    if skipped == len(delivery.rows):
         print(printable(f"This file was already sent to {where}. To send it again, add --again."))
         return
     counts = {"sent by an earlier run": skipped, "seen before": receipt.duplicates, "late": receipt.late}
+    counts["of them plans"] = receipt.plans
     remarks = "".join(f"; {count:,} {remark}" for remark, count in counts.items() if count)
     print(printable(f"Sent {receipt.accepted:,} events to {where}{remarks}."))
     for note in receipt.notes:
-        _say(note)
+        if note not in source.notes:
+            _say(note)
     if receipt.dropped:
         raise CommandError(f"{receipt.dropped:,} rows could not be used, and were dropped.")
 
@@ -136,9 +138,9 @@ def _source(file: Any, spec: ModelSpec, name: str, modified_ns: int | None) -> S
     return Source(spec, rows, description, notes, name, digest, modified_ns)
 
 
-def _description(source: Source, plan: Plan) -> dict[str, Any]:
+def _description(source: Source, delivery: Delivery) -> dict[str, Any]:
     """How the first block was read, with the totals of the whole file."""
-    whole = read_events(plan.rows, source.spec, stream=plan.stream).description
+    whole = read_events(delivery.rows, source.spec, stream=delivery.stream).description
     return source.description | {
         name: whole[name] for name in ("rows", "streams", "first_time", "last_time", "missing")
     }
@@ -162,7 +164,7 @@ def _check_agrees(wanted: dict[str, Any], existing: dict[str, Any], model: str) 
             )
 
 
-def _plan(model: str, stream: str | None, source: Source, ends: bool) -> Plan:
+def _delivery(model: str, stream: str | None, source: Source, ends: bool) -> Delivery:
     spec, rows, column = source.spec, source.rows, source.spec.stream_column
     if column not in rows.columns or column in spec.columns:
         stream = source.name if stream is None else stream
@@ -171,13 +173,13 @@ def _plan(model: str, stream: str | None, source: Source, ends: bool) -> Plan:
             raise CommandError(f"Column {column!r} names {count:,} streams. Leave --stream out to send them all.")
         rows = rows.drop(column)
     if stream is not None:
-        return Plan(model, stream, rows, stream, [len(rows)] if ends else [])
+        return Delivery(model, stream, rows, stream, [len(rows)] if ends else [])
     if not ends:
-        return Plan(model, None, rows, rows[column][0], [])
+        return Delivery(model, None, rows, rows[column][0], [])
     # Sequences go whole, in the order that they ended: a short one teaches nothing until its end has come.
     streams = pl.DataFrame({"name": rows[column]}).with_row_index()
     rows = rows.sort(streams.select(pl.col("index").max().over("name")).to_series(), maintain_order=True)
-    return Plan(model, None, rows, rows[column][0], (rows[column].is_last_distinct().arg_true() + 1).to_list())
+    return Delivery(model, None, rows, rows[column][0], (rows[column].is_last_distinct().arg_true() + 1).to_list())
 
 
 def _describe(source: Source) -> str:
@@ -186,6 +188,7 @@ def _describe(source: Source) -> str:
         "time": spec.time_columns,
         "targets": spec.targets,
         "covariates": spec.covariates,
+        "known ahead": spec.future_covariates,
         "outcomes": spec.outcomes,
         "ignored": [name for name, role in source.description["columns"].items() if role.startswith("ignored")],
     }
@@ -205,37 +208,39 @@ def _created(client: Client, model: str, spec: ModelSpec) -> Iterator[None]:
         raise
 
 
-def _stream_id(client: Client, plan: Plan) -> str | None:
+def _stream_id(client: Client, delivery: Delivery) -> str | None:
     try:
-        return client.status(plan.model, plan.first_stream)["id"]
+        return client.status(delivery.model, delivery.first_stream)["id"]
     except NotFoundError:
         return None
 
 
-def _upload(client: Client, plan: Plan, source: Source, again: bool, progress: Progress) -> tuple[Receipt, int]:
+def _upload(client: Client, delivery: Delivery, source: Source, again: bool, progress: Progress) -> tuple[Receipt, int]:
     """Returns the receipt, and the number of rows that an earlier run had sent."""
-    total = len(plan.rows)
-    record = UploadRecord(source.digest, plan.model, plan.stream, len(plan.ends), stream_id=_stream_id(client, plan))
+    total = len(delivery.rows)
+    record = UploadRecord(
+        source.digest, delivery.model, delivery.stream, len(delivery.ends), stream_id=_stream_id(client, delivery)
+    )
     upload = None if again else record.load()
     if upload is None or (upload.rows_done == total and upload.modified_ns != source.modified_ns):
         # A file that has grown is cut in the same places, so the service knows its earlier parts.
-        upload = Upload(part_rows=max(1, PART_BYTES // (CELL_BYTES * plan.rows.width)))
+        upload = Upload(part_rows=max(1, PART_BYTES // (CELL_BYTES * delivery.rows.width)))
     upload.modified_ns = source.modified_ns
     record.save(upload)
 
     receipt, skipped = Receipt(), upload.rows_done
     task = progress.add_task("Sending", total=total, completed=skipped)
-    for start, part, ends in plan.parts(skipped, upload.part_rows):
+    for start, part, ends in delivery.parts(skipped, upload.part_rows):
         try:
             receipt += client.send(
-                plan.model, plan.stream, part, end_sequence=ends, idempotency_key=f"{upload.key}:{start}"
+                delivery.model, delivery.stream, part, end_sequence=ends, idempotency_key=f"{upload.key}:{start}"
             )
         except BpttError as error:
             if start:
                 error.args = (f"{error} The first {start:,} rows are stored; the same command goes on from there.",)
             raise
         upload.rows_done = start + len(part)
-        record.save(upload, stream_id=record.stream_id or _stream_id(client, plan))
+        record.save(upload, stream_id=record.stream_id or _stream_id(client, delivery))
         progress.update(task, completed=upload.rows_done)
     if source.modified_ns is None:
         record.forget()  # The same rows through a pipe again are new events.

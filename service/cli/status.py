@@ -34,7 +34,7 @@ def run(model: str | None, url: str | None, *, as_json: bool) -> None:
 
 def _print_details(status: dict[str, Any], gradients: dict[str, Any]) -> None:
     print()
-    for role in ("targets", "covariates", "outcomes"):
+    for role in ("targets", "covariates", "future_covariates", "outcomes"):
         if names := status["spec"][role]:
             print(f"{role}: {cell(', '.join(names))}")
     print(f"gradients: norm {cell(gradients['norm'])}, {cell(gradients['diagnosis'])}. {cell(gradients['advice'])}")

@@ -12,6 +12,8 @@ class CommandError(Exception):
 
 def printable(text: str) -> str:
     """The text on one line, with control characters spelled out so that a terminal does not obey them."""
+    if text.isprintable():
+        return text
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 

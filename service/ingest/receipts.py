@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from bptt_engine.errors import ConflictError
+from bptt_engine.receipts import write_receipt
 from bptt_engine.tables.columns import Reading
 from bptt_engine.timeline.admission import Admission
 from service.ingest.submission import Accepted, Submission
@@ -15,18 +16,7 @@ from workers.store.progress import Ticket
 def describe(submission: Submission, reading: Reading, admission: Admission, *, settles: bool) -> dict[str, Any]:
     """`settles` says that these events settle the model's columns."""
     is_one_stream = submission.stream is not None and len(admission.ledgers) == 1
-    receipt: dict[str, Any] = {
-        "accepted": admission.accepted,
-        "duplicates": admission.duplicates,
-        "late": admission.late,
-        "next_offset": int(admission.ledgers["next_offset"][0]) if is_one_stream else None,
-        **reading.notices,
-    }
-    if reading.notes:
-        receipt["notes"] = list(reading.notes)
-    if settles or submission.dry_run:
-        receipt["read"] = reading.description
-    return receipt
+    return write_receipt(reading, admission, one_stream=is_one_stream, shows_reading=settles or submission.dry_run)
 
 
 def remember(draft: Draft, submission: Submission, accepted: Accepted) -> None:

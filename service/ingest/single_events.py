@@ -63,7 +63,8 @@ def _add_as_one_table(draft: Draft, spec: ModelSpec, submissions: list[Submissio
         names = list(numbers)
         admitted = admit_events(draft, spec, [names[number] for number in order], reading.events)
         admission = admitted.admission
-        if admission.accepted != len(rows) or admission.late or reading.notes or reading.spec != spec:
+        is_plain = admission.accepted == len(rows) and not (admission.late or admission.plans.any() or reading.notes)
+        if not is_plain or reading.spec != spec:
             return {}
         awaited = any(submission.wait for submission in submissions)
         ticket = append_events(draft, admitted, awaited=awaited, shared=True)

@@ -7,12 +7,14 @@ import random
 from datetime import datetime, timedelta
 
 import httpx
+import polars as pl
 import pytest
 
 from service.cli import send
 from service.cli.forecast import spreadsheet_cell
 from service.cli.main import main
 from tests.engine.tables.test_exports import range_answer
+from tests.engine.test_planning import shop
 from tests.support.series import assert_twins, wave
 from tests.support.service import bptt
 
@@ -225,6 +227,24 @@ def test_forecasts_keep_users_text_as_text(command, client, model, tmp_path):
     command("forecast", model, "--plot", tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     assert "\x1b" not in command("forecast", model, "\x1b[2J", code=1).err
+
+
+def test_a_file_with_plans_gives_one_table_for_all_streams(command, client, model, tmp_path):
+    rows = pl.concat(shop(40).with_columns(stream=pl.lit(name)) for name in ("=north", "south\u202e"))
+    rows.write_csv(tmp_path / "sales.csv")
+    options = ("--future-covariate", "promo", "--holidays", "us", "--horizon", 4)
+    assert "Sent 88 events" in (sent := command("send", tmp_path / "sales.csv", "--model", model, *options).out)
+    assert "8 of them plans" in sent
+    assert client.status(model)["spec"]["holidays"] == "US"
+
+    table, printed = client.forecasts(model), pl.read_csv(command("forecast", model, "--csv").out.encode())
+    assert printed["stream"].to_list() == ["'=north"] * 4 + ["south\\u202e"] * 4
+    assert printed.drop("stream", "time").equals(table.drop("stream", "time"))
+    assert table.columns[1:] == client.forecast(model, "=north").to_polars().columns
+    assert len(command("forecast", model).out.splitlines()) == 9
+    total = command("forecast", model, "=north").out.splitlines()[-1].split()
+    assert (total[0], float(total[-1])) == ("total", pytest.approx(table["sales_mean"][:4].sum(), rel=1e-3))
+    assert "Name one" in command("forecast", model, "--plot", tmp_path / "plot.png", code=1).err
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@x", " =1", "\t=1", "\r=1"])

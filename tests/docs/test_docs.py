@@ -79,12 +79,15 @@ def example(monkeypatch, capsys):
     return run
 
 
-def test_the_load_forecast_beats_the_last_season(example):
-    assert float(re.search(r"Skill (\S+):", example("load_forecast.py"))[1]) > 0
+def test_the_load_forecast_follows_tomorrows_weather(example):
+    mild, cold = map(float, re.findall(r"([\d.]+) MWh", example("load_forecast.py")))
+    assert cold - mild == pytest.approx(24 * 8 * 1.5, rel=0.3)
 
 
-def test_the_load_forecast_follows_a_file(example):
-    assert hours(301)[-1][:10] in example("load_forecast.py", "load.csv")
+def test_the_retail_forecast_has_the_planned_promotion(example):
+    sales = dict(re.findall(r"^(\S+ \S+): (\d+) ", example("retail_promotions.py"), re.MULTILINE))
+    assert float(sales["north coffee"]) == pytest.approx(35 * 40, rel=0.12)
+    assert float(sales["south coffee"]) == pytest.approx(28 * 40, rel=0.12)
 
 
 def test_just_the_odd_sessions_are_flagged(example):

@@ -54,6 +54,18 @@ def test_sessions_shorter_than_a_window_teach_later_ones(timed):
     assert (outcome.model, outcome.last_value) == (pytest.approx(0, abs=0.02), pytest.approx(0.5, abs=0.06))
 
 
+@pytest.mark.parametrize("orders_a_day", [1, 2])
+def test_each_forecast_gets_its_plans(orders_a_day):
+    promo = (np.random.default_rng(0).random((2, 190)) < 0.3).repeat(orders_a_day, axis=1)
+    times = np.datetime64("2024-01-01", "us") + np.arange(promo.shape[1]) * np.timedelta64(24 // orders_a_day, "h")
+    table = {"stream": np.repeat(["a", "b"], len(times)), "time": np.tile(times, 2), "promo": promo.ravel()}
+    table["y"] = 50 + 30 * promo.ravel() + np.random.default_rng(1).normal(size=promo.size)
+    steps = {"aggregate": "sum", "interval": "1d"} if orders_a_day > 1 else {}
+    spec = ModelSpec(future_covariates=["promo"], horizon=3, learning=False, **steps)
+    (score,) = backtest(table, spec).scores
+    assert 0.7 < score.model < 0.3 * score.last_value
+
+
 def test_a_numeric_outcome_is_scored_where_it_is_known():
     heat = np.random.default_rng(0).normal(size=2000)
     table = {"heat": heat, "cost": np.where(np.arange(2000) % 5, np.nan, 100 + 10 * heat)}

@@ -94,6 +94,11 @@ class Model:
         found = list(self._matching(search))
         return dict(found[first : first + count]), len(found)
 
+    def streams_from(self, slot: int, count: int) -> dict[str, int]:
+        """The first so many names whose slots are not below this one. Unlike pages, deletions do not shift these."""
+        listed = self.files.client.zrangebyscore(self.keys.streams, slot, "+inf", 0, count, withscores=True)
+        return {name.decode(): int(found) for name, found in cast(list[tuple[bytes, float]], listed)}
+
     def slots(self, search: str = "") -> np.ndarray:
         """Ascending, of the streams whose names contain the text."""
         if not search:

@@ -209,6 +209,12 @@ CASES = [
     ),
     Case("coarser unit", "time,y\n1700000000,1\n", spec=SETTLED | {"time_format": "epoch_ms"}),
     Case(
+        "events to count, or plans",
+        "time,promo\n2024-01-01,1\n",
+        "time,promo,count\n2024-01-01,1,\n",
+        {"aggregate": "count", "interval": "1d", "future_covariates": ["promo"]},
+    ),
+    Case(
         "in the future",
         "time,y\n1700000000000,1\n",
         GOOD,

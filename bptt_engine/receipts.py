@@ -1,0 +1,27 @@
+"""What a sender is told of its events, by the service and the library alike."""
+
+from typing import Any
+
+from bptt_engine.state.layout import MOST_PLANS
+from bptt_engine.tables.columns import Reading
+from bptt_engine.timeline.admission import Admission
+
+
+def write_receipt(reading: Reading, admission: Admission, *, one_stream: bool, shows_reading: bool) -> dict[str, Any]:
+    receipt: dict[str, Any] = {
+        "accepted": admission.accepted,
+        "duplicates": admission.duplicates,
+        "late": admission.late,
+        "next_offset": int(admission.ledgers["next_offset"][0]) if one_stream else None,
+        **reading.notices,
+    }
+    notes = list(reading.notes)
+    if reading.spec.future_covariates:
+        receipt["plans"] = int(admission.plans.sum())
+        if admission.plans.max(initial=0) > MOST_PLANS:
+            notes.append(f"A stream keeps only its nearest {MOST_PLANS:,} plans. Send the others when they are nearer.")
+    if notes:
+        receipt["notes"] = notes
+    if shows_reading:
+        receipt["read"] = reading.description
+    return receipt
