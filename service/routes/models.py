@@ -33,7 +33,9 @@ def describe(model: ModelState) -> dict[str, Any]:
         "oldest_waiting_entry": model.oldest_waiting_entry,
         **model.report.summary(),
         "trainer": model.trainer,
-        "set_aside": model.set_aside,
+        "set_aside": [
+            {name: getattr(each, name) for name in answers.SetAside.model_fields} for each in model.set_aside
+        ],
         "concerns": concerns(model),
     }
 

@@ -106,7 +106,7 @@ def test_snapshots_are_saved_moved_and_restored_while_events_arrive(http, store,
     refused(http.post("/v1/models/m/restore", content=data[:-1], headers=FILE), 422, "damaged")
     refused(http.post("/v1/models/m/restore", content=data[:5000]), 422, "octet-stream")
     http.learn("other", "s", {"y": 1.5})
-    refused(http.post("/v1/models/other/restore", content=data, headers=FILE), 422, "horizon")
+    refused(http.post("/v1/models/other/restore", content=data, headers=FILE), 422, "network")
     for model in ("m", "copy", "other"):
         ok(http.delete(f"/v1/models/{model}"))
     assert store.model_keys() == set()
