@@ -12,7 +12,7 @@ from zoneinfo import ZoneInfo
 
 from bptt_client import Client, Forecast, Scores
 from service.cli import plots
-from service.cli.terminal import CommandError, print_table, printable
+from service.cli.terminal import CommandError, aligned, print_columns, print_table, printable
 from service.spreadsheets import inert
 
 ALIGNED_ROWS = 10_000
@@ -66,7 +66,14 @@ def _print_all(client: Client, model: str, as_csv: bool) -> None:
         from pyarrow.parquet import ParquetFile
 
         for part in ParquetFile(file).iter_batches(ALIGNED_ROWS):
-            print_table(part.column_names, zip(*part.to_pydict().values(), strict=True))
+            print_columns(list(map(_aligned_once, part.column_names, part.columns)))
+
+
+def _aligned_once(name: str, column: Any) -> list[str]:
+    """Names, times and totals repeat, and formatting is most of the command's work."""
+    encoded = column.dictionary_encode(null_encoding="encode")
+    header, *texts = aligned(name, encoded.dictionary.to_pylist())
+    return [header, *map(texts.__getitem__, encoded.indices.to_numpy().tolist())]
 
 
 def _print(forecast: Forecast) -> None:
