@@ -13,8 +13,8 @@ def forecast_columns(
 ) -> dict[str, Any]:
     """Name the parts of a forecast's `columns`, after those that give a row's `position`.
 
-    A number gives `NAME` (the median), `NAME_q0.9` and so on, `NAME_mean`, and on every row `NAME_total` and
-    `NAME_total_q0.9`. A category gives `NAME` (the likeliest) and `NAME_probability`, on the first row.
+    A number gives `NAME` (the median), `NAME_q0.9` and so on. A category gives `NAME` (the likeliest) and
+    `NAME_probability`, on the first row. Then come each number's `NAME_mean`, `NAME_total` and `NAME_total_q0.9`.
     """
     table: dict[str, Any] = {}
 
@@ -32,10 +32,13 @@ def forecast_columns(
             likeliest = column["next"][0] if column["next"] else {"value": None, "probability": None}
             table[name] = on_first_row(likeliest["value"])
             add(f"{name}_probability", on_first_row(likeliest["probability"]))
+        else:
+            table[name] = column["median"]
+            for level, path in column["quantiles"].items():
+                add(f"{name}_q{level}", path)
+    for name, column in columns.items():
+        if "mean" not in column:
             continue
-        table[name] = column["median"]
-        for level, path in column["quantiles"].items():
-            add(f"{name}_q{level}", path)
         add(f"{name}_mean", column["mean"])
         total_name = add(f"{name}_total", on_every_row(column["total"]["mean"]))
         for level, total in column["total"]["quantiles"].items():

@@ -1,3 +1,4 @@
+import io
 import json
 from datetime import UTC, datetime, timedelta
 from unittest.mock import ANY
@@ -80,7 +81,9 @@ def test_results_become_frames(client, model):
     client.send(model, "s", {"time": TIMES, "y": VALUES, "state": ["on", "off"] * 20}, wait=True)
     forecast = client.forecast(model, "s")
     frame = forecast.to_pandas()
-    assert list(frame.columns) == ["step", "time", "y", "y_q0.1", "y_q0.9", "state", "state_probability"]
+    assert list(frame.columns[:7]) == ["step", "time", "y", "y_q0.1", "y_q0.9", "state", "state_probability"]
+    assert list(frame.columns[7:]) == ["y_mean", "y_total", "y_total_q0.1", "y_total_q0.9"]
+    assert frame["y_total"].tolist() == pytest.approx([frame["y_mean"].sum()] * len(frame))
     assert list(frame["time"]) == [TIMES[-1] + timedelta(hours=ahead) for ahead in (1, 2, 3)]
     assert forecast.to_polars()["y"].to_list() == forecast["columns"]["y"]["median"]
     assert client.scores(model, "s", from_step=19, limit=2).to_polars()["y"].to_list() == [19.5, None]
@@ -213,3 +216,15 @@ def test_parts_fit_the_limit_and_hold_every_row_once(cells, limit):
     bodies = list(Table({"y": cells}).bodies(limit))
     assert [cell for body in bodies for cell in json.loads(body.content)["y"]] == cells
     assert all(len(body.content) <= limit or body.stop - body.start <= 1 for body in bodies)
+
+
+def test_a_table_that_breaks_off_is_fetched_again_whole():
+    def broken():
+        yield b"a longer first try"
+        raise httpx.ReadError("cut")
+
+    answers, file = iter([broken(), b"whole"]), io.BytesIO(b"kept,")
+    file.seek(0, io.SEEK_END)
+    with Client(transport=httpx.MockTransport(lambda _: httpx.Response(200, content=next(answers)))) as client:
+        client.write_forecasts("m", file)
+    assert file.getvalue() == b"kept,whole"
