@@ -121,8 +121,9 @@ def backtest(
             learner.observe(None if many else "stream", plans)
         if stop == warm_up:
             first_steps |= {name: learner.status(name)["steps"] for name in forecasts.keys() & set(streams[:stop])}
-        for name in forecasts.keys() & set(names) if forecasting and stop >= warm_up else ():
-            forecasts[name].append(learner.forecast(name))
+        if forecasting and stop >= warm_up:
+            for name, forecast in learner.forecast_each(sorted(forecasts.keys() & set(names))).items():
+                forecasts[name].append(forecast)
         on_progress(stop, len(table))
 
     tracks = {
@@ -130,6 +131,7 @@ def backtest(
             issued, learner.scores(name, 0, history_steps), first_steps[name], [*learner.status(name)["seasons"], 0][0]
         )
         for name, issued in forecasts.items()
+        if learner.status(name)["steps"]
     }
     predicted = [*(spec.targets or []), *spec.outcomes]
     scores = [score for name in predicted if (score := _score(spec, name, list(tracks.values())))]
@@ -151,7 +153,7 @@ def _score(spec: ModelSpec, column: str, tracks: list[Track]) -> Score | None:
     if categorical or column in spec.outcomes:
         errors = _step_errors(tracks, column, categorical)
     else:
-        errors = np.concatenate([_horizon_errors(track, column) for track in tracks], axis=1)
+        errors = np.hstack([np.empty((4, 0)), *(_horizon_errors(track, column) for track in tracks)])
     errors = errors[:, ~np.isnan(errors[:2]).any(axis=0)]
     if not errors.size:
         return None

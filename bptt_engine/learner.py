@@ -1,5 +1,6 @@
 """The library: a model and its named streams, in this process."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from itertools import chain, count
 from pathlib import Path
@@ -148,6 +149,12 @@ class Learner:
         if (forecast := self._results().forecast(slot)) is None:
             raise NotFoundError(f"Stream {stream!r} has no steps yet. Observe at least one event that is no plan.")
         return forecast
+
+    def forecast_each(self, streams: Iterable[str]) -> dict[str, dict[str, Any]]:
+        """What `forecast` gives for each of these streams that has steps, at a fraction of the cost."""
+        names = {self._slot(stream): stream for stream in streams}
+        forecasts = self._results().forecast_each(np.array(list(names), np.int64)) if names else {}
+        return {names[slot]: forecast for slot, forecast in forecasts.items()}
 
     def forecasts(self) -> pl.DataFrame:
         """Every stream's forecast, with one row for each stream and step."""

@@ -236,18 +236,26 @@ class Results:
         )
 
     def forecast(self, slot: int) -> dict[str, Any] | None:
-        issued = self.issue(np.array([slot]))
-        if not issued.exists[0]:
-            return None
-        columns = each_array(issued.numbers, lambda part: numbers(part[0]) if part.ndim > 1 else numbers(part)[0])
+        return self.forecast_each(np.array([slot])).get(slot)
+
+    def forecast_each(self, slots: np.ndarray) -> dict[int, dict[str, Any]]:
+        """By slot, the forecasts of those streams that have one."""
+        issued = self.issue(slots)
+        return {slot: self._answer(issued, stream) for stream, slot in enumerate(slots[issued.exists].tolist())}
+
+    def _answer(self, issued: Issued, stream: int) -> dict[str, Any]:
+        def own(part: np.ndarray) -> Any:
+            return numbers(part[stream]) if part.ndim > 1 else numbers(part[stream, None])[0]
+
+        columns = each_array(issued.numbers, own)
         for name, (texts, probabilities) in issued.choices.items():
-            choices = zip(texts[0].tolist(), probabilities[0].tolist(), strict=True)
+            choices = zip(texts[stream].tolist(), probabilities[stream].tolist(), strict=True)
             columns[name] = {"next": [{"value": text, "probability": round(p, 6)} for text, p in choices if p > 0]}
-        has_times = self.spec.on_grid and issued.upcoming.has_times[0]
+        has_times = self.spec.on_grid and issued.upcoming.has_times[stream]
         return {
-            "first_step": int(issued.first_steps[0]),
-            "status": issued.statuses[0],
-            "time": grid.format_times(issued.upcoming.times[0], self.spec.timezone) if has_times else None,
+            "first_step": int(issued.first_steps[stream]),
+            "status": issued.statuses[stream],
+            "time": grid.format_times(issued.upcoming.times[stream], self.spec.timezone) if has_times else None,
             **_zone_of_times(self.spec),
             "columns": columns,
         }

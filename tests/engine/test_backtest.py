@@ -66,6 +66,14 @@ def test_each_forecast_gets_its_plans(orders_a_day):
     assert 0.7 < score.model < 0.3 * score.last_value
 
 
+def test_streams_that_have_only_plans_are_passed_over():
+    times = np.datetime64("2024-01-01", "us") + np.arange(40) * np.timedelta64(1, "D")
+    table = {"stream": np.repeat(["old", "new"], 40), "time": np.tile(times, 2), "promo": np.arange(80) % 2}
+    table["y"] = np.append(np.arange(40.0), np.full(40, np.nan))
+    result = backtest(table, ModelSpec(future_covariates=["promo"], horizon=1))
+    assert (list(result.tracks), result.scores[0].last_value) == (["old"], 1)
+
+
 def test_a_numeric_outcome_is_scored_where_it_is_known():
     heat = np.random.default_rng(0).normal(size=2000)
     table = {"heat": heat, "cost": np.where(np.arange(2000) % 5, np.nan, 100 + 10 * heat)}
