@@ -15,7 +15,7 @@ from pretraining.batches import Source
 from pretraining.network import Pretrained
 from pretraining.training import train
 
-UPDATES = 20_000
+UPDATES = 16_000
 
 
 def main() -> None:

@@ -113,7 +113,7 @@ def special_days(random: Generator, days: Days) -> np.ndarray:
         a_day = max(1, len(number) // (number[-1] - number[0] + 1))
         for distance in (-a_day, a_day):
             values += np.roll(sizes[days.holiday], distance) * random.uniform(-0.2, 0.5) * chance(random, 0.5)
-    if chance(random, 0.35):
+    if chance(random, 0.45):
         for _ in range(random.integers(1, 4)):
             chosen = (
                 DAYS_LEFT[number] == 0

@@ -107,9 +107,9 @@ def _seasons(random: Generator, kind: Kind, steps: int, days: Days | None) -> np
             values += calendars.season(random, steps, short) * size
         if chance(random, 0.7):
             values += calendars.yearly_shape(random, days.number / DAYS_A_YEAR) * between(random, 0.1, 3)
-        if chance(random, 0.55):
+        if chance(random, 0.65):
             varying = 1 + shocks(random, steps) * between(random, 0.02, 0.4)
-            values += calendars.special_days(random, days) * varying * between(random, 0.7, 12)
+            values += calendars.special_days(random, days) * varying * between(random, 0.7, 20)
     return values
 
 
@@ -194,6 +194,9 @@ def _known_columns(random: Generator, steps: int, pace: int) -> tuple[np.ndarray
 def _link(random: Generator, values: np.ndarray, kind: Kind) -> np.ndarray:
     """From a standard series to one that is positive, counted, capped or none of those."""
     choice = random.random()
+    if choice < 0.04:  # Steady growth or decay, perhaps over orders of magnitude.
+        rate = min(between(random, 0.003, 0.12), 16 / len(values)) * (1 if chance(random, 0.6) else -1)
+        return np.exp(rate * np.arange(len(values)) + values * between(random, 0.005, 0.3))
     if choice < 0.42:
         return np.exp(np.minimum(values * between(random, 0.04, 1.2 if chance(random, 0.9) else 2.5), 8))
     if choice < 0.57:
@@ -223,11 +226,17 @@ def _spoil(random: Generator, values: np.ndarray) -> None:
         held = random.integers(2, 8)
         values[:] = values[np.arange(steps) // held * held]
     if chance(random, 0.02):
-        values[random.integers(steps) :] *= between(random, 0.01, 100)
+        for start in random.integers(steps, size=1 + steps // 600):
+            values[start:] *= between(random, 0.003, 300)
+    if chance(random, 0.04):  # For a while the unit is wrong, or nothing is counted.
+        for start in random.integers(steps, size=1 + steps // 200):
+            values[start : start + int(between(random, 2, 30))] *= between(random, 2, 100) * chance(random, 0.6)
     if chance(random, 0.02):
         values[: random.integers(steps)] = 0
     if chance(random, 0.04):
-        values[random.integers(steps, size=random.integers(1, 5))] *= between(random, 2, 1000) * chance(random, 0.6)
+        values[random.integers(steps, size=random.integers(1, 3 + steps // 150))] *= between(random, 2, 1000) * chance(
+            random, 0.6
+        )
     if chance(random, 0.08):
         for start in random.integers(1, steps, random.integers(1, 6)):
             values[start : start + int(between(random, 1, max(2, steps / 30)))] = np.nan

@@ -13,8 +13,9 @@ USUAL_REACH = 1.5
 """From the median to either edge of the band, in units, before the head has a say."""
 LOG_REACH_BOUND = 6.0
 GATE_STEP = 0.5
+DOUBTED_DATE = 3.0
+"""So many units of a date's effect may be chance, and pass through a gate. The rest is taken as it is."""
 
-_FIRST_GATES = np.eye(PATHS)[DATE]
 _ARRIVALS = np.stack([np.eye(ECHO_LAGS, k=-wait).ravel() for wait in range(ECHO_LAGS)], axis=1)
 """A surprise of some age meets the weight of a longer lag after waiting for the difference."""
 
@@ -27,8 +28,9 @@ def band(ops: Operations, outputs: Array, inputs: Array, push: Array | float = 0
     push: (..., 1), what other columns add
     """
     gates, shift, reaches = ops.split(outputs, [PATHS, 1, 2])
-    gates = GATE_STEP * gates + ops.constant(_FIRST_GATES, gates)
-    median = (gates * inputs[..., :PATHS]).sum(-1)[..., None] + shift + push
+    date = inputs[..., DATE, None]
+    paths = ops.join([inputs[..., :DATE], date.clip(-DOUBTED_DATE, DOUBTED_DATE)])
+    median = GATE_STEP * (gates * paths).sum(-1)[..., None] + shift + (date - paths[..., DATE:]) + push
     below, above = ops.split(USUAL_REACH * ops.module.exp(reaches.clip(-LOG_REACH_BOUND, LOG_REACH_BOUND)), [1, 1])
     return ops.join([median - below, median, median + above])
 

@@ -30,18 +30,18 @@ EXACT = TORCH._replace(detach=lambda values: values)
 ORIGIN_WEIGHT = 3.0
 """Of the decoder's loss beside the head's. The first is over a band's width, and so about a third as large."""
 USUAL_SPREAD = 3.0
-"""Of the 80% band, in scales."""
+"""In scales."""
 LEAK = 0.1
 """How much of a quantile beyond a limit counts. Little, so that it rests there, and some, so that it can return."""
 LEAST_SPREAD = 0.1
 """In scales. It keeps a forecast that is sure of itself from outweighing all others."""
-MOST_SPREADS = 30.0
+MOST_SPREADS = 20.0
 """An error beyond this many spreads is reported as that. Its gradient is the same."""
-TAIL_SHARE = 0.3
-"""The mean's error is measured in the spread plus this much of the whole range."""
-MOST_MISS = 10.0
-"""In widths. Beyond it the mean's error is no longer squared."""
-MEAN_WEIGHT, COHERENCE_WEIGHT = 0.02, 0.02
+TAIL_SHARE = 0.2
+"""How much the whole range counts in a spread. A slow seller has no band, and would otherwise outweigh all others."""
+MOST_MISS = 8.0
+"""In spreads. Beyond it the mean's error is no longer squared."""
+MEAN_WEIGHT, COHERENCE_WEIGHT = 0.03, 0.02
 
 
 def pinball(errors: Tensor, levels: Tensor) -> Tensor:
@@ -61,24 +61,25 @@ def origin_losses(answer: Answer, origins: Origins, *, exact: bool = False) -> T
     It is a mean over the horizons whose truth is known, and zero if none is. If the gradient must be `exact`, the
     spread is one that no weight moves.
     """
-    known = origins.truth.isfinite()
+    known, detach = origins.truth.isfinite(), (EXACT if exact else TORCH).detach
     held = answer.quantiles.clamp(origins.limits[..., :1], origins.limits[..., 1:])
-    detach, spreads = (EXACT if exact else TORCH).detach, USUAL_SPREAD * origins.scale
-    widths = spreads
-    if not exact:
-        spreads = (held[..., HIGH] - held[..., LOW]).detach() + LEAST_SPREAD * origins.scale
-        widths = spreads + TAIL_SHARE * (held[..., -1] - held[..., 0]).detach()
+    spreads = USUAL_SPREAD * origins.scale if exact else _spreads(held.detach(), origins.scale)
     spread = spreads.mean(1, keepdim=True)
     median, reach = detach(held[..., MEDIAN]), MOST_SPREADS * spread
     truth = origins.truth.where(known, median).clamp(median - reach, median + reach)
 
     beyond = (answer.quantiles - held).clamp(-reach[..., None], reach[..., None])
     errors = truth[..., None] - held - LEAK * beyond
-    losses = pinball(errors, TORCH.constant(KNOTS, errors)) / spread
-    misses = (truth - answer.mean) / widths
+    misses = (truth - answer.mean) / (0.5 * (spreads + spread))
     squares = torch.nn.functional.huber_loss(misses, torch.zeros_like(misses), reduction="none", delta=MOST_MISS)
-    losses = losses + MEAN_WEIGHT * squares + COHERENCE_WEIGHT * _incoherence(answer, origins, detach(misses))
+    losses = pinball(errors, TORCH.constant(KNOTS, errors)) / spread + MEAN_WEIGHT * squares
+    losses = losses + COHERENCE_WEIGHT * _incoherence(answer, origins, detach(misses))
     return (losses * known).sum(1) / known.sum(1).clamp_min(1)
+
+
+def _spreads(quantiles: Tensor, scale: Tensor) -> Tensor:
+    band, whole = quantiles[..., HIGH] - quantiles[..., LOW], quantiles[..., -1] - quantiles[..., 0]
+    return (1 - 2 * TAIL_SHARE) * band + TAIL_SHARE * whole + LEAST_SPREAD * scale
 
 
 def _incoherence(answer: Answer, origins: Origins, misses: Tensor) -> Tensor:

@@ -1,0 +1,134 @@
+"""Series whose continuation anyone can see. The pretrained weights must see it too, before any learning."""
+
+import numpy as np
+import pytest
+
+from bptt_engine import Learner, ModelSpec
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+WEEK = np.array([12, 4, 0, 2, 8, -25, -35])
+
+
+def noise(steps, seed=1):
+    return np.random.default_rng(seed).normal(size=steps)
+
+
+def days(first, last):
+    return np.arange(first, last, dtype="datetime64[D]")
+
+
+def weekly(dates):
+    return 120 + WEEK[(dates.astype(int) + 3) % 7] + 3 * noise(len(dates))
+
+
+def forecast(values, times=None, **fields):
+    learner = Learner(ModelSpec(learning=False, **fields))
+    learner.observe("s", {"y": values} | ({} if times is None else {"time": times.astype("datetime64[us]")}))
+    return learner.forecast("s")["columns"]["y"]
+
+
+def median(values, times=None, **fields):
+    return np.array(forecast(values, times, **fields)["median"])
+
+
+@pytest.mark.parametrize("months", [15, 26, 40])
+def test_a_few_years_of_months_repeat(months):
+    values = 500 + 90 * np.cos(np.arange(months + 24) * np.pi / 6 + 1) + 4 * noise(months + 24)
+    found = median(values[:months], np.datetime64("2019-03") + np.arange(months), interval="1mo")
+    assert np.abs(found - values[months:]).mean() < (30 if months < 24 else 11)  # A flat line is off by 57.
+
+
+@pytest.mark.parametrize("rate", [0.96, 1.02, 1.06])
+def test_steady_growth_and_decay_go_on(rate):
+    values = 1000 * rate ** np.arange(100) * (1 + 0.01 * noise(100))
+    found = median(values[:90], horizon=10)
+    assert found[0] / values[89] == pytest.approx(rate, abs=0.03)
+    assert found[-1] / values[-1] == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize("slope", [0.05, -0.02])
+def test_a_trend_is_followed_as_far_as_the_history_is_long(slope):
+    hours = np.datetime64("2023-05-01T00") + np.arange(600)
+    found = median(40 + slope * np.arange(600) + 0.2 * noise(600), hours, horizon=600)
+    assert (found[-1] - 40 - 600 * slope) / (600 * slope) == pytest.approx(1, abs=0.25)
+
+
+@pytest.mark.parametrize(("shift", "place"), [(0, 13), (1, 12), (-14, 27)], ids=["first", "last", "fifteenth"])
+def test_a_day_of_the_month_recurs(shift, place):
+    dates = days("2021-02-01", "2023-06-18")
+    marked = (dates + shift).astype("datetime64[M]") == dates + shift
+    found = median(weekly(dates) + 80 * marked, dates, horizon=30)
+    usual = 120 + WEEK[(dates[-1].astype(int) + 4 + np.arange(30)) % 7]
+    assert found[place] - usual[place] > 55
+    assert np.abs(np.delete(found - usual, place)).max() < 12
+
+
+@pytest.mark.parametrize("ahead", [1, 9])
+def test_a_date_recurs_each_year(ahead):
+    dates = days("2018-01-01", np.datetime64("2023-08-16") - ahead)
+    closed = np.char.endswith(dates.astype(str), "08-15")
+    assert median(weekly(dates) * ~closed, dates)[ahead - 1] < 40
+
+
+def test_a_holiday_that_moves_is_known_by_its_name():
+    dates = days("2019-01-01", "2025-04-10")
+    good_fridays = np.array(["2019-04-19", "2020-04-10", "2021-04-02", "2022-04-15", "2023-04-07", "2024-03-29"], "M8[D]")
+    values = weekly(dates) * ~np.isin(dates, good_fridays)
+    told, untold = median(values, dates, holidays="DE-BY"), median(values, dates)
+    assert told[8] < 50
+    assert min(told[1], untold[8]) > 100
+
+
+def test_a_floor_and_a_ceiling_that_the_data_show_are_kept():
+    values = np.clip(10 * np.sin(np.arange(900) * np.pi / 12) + 2 * noise(900), -6, 7)
+    quantiles = forecast(values, seasons=[24], quantiles=[0.001, 0.999])["quantiles"]
+    assert (min(quantiles["0.001"]), max(quantiles["0.999"])) == (-6, 7)
+
+
+def test_a_level_that_was_only_rested_at_is_no_ceiling():
+    assert max(forecast(np.repeat(np.arange(30.0), 20), horizon=60)["quantiles"]["0.9"]) > 29.5
+
+
+@pytest.mark.parametrize(("bounds", "lowest"), [(None, 0), ((5, None), 5), ((-3, 500), -3)])
+def test_bounds_take_the_place_of_the_floor(bounds, lowest):
+    values = 300 - 3 * np.arange(95) + noise(95)
+    found = forecast(values, bounds={"y": bounds} if bounds else {})
+    assert min(found["quantiles"]["0.05"]) == min(found["median"]) == lowest
+    assert min(found["mean"]) >= lowest
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.4, 6])
+def test_the_total_of_counts_has_their_mean_and_spread(rate):
+    values = np.random.default_rng(3).poisson(rate, 900)
+    found = forecast(values, days("2021-01-01", "2023-06-20"), horizon=30)
+    total, mean = found["total"], 30 * values[-300:].mean()
+    assert total["mean"] == pytest.approx(sum(found["mean"]))
+    assert total["mean"] == pytest.approx(mean, abs=0.8 * mean**0.5)
+    assert 0.7 < (total["quantiles"]["0.9"] - total["quantiles"]["0.1"]) / (2.56 * mean**0.5) < 1.8
+
+
+def test_the_total_of_a_walk_is_as_uncertain_as_its_steps_move_together():
+    total = forecast(noise(1500).cumsum(), horizon=20)["total"]["quantiles"]
+    spread = np.sqrt(np.square(np.arange(1, 21)).sum())  # Independent steps would give a quarter of it.
+    assert (total["0.9"] - total["0.1"]) / (2.56 * spread) == pytest.approx(1, abs=0.3)
+
+
+def test_one_wild_week_does_not_carry_on():
+    dates = days("2022-01-01", "2023-03-01")
+    values = weekly(dates)
+    values[-12:-5] *= 40
+    assert forecast(values, dates, horizon=28)["median"] == pytest.approx(np.tile(weekly(dates)[-42:-14], 1), abs=25)
+
+
+@pytest.mark.parametrize("network", [{}, {"cell": "gru", "hidden_size": 7}, {"layers": 2, "readout": "mealy"}], ids=str)
+def test_any_core_starts_with_a_real_forecast(network):
+    values = 30 + 8 * np.sin(np.arange(124) * np.pi / 12) + 0.5 * noise(124)
+    errors = np.abs(median(values[:100], seasons=[24], network=network) - values[100:])
+    assert max(errors.mean(), errors[0] / 2) < 0.7
+
+
+def test_rows_that_wait_for_their_interval_get_a_real_forecast():
+    found = forecast(100 + 10 * np.arange(9.0) + noise(9), days("2024-01-01", "2024-01-10"), horizon=3)
+    assert found["median"] == pytest.approx([190, 200, 210], abs=12)
+    assert found["quantiles"]["0.1"] < found["median"] < found["quantiles"]["0.9"]
