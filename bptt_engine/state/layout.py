@@ -120,6 +120,7 @@ TRACKER = np.dtype(
         ("recent_error", "f8"),
         ("errors", "f8", (PREDICTORS,)),
         ("surprise", "f4"),  # The newest step's error, in the unit that it was guessed in.
+        ("calm", "u1"),  # Changes in a row that were negligible beside the jitter.
         ("missing", "?"),
         ("wild", "?"),
         ("negative", "?"),  # Whether any value was.
@@ -127,7 +128,7 @@ TRACKER = np.dtype(
     align=True,
 )
 """What a numeric target's lane carries from step to step, beside the hidden state. All zeros is a fresh one."""
-COLUMN_TRACKER = np.dtype([(name, "f8") for name in ("seen", "last", "mean", "spread", "jitter")])
+COLUMN_TRACKER = np.dtype([(name, "f8") for name in ("seen", "last", "mean", "spread", "jitter", "calm")])
 """The same for a numeric column that other lanes read."""
 SEASON_SLOTS = 3
 

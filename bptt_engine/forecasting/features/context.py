@@ -1,4 +1,4 @@
-"""A lane's past as the decoder sees it: on the wall clock, without wild values or holes, and in its own unit."""
+"""A lane's past as the decoder sees it: on the wall clock, since its last break, cleaned, and in its own unit."""
 
 from typing import NamedTuple
 
@@ -20,6 +20,8 @@ from bptt_engine.jit import inlined, inner, inner_per_row
 
 SAMPLE, WILD_RANGES = 48, 8.0
 """A value is far out if it lies this many ranges beyond a sample of so many values, less their extremes."""
+LEAST_STRETCH = 16
+"""Steps that show a series' range."""
 FILL_FADE = 0.9
 """A hole follows the last season, at a distance from it that fades by this much a step."""
 UNIT_BLOCKS, UNIT_BLOCK_STEPS = 15, 16
@@ -85,6 +87,34 @@ def drop_wild(past: np.ndarray, lane: Lane) -> None:
                         alone &= not (past[other] < low if past[index] < low else past[other] > high)
             if alone:
                 past[index] = np.nan
+
+
+@inner_per_row
+def _stretch_apart(past: np.ndarray, first: int, direction: int, least: int) -> int:
+    """The length of a stretch, from one end, that all other values lie far out from. Zero if there is none."""
+    low, high, length = np.inf, -np.inf, 0
+    while length < len(past):
+        value = past[first + direction * length]
+        if value < low or value > high:
+            if length >= least and max(low - value, value - high) > WILD_RANGES * (high - low) >= 0:
+                break
+            low, high = min(low, value), max(high, value)
+        length += 1
+    margin = WILD_RANGES * (high - low)
+    for beyond in range(length, len(past)):
+        if low - margin <= past[first + direction * beyond] <= high + margin:
+            return 0
+    return length if length < len(past) and (high > low or direction > 0) else 0
+
+
+@inner_per_row
+def last_break(past: np.ndarray, lane: Lane) -> int:
+    """Where the series became another one, as after a change of unit, and has since lasted for two seasons."""
+    settled = max(2 * lane.short, LEAST_STRETCH)
+    if recent := _stretch_apart(past, len(past) - 1, -1, settled):
+        return len(past) - recent
+    early = _stretch_apart(past, 0, 1, LEAST_STRETCH)
+    return early if len(past) - early >= settled else 0
 
 
 @inner_per_row

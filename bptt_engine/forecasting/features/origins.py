@@ -9,7 +9,7 @@ import numpy as np
 
 from bptt_engine.forecasting.arrays import Array
 from bptt_engine.forecasting.features import candidates, dates, lags, summary
-from bptt_engine.forecasting.features.context import VALUE_BOUND, drop_wild, fill, gather, limits, normalize
+from bptt_engine.forecasting.features.context import VALUE_BOUND, drop_wild, fill, gather, last_break, limits, normalize
 from bptt_engine.forecasting.features.history import History, Lane, clipped, era_at, value_at
 from bptt_engine.forecasting.features.levels import follow
 from bptt_engine.forecasting.features.profiles import adjust
@@ -109,6 +109,7 @@ def _describe(
     if not len(past):
         return
     drop_wild(past, lane)
+    past = past[last_break(past, lane) :]
     floor, ceiling = limits(past)
     frame.limits[at, 0], frame.limits[at, 1] = floor, ceiling
     summary.describe_values(past, floor, ceiling, out.summary[at])

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bptt_engine.forecasting.features.history import SMALLEST, History, bounded, clipped, value_at
+from bptt_engine.forecasting.features.trackers import CALM_STEPS, NEGLIGIBLE, TRUSTED_AFTER
 from bptt_engine.jit import exact
 from bptt_engine.jit import inlined_exactly as inlined
 
@@ -16,11 +17,15 @@ ECHO_LAGS = 8
 STANDING, COMING, SURPRISES = range(3)
 FEATURES = SURPRISES + ECHO_LAGS
 """The value in mean deviations from its mean; the next step's surprise, if it is known ahead; and the last ones."""
-RATE, WILD_SPREADS, TRUSTED_AFTER, BOUND = 1 / 1024, 20.0, 8, 8.0
+RATE, WILD_SPREADS, BOUND = 1 / 1024, 20.0, 8.0
 
 
 @inlined
 def _absorb(tracker: Any, value: float) -> None:
+    if value != tracker.last:
+        tracker.calm = tracker.calm + 1 if abs(value - tracker.last) < NEGLIGIBLE * tracker.jitter else 0
+    if tracker.calm >= CALM_STEPS:
+        tracker.seen = tracker.calm = tracker.spread = tracker.jitter = 0.0
     if tracker.seen:
         limit = WILD_SPREADS * tracker.spread if tracker.seen > TRUSTED_AFTER and tracker.spread else np.inf
         distance, rate = clipped(value - tracker.mean, limit), max(1 / tracker.seen, RATE)

@@ -42,6 +42,8 @@ WILD_UNITS = 20.0
 """A value this far from the guess and from the last value is wild. A second one in a row is a new level."""
 TRUSTED_AFTER = 8
 """Values seen before the unit is trusted to call another one wild."""
+NEGLIGIBLE, CALM_STEPS = 0.003, 24
+"""So many changes in a row, each under this share of the usual one, show that a tracker's scale is out of date."""
 SHORT_SEASONS, LONG_SEASONS = 8, 4
 """How many past seasons give the usual change."""
 FINEST_DATED = 96
@@ -195,7 +197,10 @@ def _describe_phase(wall_step: int, period: int, inputs: np.ndarray, place: int)
 
 @inlined
 def _begin(tracker: Tracker, value: float) -> None:
-    tracker.seen = 1
+    tracker.seen, tracker.calm, tracker.wild = 1, 0, False
+    tracker.drift = tracker.spread = tracker.jitter = tracker.error = tracker.recent_error = 0.0
+    for index in range(PREDICTORS):
+        tracker.errors[index] = 0.0
     tracker.last = tracker.fast = tracker.slow = tracker.centre = value
     tracker.short_last = tracker.long_last = tracker.short_level = tracker.long_level = value
 
@@ -237,6 +242,11 @@ def _absorb(tracker: Tracker, lane: Lane, value: float, guessed: float, predicte
     if np.isnan(value):
         return
     change = value - tracker.last
+    if change:
+        tracker.calm = tracker.calm + 1 if abs(change) < NEGLIGIBLE * tracker.jitter else 0
+    if tracker.calm >= CALM_STEPS:
+        _begin(tracker, value)
+        return
     limit = WILD_UNITS * (max(tracker.error, tracker.jitter) or abs(tracker.last))
     if tracker.seen < TRUSTED_AFTER or not limit:
         limit = np.inf
