@@ -96,7 +96,7 @@ def _stretch_apart(past: np.ndarray, first: int, direction: int, least: int) -> 
     while length < len(past):
         value = past[first + direction * length]
         if value < low or value > high:
-            if length >= least and max(low - value, value - high) > WILD_RANGES * (high - low) >= 0:
+            if length >= least and max(low - value, value - high) > WILD_RANGES * (high - low) and high >= low:
                 break
             low, high = min(low, value), max(high, value)
         length += 1
@@ -111,7 +111,8 @@ def _stretch_apart(past: np.ndarray, first: int, direction: int, least: int) -> 
 def last_break(past: np.ndarray, lane: Lane) -> int:
     """Where the series became another one, as after a change of unit, and has since lasted for two seasons."""
     settled = max(2 * lane.short, LEAST_STRETCH)
-    if recent := _stretch_apart(past, len(past) - 1, -1, settled):
+    recent = _stretch_apart(past, len(past) - 1, -1, settled)
+    if recent:
         return len(past) - recent
     early = _stretch_apart(past, 0, 1, LEAST_STRETCH)
     return early if len(past) - early >= settled else 0

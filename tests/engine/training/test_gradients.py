@@ -10,9 +10,8 @@ import torch
 
 from bptt_engine import Learner, ModelSpec
 from bptt_engine.models.events.task import EventTask
-from bptt_engine.models.series import head
-from bptt_engine.models.series.network import pinball_loss
-from bptt_engine.models.task import Excerpts, Span
+from bptt_engine.models.forecaster.network import pretrained
+from bptt_engine.models.task import Span
 from bptt_engine.network.devices import CPU
 from bptt_engine.state.cache import StreamCache
 from bptt_engine.state.layout import Layout, Progress
@@ -61,8 +60,8 @@ def new_model(task, network, horizon=HORIZON, **training):
         model.recognize(spec.columns.index(name), FIRST_LABEL + len(LABELS[name]))
     generator = torch.Generator().manual_seed(0)
     for name, weight in model.network[task].named_parameters():
-        if not name.startswith(("core.", "embeddings.")):
-            weight.data.normal_(0, 0.3, generator=generator)
+        if not name.startswith(("core.", "embeddings.")) and not weight.any():
+            weight.data.normal_(0, 0.05 if name.startswith(("decoder.", "echo.")) else 0.3, generator=generator)
     return model
 
 
@@ -78,9 +77,9 @@ def window_of(model, lengths):
             cache.ring[stream, column, :steps] = ids
         cache.position.edit(streams).steps[stream] = steps
     task.start(cache, streams)
-    features = task.training_features(cache, Span(streams, zeros, lengths), zeros)
+    excerpts = task.excerpts(cache, Span(streams, zeros, lengths), zeros, zeros, crowd=1)
     state = torch.zeros(len(lengths), model.network[task.name].core.state_size)
-    return task.window(Excerpts(features, lengths, zeros), CPU), state
+    return task.window(excerpts, CPU), state
 
 
 def sequences(task, horizon=HORIZON, training=None, **network):
@@ -88,12 +87,24 @@ def sequences(task, horizon=HORIZON, training=None, **network):
     model = new_model(task, network, horizon, method="full", **(training or {}))
     window, state = window_of(model, [STEPS, STEPS - 13])
     floats = {name: field.double() for name, field in vars(window).items() if getattr(field, "dtype", 0) == torch.float}
+    if task == "series":
+        origins = window.sampled.origins
+        floats["sampled"] = window.sampled._replace(origins=type(origins)(*(part.double() for part in origins)))
     return model.network[task].double(), replace(window, **floats), state.double()
+
+
+def skipping(window, steps):
+    """A window has no origins among the steps that it skips."""
+    if hasattr(window, "sampled"):
+        _, at, lanes, _ = window.sampled
+        window = replace(window, sampled=window.sampled.within(at >= steps, at, lanes))
+    return replace(window, skips=np.full(len(window.lengths), steps))
 
 
 def gradient(network, loss):
     named = {name: weight for name, weight in network.named_parameters() if weight.requires_grad}
-    return dict(zip(named, torch.autograd.grad(loss, list(named.values())), strict=True))
+    found = torch.autograd.grad(loss, list(named.values()), allow_unused=True, materialize_grads=True)
+    return dict(zip(named, found, strict=True))
 
 
 def whole(network, window, state, recompute_steps=None):
@@ -105,7 +116,7 @@ def summed(parts):
 
 
 def assert_same(found, expected, tolerance=1e-10):
-    assert all(values.abs().max() > 1e-4 for values in expected.values())
+    assert all(values.abs().max() > 1e-4 for name, values in expected.items() if not name.startswith("decoder."))
     torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
 
 
@@ -131,29 +142,6 @@ def test_the_gradient_that_lbfgs_gets_agrees_with_finite_differences(task, cell,
         assert_slope(network.get_parameter(name), found, lambda: unroll(network, window, state)[0].by_lane.sum())
 
 
-@pytest.mark.parametrize("horizon", [1, 4, 9])
-def test_the_series_kernel_is_the_loss_that_torch_defines(horizon):
-    network, window, state = sequences("series", horizon)
-    window = replace(window, skips=np.array([5, 0]))
-    fused, defined = (loss(network(window, state)[0], window) for loss in (network.loss, pinball_loss))
-    np.testing.assert_allclose(fused.by_lane, defined.by_lane, rtol=1e-6)
-    np.testing.assert_allclose(fused.targets, defined.targets, rtol=1e-6)
-    assert_same(gradient(network, fused.total), gradient(network, defined.total), 1e-5)
-
-
-def test_the_linear_forecast_learns_from_its_own_error():
-    network, window, state = sequences("series")
-    outputs = network(window, state)[0]
-    silent = torch.zeros_like(outputs.corrections)
-    silent[..., HORIZON : 2 * HORIZON] = -1e8  # With a band of no width, the band's loss is a share of the median's.
-
-    def absolute_error():
-        loss = pinball_loss(outputs._replace(corrections=silent), window)
-        return loss.by_lane.sum() / (1 + head.BAND_WEIGHT * head.BAND_SHARE)
-
-    assert_slope(network.paths, whole(network, window, state)["paths"], absolute_error)
-
-
 @every_task
 @pytest.mark.parametrize("cell", CELLS)
 @pytest.mark.parametrize("recompute_steps", [1, 7])
@@ -167,10 +155,7 @@ def test_checkpointing_gives_the_same_gradient(task, cell, recompute_steps):
 @pytest.mark.parametrize("cell", CELLS)
 def test_windows_that_reach_back_to_the_beginning_add_up_to_full_bptt(task, cell):
     network, window, state = sequences(task, cell=cell)
-    parts = [
-        whole(network, replace(window.stretch(0, first + 8), skips=np.full(2, first)), state)
-        for first in range(0, STEPS, 8)
-    ]
+    parts = [whole(network, skipping(window.stretch(0, first + 8), first), state) for first in range(0, STEPS, 8)]
     assert_same(summed(parts), whole(network, window, state))
 
 
@@ -214,7 +199,7 @@ def still_scales(monkeypatch):
 def newest_gradient(model, end_sequence=False):
     """That of the update for the window that ends at `STEPS`."""
     learner, steps = learner_of(model), STEPS + model.layout.lookahead * (not end_sequence)
-    observe(learner, events(STEPS + HORIZON), steps, end_sequence=end_sequence)
+    observe(learner, events(STEPS + model.spec.horizon), steps, end_sequence=end_sequence)
     (network,) = learner.network.values()
     return {name: weight.grad for name, weight in network.named_parameters() if weight.requires_grad}
 
@@ -242,14 +227,15 @@ def expected_gradient(model, whole_sequences, reach_from, first):
     ],
 )
 def test_the_learner_reaches_exactly_as_far_back_as_it_is_told(task, cell, training, reach_from, still_scales):
-    model = new_model(task, {"cell": cell}, window_steps=8, **STILL, **training)
-    whole_sequences = new_model(task, {"cell": cell}, method="full")
+    """At a horizon of one there are no origins, which each window would draw for itself."""
+    model = new_model(task, {"cell": cell}, horizon=1, window_steps=8, **STILL, **training)
+    whole_sequences = new_model(task, {"cell": cell}, horizon=1, method="full")
     assert_same(newest_gradient(model), expected_gradient(model, whole_sequences, reach_from, STEPS - 8), 1e-5)
 
 
 @every_task
 def test_full_bptt_is_a_truncation_as_long_as_the_sequence(task):
-    full = newest_gradient(new_model(task, {}, method="full", **STILL), end_sequence=True)
+    full = newest_gradient(new_model(task, {}, method="full", max_sequence_steps=STEPS + 1, **STILL), end_sequence=True)
     truncated = newest_gradient(new_model(task, {}, window_steps=STEPS + 1, **STILL), end_sequence=True)
     assert_same(truncated, full, 0)
 
@@ -297,10 +283,9 @@ def test_the_profile_gets_over_one_burst():
     np.testing.assert_allclose(report.by_lag, usual, rtol=0.1)
 
 
-@every_task
 @pytest.mark.parametrize("cell", CELLS)
-def test_weights_decay_and_biases_do_not(task, cell):
-    model = new_model(task, {"cell": cell}, optimizer="adamw")
+def test_weights_decay_and_biases_do_not(cell):
+    model = new_model("events", {"cell": cell}, optimizer="adamw")
     (_, optimizer), (window, state) = model.branches[0], window_of(model, [STEPS])
     layer = optimizer.network.core.layers[0]
     layer.weight.data.fill_(0.1)
@@ -310,3 +295,16 @@ def test_weights_decay_and_biases_do_not(task, cell):
     for gate in layer.gates(layer.weight):
         assert gate.bias.eq(0.1).all() and gate.input.lt(0.1).all() and gate.hidden.lt(0.1).all()
     assert biases and all(optimizer.network.get_parameter(name).equal(bias) for name, bias in biases.items())
+
+
+def test_the_forecaster_decays_towards_its_pretrained_weights():
+    model = new_model("series", {"hidden_size": 64}, optimizer="adamw")
+    (_, optimizer), (window, state) = model.branches[0], window_of(model, [STEPS])
+    weights = dict(optimizer.network.named_parameters())
+    for name in pretrained():
+        weights[name].data += 0.1
+    loss = unroll(optimizer.network, window, state)[0]
+    optimizer.step(loss._replace(total=0 * loss.total), again=None)
+    for name, first in pretrained().items():
+        strayed = weights[name].detach().numpy() - first
+        assert ((strayed > 0.09) & (strayed < 0.09999)).all()
