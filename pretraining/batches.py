@@ -15,7 +15,7 @@ from bptt_engine.forecasting.features.origins import Origins
 from bptt_engine.forecasting.features.regression import NOTHING_KNOWN, Known
 from bptt_engine.forecasting.sampling import HORIZONS, draw_horizons
 from bptt_engine.intervals import UNKNOWN
-from bptt_engine.state.layout import TRACKER
+from bptt_engine.state.trackers import TRACKER
 from bptt_engine.timeline.clock import zone_table
 from pretraining.calendars import made_up_holidays
 from pretraining.generators import KNOWN_COLUMNS, LONGEST, generate

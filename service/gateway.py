@@ -10,6 +10,7 @@ from typing import Annotated
 from fastapi import Depends, Request
 
 from bptt_engine.errors import BpttError
+from bptt_engine.forecasting import reading
 from bptt_engine.tables import columns
 from service.bodies import Room
 from service.ingest import Ingest
@@ -58,6 +59,7 @@ class Gateway:
 
     async def _warm_up(self) -> None:
         await asyncio.to_thread(columns.warm_up)
+        await asyncio.to_thread(reading.warm_up)
         self.warm = True
 
     async def _expire_streams(self) -> None:

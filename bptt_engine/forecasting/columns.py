@@ -8,6 +8,7 @@ from bptt_engine.forecasting.features import others, trackers
 from bptt_engine.forecasting.features.history import History
 from bptt_engine.forecasting.features.regression import Known
 from bptt_engine.spec import ModelSpec
+from bptt_engine.state.vocabulary import FIRST_LABEL
 
 
 class Columns(NamedTuple):
@@ -50,7 +51,7 @@ class Columns(NamedTuple):
             numbers_ahead=flags(numbers, ahead),
             labels=places(labels + planned_labels),
             labels_ahead=np.arange(len(labels + planned_labels)) >= len(labels),
-            known=Known(places(ahead), flags(ahead, categorical)),
+            known=Known(places(ahead), flags(ahead, categorical), FIRST_LABEL),
             bounds=bounds,
         )
 

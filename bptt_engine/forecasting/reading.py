@@ -12,6 +12,7 @@ import safetensors.numpy
 from bptt_engine.events import spans
 from bptt_engine.forecasting import audits, forecaster
 from bptt_engine.forecasting.columns import Columns, Tracked, see
+from bptt_engine.forecasting.features import origins
 from bptt_engine.forecasting.forecaster import Weights
 from bptt_engine.forecasting.lanes import history_of
 from bptt_engine.spec import ModelSpec
@@ -108,15 +109,24 @@ def read_forecasts(
     readouts = (outlook.readouts * (counts == 0)[:, None, None]).reshape(len(past.lanes), -1)
     newest = forecaster.newest_of(weights, seen, readouts, np.tile(np.arange(layout.lanes), len(rows)))
 
-    origins = past.lanes["stop"] - 1
+    newest_steps = past.lanes["stop"] - 1
     if plans is not None:
         steps = stops[:, None] + np.arange(spec.horizon)
         ring[rows[:, None, None], columns.known.columns, steps[..., None] % size] = plans
         past.lanes["stop"] += spec.horizon
-    horizons = np.tile(np.arange(1, spec.horizon + 1), (len(origins), 1))
-    issued, _ = forecaster.forecast(weights, columns, past, origins, horizons, newest)
+    horizons = np.tile(np.arange(1, spec.horizon + 1), (len(newest_steps), 1))
+    issued, _ = forecaster.forecast(weights, columns, past, newest_steps, horizons, newest)
     issued = issued.stretched(audits.factors(standing.shared_stretches, standing.stretches.reshape(-1, 2)))
 
     levels = np.array(spec.quantiles)
     parts = issued.quantiles(np.array([0.5]))[..., 0], issued.means(), issued.quantiles(levels), *issued.total(levels)
     return Forecasts(*(part.reshape(len(rows), layout.lanes, *part.shape[1:]) for part in parts))
+
+
+def warm_up() -> None:
+    """Load or compile the kernels that forecasts need, so that no request waits for that."""
+    spec = ModelSpec(targets=["x", "y"], categorical=[], interval="event")
+    layout, columns, one = Layout(spec), Columns.of(spec), np.ones(1, np.int64)
+    past = history_of(spec, layout, np.zeros((1, layout.width, 2)), 0 * one, 0 * one, one, layout.seasons.zeros(1))
+    see(past, columns, 0 * one, one, one, Tracked(*layout.serving_trackers.zeros(1)))
+    origins.describe(past, columns.known, np.zeros(2, np.int64), np.ones((2, 1), np.int64))

@@ -58,6 +58,15 @@ class Predictions(NamedTuple):
     """A number's signed error in units of its usual error; a category's surprise. NaN where there is none."""
 
 
+class Appetite(NamedTuple):
+    """How many updates a network wants from its replayed windows."""
+
+    past_for_each_fresh: int = 8
+    """More than this in one update are spread over several, which learns faster."""
+    youth_boost: int = 4
+    """A new model takes so many times the updates, or a few hundred steps would barely train it."""
+
+
 class Task(ABC):
     name: str
     lanes: int
@@ -70,8 +79,7 @@ class Task(ABC):
     origins = 0
     """Of a window."""
     origin_type: np.dtype = np.dtype("u1")
-    youth_boost = 4
-    """A new model replays so much more, or a few hundred steps would barely train it."""
+    appetite = Appetite()
 
     def __init__(self, spec: ModelSpec, layout: Layout, stats: ColumnStats) -> None:
         self.spec, self.layout, self.stats = spec, layout, stats

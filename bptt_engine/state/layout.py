@@ -14,6 +14,7 @@ from bptt_engine.spec import ModelSpec
 from bptt_engine.state.records import Record, store_together
 from bptt_engine.state.storage import RecordFile
 from bptt_engine.state.tallies import BUCKETS, TALLY_SUMS
+from bptt_engine.state.trackers import COLUMN_TRACKER, TRACKER
 
 FORMAT_VERSION = 2
 
@@ -101,35 +102,7 @@ INCIDENT = np.dtype([("quiet_steps", "f4"), ("worst", "f4")])
 USUAL_SURPRISE = np.dtype([("count", "f8"), ("mean", "f8"), ("variance", "f8"), ("since_novel", "f8")])
 """A categorical column's anomaly detector, which all the model's streams share."""
 
-PREDICTORS, FORECASTER_INPUTS = 9, 28
-TRACKER = np.dtype(
-    [
-        ("seen", "f8"),  # Values in this sequence.
-        ("last", "f8"),
-        ("fast", "f8"),  # Moving means.
-        ("slow", "f8"),
-        ("drift", "f8"),
-        ("short_last", "f8"),  # The last value, carried on through missing steps by each season's usual changes.
-        ("long_last", "f8"),
-        ("short_level", "f8"),  # Moving means that are carried on in the same way.
-        ("long_level", "f8"),
-        ("centre", "f8"),  # A very slow mean, and the mean distance from it.
-        ("spread", "f8"),
-        ("jitter", "f8"),  # The mean absolute change.
-        ("error", "f8"),  # Of the guess.
-        ("recent_error", "f8"),
-        ("errors", "f8", (PREDICTORS,)),
-        ("surprise", "f4"),  # The newest step's error, in the unit that it was guessed in.
-        ("calm", "u1"),  # Changes in a row that were negligible beside the jitter.
-        ("missing", "?"),
-        ("wild", "?"),
-        ("negative", "?"),  # Whether any value was.
-    ],
-    align=True,
-)
-"""What a numeric target's lane carries from step to step, beside the hidden state. All zeros is a fresh one."""
-COLUMN_TRACKER = np.dtype([(name, "f8") for name in ("seen", "last", "mean", "spread", "jitter", "calm")])
-"""The same for a numeric column that other lanes read."""
+FORECASTER_INPUTS = 28
 SEASON_SLOTS = 3
 
 AUDITS_IN_FLIGHT, QUANTILE_KNOTS = 8, 13

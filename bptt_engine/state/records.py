@@ -1,6 +1,7 @@
 """Typed records: a named tuple with one array for each field, whose first axis counts streams."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import Any, Generic, TypeVar, get_type_hints
 
 import numpy as np
@@ -8,6 +9,11 @@ import numpy as np
 from bptt_engine.state.storage import RecordFile
 
 Fields = TypeVar("Fields", bound=tuple)
+
+
+@cache
+def _hints(kind: type) -> dict[str, Any]:
+    return get_type_hints(kind, include_extras=True)
 
 
 class Record(Generic[Fields]):
@@ -20,7 +26,7 @@ class Record(Generic[Fields]):
         """`sizes` gives the named lengths. A `derived` record follows from the history, and a rebuild renews it."""
         self.kind, self.derived = kind, derived
         fields: list[tuple[str, Any, tuple[int, ...]]] = []
-        for name, hint in get_type_hints(kind, include_extras=True).items():
+        for name, hint in _hints(kind).items():
             item, *shape = hint.__metadata__
             fields.append((name, item, tuple(sizes[size] if isinstance(size, str) else size for size in shape)))
         self.dtype = np.dtype(fields)

@@ -124,7 +124,7 @@ class TrainingLoop:
         task, model, lanes = branch.task, self._model, len(fresh.strides)
         auto_rate = task.replay_rate(max(1, self._progress.open_sequences)) if model.method.can_replay else 0
         rate = schedule.replay_rate(model.spec, auto_rate)
-        plan = schedule.plan_updates(model.spec, lanes, rate, branch.optimizer.updates + 1, task.youth_boost)
+        plan = schedule.plan_updates(model.spec, lanes, rate, branch.optimizer.updates + 1, task.appetite)
         if update:
             task.note(fresh.excerpts)
             following, targets = self._update(branch, fresh.joined(self._recall(branch, plan.replayed)))

@@ -3,10 +3,11 @@
 import math
 from typing import NamedTuple
 
+from bptt_engine.models.task import Appetite
 from bptt_engine.spec import ModelSpec
 
-PAST_FOR_EACH_FRESH, PAST_IN_ALL, MOST_UPDATES_A_WINDOW = 8, 32, 4
-"""Replayed windows beyond either bound for one update are spread over several, which learns faster."""
+PAST_IN_ALL, MOST_UPDATES_A_WINDOW = 32, 4
+"""Replayed windows beyond the first bound are spread over several updates, which learns faster."""
 YOUTH_UPDATES = 256
 """For so many updates, a task's `youth_boost` multiplies them."""
 LEAST_AUTO_RATE = 0.5
@@ -29,12 +30,12 @@ def replay_rate(spec: ModelSpec, auto_rate: float) -> float:
     return auto_rate if auto_rate >= LEAST_AUTO_RATE else 0
 
 
-def plan_updates(spec: ModelSpec, fresh_lanes: int, rate: float, updates_so_far: int, youth_boost: int) -> Plan:
-    crowding = rate * max(1 / PAST_FOR_EACH_FRESH, fresh_lanes / PAST_IN_ALL)
+def plan_updates(spec: ModelSpec, fresh_lanes: int, rate: float, updates_so_far: int, appetite: Appetite) -> Plan:
+    crowding = rate * max(1 / appetite.past_for_each_fresh, fresh_lanes / PAST_IN_ALL)
     updates = min(max(1, math.ceil(crowding)), MOST_UPDATES_A_WINDOW)
     replayed = round(rate * fresh_lanes / updates)
     young = spec.training.replay == "auto" and replayed > 0 and updates_so_far < YOUTH_UPDATES
-    return Plan(replayed, updates * youth_boost if young else updates)
+    return Plan(replayed, updates * appetite.youth_boost if young else updates)
 
 
 def most_lanes(spec: ModelSpec, steps: int, classes: int) -> int:

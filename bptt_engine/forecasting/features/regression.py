@@ -9,7 +9,6 @@ import numpy as np
 
 from bptt_engine.forecasting.features.history import SMALLEST, Era, History, Lane, clipped, on_wall_clock, value_at
 from bptt_engine.jit import inlined, inner, inner_per_row
-from bptt_engine.state.vocabulary import FIRST_LABEL
 
 KNOTS = (0.0, 1.2, -1.2)
 """Where a number's effect may bend, in mean deviations from its mean."""
@@ -37,6 +36,8 @@ class Known(NamedTuple):
     """(columns,) int64: places in the ring."""
     categorical: np.ndarray
     """(columns,) bool"""
+    first_label: int = 0
+    """The id of a categorical column's first category."""
 
 
 class Fit(NamedTuple):
@@ -113,7 +114,7 @@ def _basis(table: np.ndarray, known: Known, season: int) -> tuple[np.ndarray, np
                     for back in range(1, seasons + 1):
                         features[place] += features[place - back * season] / seasons
                 elif known.categorical[index]:
-                    features[place] = value == FIRST_LABEL + part
+                    features[place] = value == known.first_label + part
                 else:
                     features[place] = _hinge(value, knot) if part else value
             priors[feature] = BEND_PRIOR if part and not known.categorical[index] else STRAIGHT_PRIOR

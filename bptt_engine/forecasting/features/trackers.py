@@ -25,7 +25,7 @@ from bptt_engine.forecasting.features.history import (
 )
 from bptt_engine.jit import exact
 from bptt_engine.jit import inlined_exactly as inlined
-from bptt_engine.state.layout import PREDICTORS
+from bptt_engine.state.trackers import PREDICTORS
 
 LAST, FAST, SLOW, DRIFTING, SHORT_CHANGE, SHORT_LEVEL, LAST_CHANGE, LONG_CHANGE, LONG_LEVEL = range(PREDICTORS)
 

@@ -17,7 +17,7 @@ from bptt_engine.models.forecaster import seasons
 from bptt_engine.models.forecaster.auditor import Auditor
 from bptt_engine.models.forecaster.network import Forecaster, Sizes
 from bptt_engine.models.forecaster.windows import ForecasterWindow, Packing
-from bptt_engine.models.task import Excerpts, Predictions, Span, Task, on_device
+from bptt_engine.models.task import Appetite, Excerpts, Predictions, Span, Task, on_device
 from bptt_engine.network.cores import CoreFactory
 from bptt_engine.network.linear import linear
 from bptt_engine.spec import ModelSpec
@@ -36,7 +36,7 @@ class ForecasterTask(Task):
     name = "series"
     margin = 0
     feature_type = np.dtype("f4")
-    youth_boost = 1
+    appetite = Appetite(REPLAYED_IN_ALL, youth_boost=1)  # It is trained already, and its updates are dear.
 
     def __init__(self, spec: ModelSpec, layout: Layout, stats: ColumnStats) -> None:
         super().__init__(spec, layout, stats)

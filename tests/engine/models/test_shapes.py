@@ -73,7 +73,9 @@ def test_a_date_recurs_each_year(ahead):
 
 def test_a_holiday_that_moves_is_known_by_its_name():
     dates = days("2019-01-01", "2025-04-10")
-    good_fridays = np.array(["2019-04-19", "2020-04-10", "2021-04-02", "2022-04-15", "2023-04-07", "2024-03-29"], "M8[D]")
+    good_fridays = np.array(
+        ["2019-04-19", "2020-04-10", "2021-04-02", "2022-04-15", "2023-04-07", "2024-03-29"], "M8[D]"
+    )
     values = weekly(dates) * ~np.isin(dates, good_fridays)
     told, untold = median(values, dates, holidays="DE-BY"), median(values, dates)
     assert told[8] < 50

@@ -41,7 +41,11 @@ def test_windows_come_back_whole_or_not_at_all_however_often_the_pool_came_round
             numbers, lengths = len(added) + np.arange(len(action)), np.array(action)
             features = 100.0 * (numbers[:, None, None] + 1) + np.arange(lengths.max() + 2)[:, None]
             owners = replay.Owners(numbers % STREAMS, numbers + 1)
-            pool.add(Excerpts(features, lengths, lengths // 2, np.zeros((len(lengths), 0), np.uint8)), numbers[:, None].astype(np.float32), owners)
+            pool.add(
+                Excerpts(features, lengths, lengths // 2, np.zeros((len(lengths), 0), np.uint8)),
+                numbers[:, None].astype(np.float32),
+                owners,
+            )
             added += action
             assert len(pool) > 0
         commit(pool, storage)
