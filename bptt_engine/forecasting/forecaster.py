@@ -83,6 +83,15 @@ def bound(described: Origins, frame: Frame, bounds: np.ndarray) -> None:
         described.limits[given] = np.nan_to_num(distances).clip(-VALUE_BOUND, VALUE_BOUND)
 
 
+def truths(history: History, steps: np.ndarray, horizons: np.ndarray, frame: Frame) -> np.ndarray:
+    """`Origins.truth`, for origins that were described with less of the history."""
+    lanes, due = history.lanes[:, None], steps[:, None] + horizons
+    actual = history.ring[lanes["row"], lanes["column"], due % history.ring.shape[2]]
+    with np.errstate(all="ignore"):
+        distances = ((actual - frame.centre) / frame.unit).clip(-VALUE_BOUND, VALUE_BOUND)
+    return np.where((due < lanes["stop"]) & (frame.unit > 0), distances, np.nan)
+
+
 def _follow_head(knots: np.ndarray, mean: np.ndarray, described: Origins, frame: Frame, band: np.ndarray) -> None:
     """The first step has the head's median and width, and the decoder's shape."""
     lanes, places = np.nonzero((described.horizons == 1) & (frame.unit > 0) & ~np.isnan(band[:, :1]))

@@ -111,6 +111,7 @@ class Network(nn.Module, ABC):
     """Embeddings, a recurrent core, and readouts."""
 
     weight_decay: float
+    is_pretrained = False
     warm_up_updates = 0
     """The learning rate rises over so many first updates."""
 

@@ -14,7 +14,7 @@ from bptt_engine.spec import TrainingSpec
 
 AVERAGE_RATE = 0.03
 YOUNG_AVERAGE = 5
-"""At first the average follows about the last fifth of the updates."""
+"""At first the average follows about the last fifth of the updates, unless the first weights are worth keeping."""
 SQUARES_MOMENTUM = 0.999
 MOST_DECAY_RATE = 0.1
 """Weight decay follows the learning rate only so far, or a wild rate would wipe the weights."""
@@ -103,7 +103,8 @@ class Optimizer:
         else:
             self._descend(norm)
         self.updates += 1
-        self._average.lerp_(self._weights, max(AVERAGE_RATE, min(1, YOUNG_AVERAGE / self.updates)))
+        young_rate = 0 if self.network.is_pretrained else min(1, YOUNG_AVERAGE / self.updates)
+        self._average.lerp_(self._weights, max(AVERAGE_RATE, young_rate))
         self._share_buffers()
         return Update(loss, norm)
 

@@ -73,7 +73,8 @@ class Auditor:
         tallies[lanes] = tallies[lanes] * (1 - 1 / ticks)[:, None, None] + settled.tallies
         by_lane(summary.errors)[lanes] = overall_errors(tallies[lanes], self._spec.horizon)
         own = by_lane(summary.stretches)
-        if self._spec.learning:
+        # An audit has no plans, so its errors say nothing of the bands of forecasts that have.
+        if self._spec.learning and not self._spec.future_covariates:
             own[lanes] = audits.calibrate_own(own[lanes], settled)
             shared = audits.calibrate_shared(np.array(progress.stretches or 0.0), progress.audited, settled)
             progress.stretches, progress.audited = shared.tolist(), progress.audited + int(settled.counts.sum())

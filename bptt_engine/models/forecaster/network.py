@@ -26,7 +26,7 @@ PRETRAINED_FILE = "pretrained.safetensors"
 PRETRAINED_CORE = NetworkSpec(cell="lstm", hidden_size=64, layers=1)
 
 # Shares of the learning rate. These and the decay were chosen on public series and on generated ones with covariates.
-PRETRAINED_PACE, OWN_PACE, ECHO_PACE = 0.25, 1.0, 5.0
+DECODER_PACE, CORE_PACE, PHASE_PACE, OWN_PACE, ECHO_PACE = 0.1, 0.25, 0.3, 1.0, 5.0
 RETURN_RATE, OWN_RETURN_RATE = 1.5, 0.3
 """Weight decay, which here leads back to the first weights."""
 SIDE_FEATURES = [others.STANDING, others.SURPRISES]
@@ -100,6 +100,7 @@ class Forecaster(Network):
     """Any core starts from the pretrained decoder. Only the pretrained core starts with links to it."""
 
     weight_decay = OWN_RETURN_RATE
+    is_pretrained = True
     warm_up_updates = 16
 
     def __init__(
@@ -174,7 +175,11 @@ class Forecaster(Network):
         def pace(name: str) -> float:
             if name.startswith(("echo.", "label_pushes.")):
                 return ECHO_PACE
-            return PRETRAINED_PACE if name in self._pretrained else OWN_PACE
+            if name.startswith(("decoder.phases", "decoder.targets", "decoder.echo_gates", "plans.")):
+                return PHASE_PACE
+            if name.startswith("decoder."):
+                return DECODER_PACE if name in self._pretrained else PHASE_PACE
+            return CORE_PACE if name in self._pretrained else OWN_PACE
 
         return {name: pace(name) for name, _ in self.named_parameters()}
 

@@ -28,6 +28,8 @@ REPLAYED_IN_ALL = 16
 STEPS_AN_ORIGIN, MOST_ORIGINS = 8, 32
 CROWD_STREAMS = 1024
 """With more open sequences than this, a window has a single origin: there are plenty."""
+UNPLANNED_SHARE = 0.125
+"""Of the origins, those that are learned as if no plans had been sent."""
 ROUNDING = 1e-13
 """As a share of the value, the least width that a deviation is measured in."""
 
@@ -116,10 +118,15 @@ class ForecasterTask(Task):
         held["step"] = skips[:, None] + (np.arange(count) + draws[:, :count]) / count * new
         held["weight"] = new / count
         horizons = draw_horizons(draws[:, count:].reshape(-1, HORIZONS), self.spec.horizon)
-        repeated = history._replace(lanes=history.lanes.repeat(count))
-        described, frame = origins.describe(
-            repeated, self._columns.known, (first[:, None] + held["step"]).ravel(), horizons
-        )
+        steps, repeated = (first[:, None] + held["step"]).ravel(), history.lanes.repeat(count)
+        if len(self._columns.known.columns):
+            unplanned = uniform_draws(steps, np.arange(len(steps)), 1)[:, 0] < UNPLANNED_SHARE
+            repeated["stop"][unplanned] = steps[unplanned] + 1
+        described, frame = origins.describe(history._replace(lanes=repeated), self._columns.known, steps, horizons)
+        if len(self._columns.known.columns):  # Their truths were hidden with their plans.
+            described.truth[:] = forecaster.truths(
+                history._replace(lanes=history.lanes.repeat(count)), steps, horizons, frame
+            )
         forecaster.bound(described, frame, self._columns.bounds[self._targets(lanes // self.lanes).repeat(count)])
         held["values"] = self._packing.values_of(described).reshape(lanes, count, -1)
 
