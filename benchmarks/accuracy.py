@@ -9,13 +9,11 @@ import argparse
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import geometric_mean
-from unittest import mock
 
 import numpy as np
 import polars as pl
 
 from bptt_engine import Learner, ModelSpec
-from bptt_engine.models.interface import Readout
 
 HORIZON, LAGS, MOST_STEPS = 24, 336, 17_520
 ETT = ["HUFL", "HULL", "MUFL", "MULL", "LUFL", "LULL", "OT"]
@@ -49,9 +47,9 @@ def values_of(table: pl.DataFrame) -> np.ndarray:
     return table.drop("time", strict=False).to_numpy().astype(float)
 
 
-def walk(table: pl.DataFrame, origins: Sequence[int]) -> np.ndarray:
+def walk(table: pl.DataFrame, origins: Sequence[int], learning: bool = True) -> np.ndarray:
     """(3, origins, horizon, columns): the 10% quantile, the median and the 90% quantile, each issued in its time."""
-    learner, issued = Learner(), []
+    learner, issued = Learner(ModelSpec(learning=learning)), []
     for start, stop in zip([0, *origins], origins, strict=False):
         learner.observe("only", table[start:stop])
         columns = learner.forecast("only")["columns"].values()
@@ -72,22 +70,15 @@ def ridge(values: np.ndarray, origins: Sequence[int]) -> Iterator[np.ndarray]:
         yield level + weights.T @ (values[origin - LAGS : origin] - level)
 
 
-def without_network() -> mock._patch:
-    """Leaves the linear and naive forecasts, their blend and the calibration."""
-    forward = Readout.forward
-    return mock.patch.object(Readout, "forward", lambda *arguments: 0 * forward(*arguments))
-
-
 def forecasts(folder: Path) -> None:
-    print(f"{'Error over ridge':22} {'bptt':>6} {'network off':>12} {'80% band':>9}")
+    print(f"{'Error over ridge':22} {'bptt':>6} {'frozen':>12} {'80% band':>9}")
     ratios = []
     for name in SERIES:
         table = load(folder, name)
         values, origins = values_of(table), range(len(table) // 4, len(table) - HORIZON, 23)
         unit, truth = values[: origins[0]].std(axis=0), values[np.add.outer(origins, np.arange(HORIZON))]
         low, median, high = walk(table, origins)
-        with without_network():
-            ablated = walk(table, origins)[1]
+        ablated = walk(table, origins, learning=False)[1]
         linear = unit * np.array(list(ridge(values / unit, origins)))
         errors = [np.mean(np.abs(guess - truth) / unit) for guess in (median, ablated, linear)]
         ratios.append([errors[0] / errors[2], errors[1] / errors[2]])

@@ -174,13 +174,15 @@ def test_a_random_walk_is_forecast_about_as_well_as_by_its_last_value(seed):
 
 
 def test_a_new_stream_profits_from_a_trained_model():
-    trained, errors = Learner(ModelSpec(seasons=[24])), []
-    trained.observe("old", {"y": WAVE[:1000]})
+    values = np.full(2300, 0.3)
+    for step in range(1, len(values)):
+        values[step] = 3.9 * values[step - 1] * (1 - values[step - 1])  # No generated series is like this one.
+    trained, errors = Learner(ModelSpec(seasons=[], horizon=1)), []
+    trained.observe("old", {"y": values[:2200]})
     for learner in (trained, Learner(trained.spec)):
-        learner.observe("new", {"y": 1e6 - 100 * WAVE[1000:1050]})
-        errors.append(np.abs(learner.forecast("new")["columns"]["y"]["median"] - (1e6 - 100 * WAVE[1050:1074])).mean())
-    assert errors[0] < 150
-    assert errors[1] > 300
+        learner.observe("new", {"y": 1000 * values[2200:]})
+        errors.append(np.abs(learner.scores("new", 40)["columns"]["y"]["expected"] - 1000 * values[2240:]).mean())
+    assert errors[0] < 0.6 * errors[1]
 
 
 @pytest.mark.parametrize(

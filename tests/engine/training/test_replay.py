@@ -56,6 +56,6 @@ def test_windows_come_back_whole_or_not_at_all_however_often_the_pool_came_round
         assert len(reopened(storage)) == len(pool)
         if len(pool):
             past, states = pool.sample(50, np.random.default_rng(0))
-            for features, length, skip, (number,) in zip(*past, states.astype(int), strict=True):
+            for features, length, skip, (number,) in zip(*past[:3], states.astype(int), strict=True):
                 assert (length, skip) == (added[number], length // 2) and number not in forgotten
                 assert features[: length + 2, 0].tolist() == [100 * (number + 1) + step for step in range(length + 2)]
