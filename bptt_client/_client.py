@@ -7,7 +7,7 @@ import random
 import ssl
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, Self
@@ -183,6 +183,11 @@ class Client:
         """Delete a model, or one of its streams, if it exists."""
         with contextlib.suppress(NotFoundError):
             self._request("DELETE", _path(model, stream))
+
+    def delete_streams(self, model: str, names: Iterable[str] = (), *, prefix: str | None = None) -> int:
+        """Delete the streams that have these names or begin with the prefix, and return how many there were."""
+        selection = {"names": [names] if isinstance(names, str) else list(names), "prefix": prefix}
+        return self._request("POST", f"{_path(model)}/delete-streams", json=selection).json()["deleted"]
 
     def snapshot(self, model: str) -> dict[str, Any]:
         """Save the weights and optimizer on the service. The answer's `id` names the snapshot."""

@@ -1,5 +1,6 @@
 """Take streams through a feed: score each step with the weights as they are, and learn the windows that fall due."""
 
+from collections.abc import Iterator
 from typing import Protocol
 
 import numpy as np
@@ -21,7 +22,9 @@ THREAD_STEPS = 2048
 class Learning(Protocol):
     def due_at(self, cache: StreamCache, streams: np.ndarray) -> np.ndarray: ...
 
-    def learn(self, cache: StreamCache, streams: np.ndarray, due: np.ndarray, closing: np.ndarray) -> None: ...
+    def learn(
+        self, cache: StreamCache, streams: np.ndarray, due: np.ndarray, closing: np.ndarray
+    ) -> Iterator[None]: ...
 
 
 class Advance:
@@ -32,6 +35,11 @@ class Advance:
         self._scorer, self._learning = scorer, learning
 
     def through(self, feed: Feed) -> None:
+        for _ in self.pausing(feed):
+            pass
+
+    def pausing(self, feed: Feed) -> Iterator[None]:
+        """One row can stand for thousands of steps, or make thousands of windows due, so this pauses between them."""
         cache = self._cache
         while len(waiting := feed.waiting()):
             streams, steps = feed.streams[waiting], cache.position.view.steps
@@ -39,14 +47,17 @@ class Advance:
             overshoot = self._model.spec.training.window_steps - 1 if len(streams) >= CROWD_STREAMS else 0
             counts, reasons = feed.fill(waiting, np.minimum(due_at + overshoot, steps[streams] + MOST_STEPS_AT_ONCE))
             closing = reasons != GOES_ON
-            self._score_and_learn(streams, counts, steps[streams] + counts >= due_at, closing)
+            yield from self._score_and_learn(streams, counts, steps[streams] + counts >= due_at, closing)
             if closing.any():
                 starts = steps[streams]
                 starts[reasons == GAP] = feed.next_steps(waiting[reasons == GAP])
                 self._progress.open_sequences -= cache.count_open(streams[closing])
                 cache.start_sequences(streams[closing], starts[closing])
+            yield
 
-    def _score_and_learn(self, streams: np.ndarray, counts: np.ndarray, due: np.ndarray, closing: np.ndarray) -> None:
+    def _score_and_learn(
+        self, streams: np.ndarray, counts: np.ndarray, due: np.ndarray, closing: np.ndarray
+    ) -> Iterator[None]:
         cache, model = self._cache, self._model
         score = self._scorer.claim(streams[counts > 0], counts[counts > 0])
         if not (due | closing).any():
@@ -54,9 +65,9 @@ class Advance:
             return
         if model.can_serve_while_learning and counts.sum() >= THREAD_STEPS:
             with model.steady_averages(), beside(score):
-                self._learning.learn(cache, streams, due, closing)
+                yield from self._learning.learn(cache, streams, due, closing)
         else:
             score()
-            self._learning.learn(cache, streams, due, closing)
+            yield from self._learning.learn(cache, streams, due, closing)
         for task, _ in model.branches:
             task.review(cache, streams[due | closing])

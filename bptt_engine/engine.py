@@ -39,9 +39,11 @@ from bptt_engine.state.vocabulary import Vocabulary
 from bptt_engine.timeline.feed import Feed, place_events
 from bptt_engine.training.loop import TrainingLoop
 from bptt_engine.training.model import Model
+from bptt_engine.training.replay import POOL_BYTES
 
 DEFAULT_CACHE_BYTES = 2**30
 EXPORT_BYTES = 16 * 2**20
+MOST_ROWS_AT_ONCE = 2**18
 
 
 class Engine:
@@ -70,7 +72,12 @@ class Engine:
         if layout.lanes and not storage.read([(FORECASTER_FILE, 0, 1)])[0]:  # Snapshots leave it out.
             self.model.changed = True
         self.report.maturity = self.model.maturity
-        self._cache = StreamCache(layout, self.model.core_sizes(), storage, cache_bytes)
+        beside_streams = self.model.nbytes + POOL_BYTES * len(self.model.branches)
+        stream_budget = max(cache_bytes - beside_streams, cache_bytes // 2)
+        self._cache = StreamCache(layout, self.model.core_sizes(), storage, stream_budget)
+        self.streams_at_once = self._cache.streams_at_once
+        self.rows_at_once = min(MOST_ROWS_AT_ONCE, EXPORT_BYTES // layout.step.itemsize)
+        """`cache_bytes` holds if no call is given more than these, and `export` follows each that `needs_export`."""
         self._plans = PlanFiles(spec, storage)
         self._alarms = Alarms(layout, storage)
         self._training = TrainingLoop(self.model, self._progress, self.report, storage)
@@ -80,13 +87,17 @@ class Engine:
 
     def process(self, slots: np.ndarray, events: Events) -> None:
         """Score these events, and take every update that falls due. Late rows may leave streams `rebuilding`."""
+        for _ in self.processing(slots, events):
+            pass
+
+    def processing(self, slots: np.ndarray, events: Events) -> Iterator[None]:
+        """The same, with a pause after each batch. The engine is fit for nothing else until the end."""
         cache, spec = self._cache, self.model.spec
         self._rebuild = None
         streams = cache.fetch(slots)
         rows = place_events(spec, cache, self._plans, streams, events, self._vocabulary.number(events))
         feed = Feed(spec, cache, streams, rows)
-        with self._computing():
-            self._advance.through(feed)
+        yield from self._computed(self._advance.pausing(feed))
         self._queue_rebuilds(revisions.collect(cache, streams, feed.revised))
 
     def _keep_new_steps(self, streams: np.ndarray, runs: Runs) -> None:
@@ -124,7 +135,7 @@ class Engine:
         """Do about so many steps of the rebuilds that are due, and return how many."""
         progress = self._progress
         if self._rebuild is None:
-            slots = np.array(progress.rebuilding[:STREAMS_AT_ONCE], np.int64)
+            slots = np.array(progress.rebuilding[: min(STREAMS_AT_ONCE, self.streams_at_once)], np.int64)
             self._rebuild = Rebuild(self.model, self._cache, progress, self._training, slots)
             self._alarms.withdraw(slots, self._rebuild.first_rescored)
         with self._computing():
@@ -136,7 +147,7 @@ class Engine:
 
     def drop(self, slots: np.ndarray) -> None:
         """Delete streams, and all that is stored of their values. What the weights learned from them stays."""
-        streams, gone = self._cache.fetch(slots), set(slots.tolist())
+        streams, gone = self._cache.fetch(slots, to_clear=True), set(slots.tolist())
         self._progress.open_sequences -= self._cache.count_open(streams)
         self._progress.rebuilding = [slot for slot in self._progress.rebuilding if slot not in gone]
         self._rebuild = None
@@ -160,8 +171,17 @@ class Engine:
 
     def clocks(self, slots: np.ndarray) -> np.ndarray:
         """Each stream's `CLOCK`, after the rows that it has been given."""
-        streams = self._cache.fetch(slots)
-        return self._cache.position.view.clock.take(streams)
+        return self._cache.clocks(slots)
+
+    def _computed(self, work: Iterator[None]) -> Iterator[None]:
+        """Other engines may run during a pause, so each part of the work sets up the threads anew."""
+        while True:
+            with self._computing():
+                try:
+                    next(work)
+                except StopIteration:
+                    return
+            yield
 
     @contextmanager
     def _computing(self) -> Iterator[None]:

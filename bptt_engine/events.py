@@ -41,12 +41,13 @@ class Events:
         times = None if self.times is None else self.times[chosen]
         return replace(self, counts=np.diff(totals, prepend=0), values=self.values[chosen], times=times)
 
-    def in_turns(self, least_rows: int, most_rows: int = 2**18) -> Iterator[tuple[np.ndarray, "Events"]]:
+    def in_turns(self, least_rows: int, most_rows: int, most_streams: int) -> Iterator[tuple[np.ndarray, "Events"]]:
         """Cut into parts of about `most_rows`, each some streams' positions and their next rows."""
         taken, waiting = np.zeros_like(self.counts), np.arange(len(self.counts))
         while len(waiting):
-            share = max(least_rows, most_rows // len(waiting))
-            for streams in np.array_split(waiting, -(-len(waiting) * share // most_rows)):
+            share = max(least_rows, most_rows // min(len(waiting), most_streams))
+            together = min(most_streams, max(1, most_rows // share))
+            for streams in np.array_split(waiting, -(-len(waiting) // together)):
                 counts = np.minimum(self.counts[streams] - taken[streams], share)
                 yield streams, self.select(streams, taken[streams], counts)
                 taken[streams] += counts

@@ -87,7 +87,8 @@ class Learner:
         self._slots |= added
         del self._free_slots[max(0, len(self._free_slots) - len(added)) :]
         self._storage.apply(Changes(writes=LIBRARY_LEDGERS.writes(slots, admitted.ledgers)))
-        for streams, part in admitted.events.in_turns(self.spec.training.window_steps):
+        window, engine = self.spec.training.window_steps, self._engine
+        for streams, part in admitted.events.in_turns(window, engine.rows_at_once, engine.streams_at_once):
             self._engine.process(slots[streams], part)
             self._commit_if_full()
         while self._engine.rebuilding:
@@ -99,6 +100,7 @@ class Learner:
         """Forget a stream and all its values. What the weights learned from it stays."""
         slots = np.array([self._slot(stream)])
         self._engine.drop(slots)
+        self._commit_if_full()
         self._storage.apply(Changes(writes=LIBRARY_LEDGERS.writes(slots, np.zeros(1, LIBRARY_LEDGERS.dtype))))
         self._free_slots = sorted([*self._free_slots, self._slots.pop(stream)], reverse=True)
 

@@ -4,7 +4,7 @@ The run takes place in a scratch cache, so it can stop between any two stretches
 until the new one is whole. After a crash it begins again.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import msgspec
 import numpy as np
@@ -36,7 +36,7 @@ class _Relearning:
         waiting = cache.learned.view.until[streams] < self._resume[streams]
         return np.where(waiting, self._resume[streams], self._training.due_at(cache, streams))
 
-    def learn(self, cache: StreamCache, streams: np.ndarray, due: np.ndarray, closing: np.ndarray) -> None:
+    def learn(self, cache: StreamCache, streams: np.ndarray, due: np.ndarray, closing: np.ndarray) -> Iterator[None]:
         training, until = self._training, cache.learned.view.until
         passing = (until[streams] < self._resume[streams]) | (not self._model.spec.learning)
         training.skip(cache, streams[passing & due])
@@ -45,6 +45,7 @@ class _Relearning:
             for chosen, update in ((revised, True), (~revised, False)):
                 if chosen.any():
                     training.take_windows(cache, batch[chosen], stops[chosen], update=update)
+            yield
 
 
 class Rebuild:

@@ -36,6 +36,7 @@ PLAIN_LIVE_FIELDS = (
     "decimal_mark",
     "units",
     "missing_values",
+    "expire_after_seconds",
     "training.learning_rate",
     "training.momentum",
     "training.clip_norm",

@@ -104,6 +104,10 @@ class StreamPage(Page):
     streams: list[StreamStatus]
 
 
+class DeletedStreams(Answer):
+    deleted: int
+
+
 class Anomaly(Answer):
     stream: str
     step: int

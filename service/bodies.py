@@ -8,6 +8,7 @@ import msgspec
 from fastapi import HTTPException, Request, Response
 
 from bptt_engine.errors import DataError, TooLargeError
+from workers.store.charges import MOST_VALUE_BYTES
 
 MAX_DOCUMENT_BYTES = 2**18
 LARGE_BYTES = 2**20
@@ -27,8 +28,8 @@ class Json(Response):
 class Room:
     """Places for the large bodies that a gateway holds at once. The rest of any other waits with its sender."""
 
-    def __init__(self) -> None:
-        self._free = asyncio.Semaphore(LARGE_BODIES)
+    def __init__(self, places: int = LARGE_BODIES) -> None:
+        self._free = asyncio.Semaphore(places)
         self._holders: set[Request] = set()
 
     async def enter(self, request: Request) -> None:
@@ -52,10 +53,17 @@ async def read_body(request: Request, max_body_bytes: int, room: Room | None = N
     return body
 
 
-async def read_document(request: Request) -> dict[str, Any]:
+async def read_snapshot(request: Request, room: Room) -> bytes:
+    """Its limit is not that of events: a snapshot cannot be sent in parts."""
+    if (body := await _read_at_most(request, MOST_VALUE_BYTES, room)) is None:
+        raise TooLargeError(f"A snapshot has at most {MOST_VALUE_BYTES:,} bytes, so this is none that a service saved.")
+    return body
+
+
+async def read_document(request: Request, most_bytes: int = MAX_DOCUMENT_BYTES) -> dict[str, Any]:
     """A small JSON object, such as a spec. An empty body is an empty object."""
-    if (body := await _read_at_most(request, MAX_DOCUMENT_BYTES)) is None:
-        raise TooLargeError(f"This route takes a JSON object of at most {MAX_DOCUMENT_BYTES:,} bytes.")
+    if (body := await _read_at_most(request, most_bytes)) is None:
+        raise TooLargeError(f"This route takes a JSON object of at most {most_bytes:,} bytes.")
     try:
         return msgspec.json.decode(body.decode("utf-8-sig").strip() or "{}", type=dict[str, Any])
     except RecursionError:

@@ -27,6 +27,7 @@ BODIES: dict[str, dict[str, Any]] = {
             '{"stream": "west", "time": "2026-01-01T02:00:00Z", "load": 9.3}\n'
         ),
     },
+    "delete_streams": {"application/json": {"prefix": "session-"}},
     "restore_snapshot": {"application/json": {"snapshot": "newest"}},
 }
 """By operation and media type. Without one, the reference would invent a body from the schema's bounds."""

@@ -39,7 +39,7 @@ class Gateway:
         limits = Limits(*(getattr(settings, limit.name) for limit in dataclasses.fields(Limits)))
         self.catalog = Catalog(self._client)
         self.ingest = Ingest(Writer(self._client, limits), self.catalog)
-        self.room = Room()
+        self.room, self.snapshot_room = Room(), Room(places=1)
         self.waiting = Waiting(self._client)
         self.traffic = Traffic(self._client)
         self.warm = False

@@ -42,6 +42,7 @@ class TrainerActor:
         self._make_trainer = Trainer
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
+        self._trainer: Trainer | None = None
         self._log = _Recent()
         logging.getLogger().addHandler(self._log)
         logging.getLogger("workers").setLevel(logging.INFO)
@@ -49,17 +50,22 @@ class TrainerActor:
     def start(self, redis_url: str, options: dict[str, Any]) -> None:
         def train() -> None:
             try:
-                self._make_trainer(redis_url, **options).run(self._stop)
+                self._trainer = self._make_trainer(redis_url, **options)
+                self._trainer.run(self._stop)
             except Exception:
                 logging.exception("The trainer failed.")
 
         self._thread = threading.Thread(target=train, name="trainer", daemon=True)
         self._thread.start()
 
-    def report(self) -> tuple[bool, list[tuple[int, str]]]:
-        """Whether the trainer is running, and what it has logged since the last call."""
-        alive = self._thread is not None and self._thread.is_alive()
-        return alive, [self._log.records.popleft() for _ in range(len(self._log.records))]
+    def report(self) -> tuple[str | None, list[tuple[int, str]]]:
+        """What is wrong with the trainer, if anything, and what it has logged since the last call."""
+        fault = None
+        if self._thread is None or not self._thread.is_alive():
+            fault = "stopped"
+        elif self._trainer and self._trainer.is_stuck:
+            fault = "is stuck in one call"
+        return fault, [self._log.records.popleft() for _ in range(len(self._log.records))]
 
     def stop(self) -> None:
         self._stop.set()

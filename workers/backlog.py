@@ -1,20 +1,21 @@
 """What a model has still to process, and whose turn it is. Streams take turns; each one's rows stay in order."""
 
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
 
 from bptt_engine.events import Events, spans, starts
 from bptt_engine.spec import ModelSpec
+from workers.pace import Pace
 from workers.store.entries import FINISHED, share_labels, unpack_rows
 from workers.store.log import Entry, Outcome
 
 MOST_RUNS = 500_000
 MOST_ENTRIES = 20_000
-MOST_GROWTH = 4
 
 # A run is what one stream has left in one entry. These are the rows of the table of runs.
 SLOT, ENTRY, PART, ROW, LEFT, END, AWAITED = range(7)
@@ -24,38 +25,14 @@ SLOT, ENTRY, PART, ROW, LEFT, END, AWAITED = range(7)
 class Slice:
     slots: np.ndarray
     events: Events
+    steps: int
+    """About how many the events take."""
     entries: list[int]
     touched: np.ndarray
     """Which runs it draws on."""
     rows: np.ndarray
     finished: np.ndarray
     """For each of those, the rows that it takes, and whether that is all."""
-
-
-class Pace:
-    """How much of a model fits in a slice of time, going by its last slices."""
-
-    def __init__(self, spec: ModelSpec) -> None:
-        self.window, self.batch = spec.training.window_steps, spec.training.batch_size
-        self._rows_per_second = 100_000.0
-        self._depth = self.window
-
-    def grant(self, pending: np.ndarray, seconds: float) -> np.ndarray:
-        """Rows for the first few, or all, of these streams: whole windows of whole batches where there are such."""
-        budget = self._rows_per_second * seconds
-        # A lone stream costs far more a row than a batch of them, so depth has to prove itself too.
-        depth = min(budget / len(pending), MOST_GROWTH * self._depth)
-        rows = np.minimum(pending, max(1, int(depth // self.window)) * self.window)
-        fitting = int(np.searchsorted(rows.cumsum(), budget, "right"))
-        return rows if fitting == len(rows) else rows[: max(1, fitting // self.batch) * self.batch]
-
-    def record(self, counts: np.ndarray, took_seconds: float, allowed_seconds: float) -> None:
-        rows = int(counts.sum())
-        rate = rows / max(took_seconds, 1e-6)
-        # A short, small slice says little: it is mostly the fixed cost of a call.
-        if rate > self._rows_per_second or took_seconds > allowed_seconds / 2:
-            self._rows_per_second = max(100.0, min(rate, MOST_GROWTH * self._rows_per_second))
-        self._depth = max(self.window, int(counts.max(initial=0)), self._depth // 2)
 
 
 class Backlog:
@@ -107,6 +84,18 @@ class Backlog:
         self._behind_runs += sum(len(entry.progress) for entry in entries)
         self._awaited.update(entry.head.awaited for entry in entries if entry.head.awaited)
         self._admit()
+        self._discard_deleted(entries)
+
+    def _discard_deleted(self, entries: Sequence[Entry]) -> None:
+        """Even where a deletion has to wait behind a change of the model, its streams' backfill is not learned."""
+        for entry in entries:
+            if entry.head.kind == "drop":
+                self._discard(entry.head.parts["slot"][entry.progress != FINISHED])
+
+    def _discard(self, slots: np.ndarray) -> None:
+        if (doomed := np.isin(self._runs[SLOT], slots)).any():
+            self.outcome.dropped += int(self._runs[LEFT, doomed].sum())
+            self._advance(doomed, self._runs[LEFT, doomed], np.ones(doomed.sum(), bool))
 
     def due_order(self) -> Entry | None:
         """The next entry that is not one of events, if its time has come.
@@ -118,14 +107,21 @@ class Backlog:
         return None
 
     def finish_order(self) -> None:
+        self.outcome.finished.append(self.remove(self._behind[0].number))
+
+    def drop_next(self, most_streams: int, drop: Callable[[np.ndarray], None]) -> None:
+        """Carry out the deletion that is due, for up to so many of its streams."""
         order = self._behind[0]
-        if order.head.kind == "drop":
-            slots = order.head.parts["slot"]
-            doomed = np.isin(self._runs[SLOT], slots)
-            self.outcome.dropped += int(self._runs[LEFT, doomed].sum())
-            self.outcome.freed_slots += slots.tolist()
-            self._advance(doomed, self._runs[LEFT, doomed], np.ones(doomed.sum(), bool))
-        self.outcome.finished.append(self.remove(order.number))
+        parts = np.flatnonzero(order.progress != FINISHED)[:most_streams]
+        slots = order.head.parts["slot"][parts].astype(np.int64)
+        drop(slots)
+        self._discard(slots)
+        self.outcome.freed_slots += slots.tolist()
+        order.progress[parts] = FINISHED
+        if order.progress.max() == FINISHED:
+            self.finish_order()
+        else:
+            self.outcome.advanced.add(order)
 
     def remove(self, number: int) -> Entry:
         """Take an entry out of turn, with whatever it has left."""
@@ -137,8 +133,17 @@ class Backlog:
         self._admit()
         return self._forget(order)
 
-    def take(self, seconds: float, only_entry: int | None = None) -> Slice | None:
-        """The next events to process, or None. Nothing else may happen here until `count_as_processed`."""
+    def take(
+        self,
+        seconds: float,
+        only_entry: int | None = None,
+        most_streams: int = sys.maxsize,
+        clocks_of: Callable[[np.ndarray], np.ndarray] | None = None,
+    ) -> Slice | None:
+        """The next events to process, or None. Nothing else may happen here until `count_as_processed`.
+
+        `clocks_of` gives the clocks of slots, by which the gaps between rows on a grid are counted.
+        """
         runs = self._runs
         if not runs.shape[1]:
             return None
@@ -154,19 +159,30 @@ class Backlog:
         in_reach = sum_before(runs[END]) == 0 if only_entry is None else is_first & (runs[ENTRY] == only_entry)
         left = runs[LEFT] * in_reach
         pending = np.add.reduceat(left, firsts)
-        order = self._turn_order(firsts, pending, in_reach)
+        order = self._turn_order(firsts, pending, in_reach)[:most_streams]
         if not len(order):
             return None
+
+        def cut(granted: np.ndarray) -> Slice:
+            allowed = np.full(len(firsts), -1)
+            allowed[order[: len(granted)]] = granted
+            allowed = allowed[stream] - sum_before(left)
+            touched = in_reach & ((allowed > 0) | (allowed == left))
+            return self._gather(touched, np.minimum(allowed, left)[touched], (allowed >= left)[touched])
+
         granted = self.pace.grant(pending[order], seconds)
+        taken = cut(granted)
+        if clocks_of and self.spec.on_grid and len(taken.events):
+            steps = self.pace.count_steps(clocks_of(taken.slots), taken.events)
+            places = np.searchsorted(taken.slots, runs[SLOT, firsts[order[: len(granted)]]])
+            first_rows = np.append(0, taken.events.counts.cumsum())[places]
+            if (shorter := self.pace.shorten(granted, first_rows, steps, seconds)) is not None:
+                granted, taken = shorter, cut(shorter)
+                steps = steps[spans(first_rows[: len(granted)], granted)]
+            taken = replace(taken, steps=int(steps.sum()))
         if self._favour_waiters:
             self._next_slot = runs[SLOT, firsts[order[len(granted) - 1]]] + 1
-        allowed = np.full(len(firsts), -1)
-        allowed[order[: len(granted)]] = granted
-        allowed = allowed[stream] - sum_before(left)
-        touched = in_reach & ((allowed > 0) | (allowed == left))
-        rows, finished = np.minimum(allowed, left)[touched], (allowed >= left)[touched]
-
-        return self._gather(touched, rows, finished)
+        return taken
 
     def count_as_processed(self, taken: Slice, *, keep_open: bool = False) -> None:
         """With `keep_open`, the runs that had rows come once more, with none left, before they are finished."""
@@ -211,7 +227,7 @@ class Backlog:
         counts, ends = np.add.reduceat(rows, heads), np.add.reduceat(runs[END] * finished, heads) > 0
         real = (counts > 0) | ends
         events = Events(counts[real], ends[real], values, times, labels)
-        return Slice(runs[SLOT, heads[real]], events, numbers, touched, rows, finished)
+        return Slice(runs[SLOT, heads[real]], events, len(events), numbers, touched, rows, finished)
 
     def _advance(self, touched: np.ndarray, rows: np.ndarray, finished: np.ndarray) -> None:
         places = np.flatnonzero(touched)

@@ -5,9 +5,11 @@ commit. That one is careful at first: it notes each slice's entries before it tr
 the next crash has a name. Entries that crash together are then tried alone, and three crashes alone set one aside.
 """
 
+import gc
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -19,8 +21,9 @@ from bptt_engine.events import Events
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.shape import Shape
 from bptt_engine.state.storage import Changes, Storage
-from workers.backlog import Backlog
+from workers.backlog import Backlog, Slice
 from workers.clock_check import ClockCheck
+from workers.pace import TOLERATED_EXCESS
 from workers.store.catalog import parse_spec
 from workers.store.leases import Lease
 from workers.store.log import FETCH_ENTRIES, Entry, Log, Outcome, SetAside, Suspicion
@@ -34,14 +37,26 @@ COMMIT_SECONDS = 1.0
 QUICK_COMMIT_SECONDS = 0.25
 MOST_COMMIT_SHARE = 0.03
 """A backlog is committed more often than every `COMMIT_SECONDS` while that takes no more of the time than this."""
+HEAVY_COMMIT_SHARE = 0.1
+"""And less often where it would take more than this, as with a wide network."""
 LEAST_COMMIT_GAP_SECONDS = 0.05
 """Between commits that nobody waits for, lest a trickle of events be all commits."""
 CAREFUL_SECONDS = 2 * COMMIT_SECONDS
 STRIKES = 3
-REBUILT_STEPS_AT_ONCE = 512
+DROPPED_AT_ONCE = 1024
 IDLE_ENGINE_BYTES = 2**19
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Underway:
+    """A slice that the engine has begun."""
+
+    taken: Slice
+    work: Iterator[None]
+    allowed_seconds: float
+    spent_seconds: float = 0.0
 
 
 class LeasedModel:
@@ -56,6 +71,7 @@ class LeasedModel:
         self.last_awaited = float("-inf")
         """When a request last came to wait while other events were queued."""
         self._engine: Engine | None = None
+        self._underway: _Underway | None = None
         self._migration: Iterator[Changes] | None = None
         self._is_up_to_date = False
         """Whether the files are known to be laid out for `spec`, and any engine to have been built from it."""
@@ -74,6 +90,11 @@ class LeasedModel:
         return self.has_news or bool(self.backlog) or self._rebuilding or not self._is_up_to_date
 
     @property
+    def is_paused(self) -> bool:
+        """A slice has overrun its time. Nothing can be committed until it is done."""
+        return self._underway is not None
+
+    @property
     def _rebuilding(self) -> bool:
         return self._engine is not None and self._engine.rebuilding
 
@@ -86,6 +107,9 @@ class LeasedModel:
         """Do about this much of the backlog, and commit if it is time."""
         self._attempt = []
         self._log.await_commit(block=False)
+        if self._underway:
+            self._resume(seconds)
+            return
         if not self._is_up_to_date and self._migrate(seconds):
             return
         self._fetch()
@@ -95,24 +119,43 @@ class LeasedModel:
         started = time.monotonic()
         if not self.backlog.outcome:
             self._uncommitted_since = started
-        engine, suspect = self._open_engine(), self._next_suspect()
+        self._open_engine()
+        suspect = self._next_suspect()
         if suspect is not None and self._suspicion.strikes[suspect] >= STRIKES:
             self._judge(suspect, kills_a_stand_in)
             return
         careful = self._careful_seconds > 0 or suspect is not None
         if not self._step(seconds, suspect, careful) and suspect is not None:
             del self._suspicion.strikes[suspect]
-        now = time.monotonic()
-        self._careful_seconds -= now - started
+        if not self._underway:
+            self._careful_seconds -= time.monotonic() - started
+            self._commit_if_due(careful)
+        self._measure()
+
+    def _resume(self, seconds: float) -> None:
+        if self.has_news:
+            self._log.confirm_lease()  # The news may be that the model was deleted.
+        if underway := self._go_on(seconds):
+            careful = self._careful_seconds > 0
+            self._careful_seconds -= underway.spent_seconds
+            self._commit_if_due(careful)
+        self._measure()
+
+    def _commit_if_due(self, careful: bool) -> None:
         interval = min(COMMIT_SECONDS, max(QUICK_COMMIT_SECONDS, self._commit_seconds / MOST_COMMIT_SHARE))
+        interval = max(interval, self._commit_seconds / HEAVY_COMMIT_SHARE)
         if not self._is_up_to_date:
             self.commit()
             self._engine = None
+            gc.collect()  # Or its streams would stay in memory beside the next engine's.
         elif careful or self.backlog.has_answers:
             self.commit()
-        elif engine.needs_export or now - self._uncommitted_since >= interval:
+        elif self._open_engine().needs_export or time.monotonic() - self._uncommitted_since >= interval:
             self.commit(in_background=True)
-        self._measure()
+
+    def abandon(self) -> None:
+        """End a paused slice here, and not in whichever thread collects it."""
+        self._underway = None
 
     def _migrate(self, seconds: float) -> bool:
         """Do about this much of what the files need before an engine can open them. False once they need nothing."""
@@ -130,6 +173,8 @@ class LeasedModel:
         return False
 
     def commit(self, in_background: bool = False) -> None:
+        if self._underway:
+            self._go_on(float("inf"))
         outcome, started = self.backlog.outcome, time.monotonic()
         if not outcome:
             self._log.await_commit()
@@ -182,30 +227,50 @@ class LeasedModel:
 
     def _step(self, seconds: float, only_entry: int | None, careful: bool) -> bool:
         """Apply the next order, stretch of a rebuild, or slice; False if there is none."""
-        order = self.backlog.due_order()
+        engine, order = self._open_engine(), self.backlog.due_order()
         if order and only_entry in (None, order.number):
             self._begin([order.number], careful)
             self._obey(order)
         elif self._rebuilding:
             self._catch_up(seconds)
-        elif taken := self.backlog.take(seconds, only_entry):
+        elif taken := self.backlog.take(seconds, only_entry, engine.streams_at_once, engine.clocks):
             self._begin(taken.entries, careful)
-            started = time.monotonic()
-            if len(taken.slots):
-                self._open_engine().process(taken.slots, taken.events)
-            self.backlog.pace.record(taken.events.counts, time.monotonic() - started, seconds)
-            if only_entry is not None:  # What a suspect sets off must fail in its name.
-                self._catch_up(float("inf"))
-            # Entries stay open until their rebuilds are done: a request waits for those, and a crash resumes them.
-            self.backlog.count_as_processed(taken, keep_open=self._rebuilding)
+            work = engine.processing(taken.slots, taken.events) if len(taken.slots) else iter(())
+            if only_entry is None:
+                self._underway = _Underway(taken, work, seconds)
+                self._go_on(TOLERATED_EXCESS * seconds)
+            else:
+                self._underway = _Underway(taken, self._with_rebuilds(work), seconds)
+                self._go_on(float("inf"))
         else:
             return False
         return True
 
+    def _with_rebuilds(self, work: Iterator[None]) -> Iterator[None]:
+        """What a suspect sets off must fail in its name."""
+        yield from work
+        self._catch_up(float("inf"))
+
+    def _go_on(self, seconds: float) -> _Underway | None:
+        """Work on the slice for about so long, and return it if it is done."""
+        underway, started = self._underway, time.monotonic()
+        assert underway is not None
+        taken = underway.taken
+        self._attempt = taken.entries
+        is_paused = any(time.monotonic() - started >= seconds for _ in underway.work)
+        underway.spent_seconds += time.monotonic() - started
+        if is_paused:
+            return None
+        self._underway = None
+        self.backlog.pace.record(taken.events.counts, taken.steps, underway.spent_seconds, underway.allowed_seconds)
+        # Entries stay open until their rebuilds are done: a request waits for those, and a crash resumes them.
+        self.backlog.count_as_processed(taken, keep_open=self._rebuilding)
+        return underway
+
     def _catch_up(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while self._rebuilding:
-            self._open_engine().catch_up(REBUILT_STEPS_AT_ONCE)
+            self._open_engine().catch_up(self.backlog.pace.rebuilt_steps)
             self.backlog.outcome.rebuilt = True
             if time.monotonic() >= deadline:
                 break
@@ -218,8 +283,9 @@ class LeasedModel:
     def _obey(self, order: Entry) -> None:
         engine = self._open_engine()
         if order.head.kind == "drop":
-            engine.drop(order.head.parts["slot"].astype(int))
-        elif order.head.kind == "patch":
+            self.backlog.drop_next(min(DROPPED_AT_ONCE, engine.streams_at_once), engine.drop)
+            return
+        if order.head.kind == "patch":
             spec = parse_spec(*self._log.bodies([order.number]))
             if self.spec.needs_new_engine(spec):
                 self._is_up_to_date = False
@@ -257,10 +323,12 @@ class LeasedModel:
             return
         self._begin([number], careful=True)
         no_values, no_times = np.zeros((0, len(self.spec.columns))), np.zeros(0, np.int64)
-        ends = Events(np.zeros_like(slots), np.ones(len(slots), bool), no_values, no_times)
         engine = self._open_engine()
         engine.revise(self.spec.patched({"learning": False}))
-        engine.process(slots, ends)
+        for some in np.array_split(slots, -(-len(slots) // engine.streams_at_once)):
+            engine.process(some, Events(np.zeros_like(some), np.ones(len(some), bool), no_values, no_times))
+            if engine.needs_export:  # Ending a sequence twice is harmless, so the log need not move with this.
+                self._log.store(engine.export())
         engine.revise(self.spec)
 
     def _set_aside(self, number: int, error: str) -> None:

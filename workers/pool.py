@@ -115,7 +115,7 @@ class _Seat:
         try:
             if self._heard_at is None:
                 ray.get(self._loaded)
-            alive, records = ray.get(self._answer)
+            fault, records = ray.get(self._answer)
         except ray.exceptions.ActorUnschedulableError:
             # Ray says so at once, and would again for the next one.
             patient = time.monotonic() < self._complain_at
@@ -131,7 +131,7 @@ class _Seat:
         for level, message in records:
             log.log(level, message)
         self._heard_at, self._answer = time.monotonic(), self.actor.report.remote()
-        return None if alive else "stopped"
+        return fault
 
 
 def _connect(options: PoolOptions) -> tuple[int, int]:

@@ -28,8 +28,10 @@ LONG_SLICE_SECONDS = 0.1
 CROWDED_SECONDS = 30.0
 """Slices stay short for this long after anyone has had to wait behind one."""
 IDLE_SECONDS = 600.0
-STALL_SECONDS = 1800.0
-"""A trainer that is stuck in one call for this long lets its leases lapse."""
+STALL_SECONDS = 600.0
+"""A trainer that is stuck in one call for this long lets its leases lapse, and is replaced."""
+MOST_UNCOLLECTED_BYTES = 32 * 2**20
+"""Models hold cycles, so the memory of those that were let go comes back only with a collection."""
 RETRY_SECONDS = 0.25
 REDIS_START_SECONDS = 5.0
 COMPLAINT_GAP_SECONDS = 60.0
@@ -87,6 +89,13 @@ class Trainer:
         self._fair_seconds = 0.0
         """What a model would have been served if it had always had a backlog."""
         self._retired = False
+        self._uncollected_bytes = 0
+        self._turned_at: float | None = None
+
+    @property
+    def is_stuck(self) -> bool:
+        """For any thread to ask. Compiling at the start and waiting for Redis do not count."""
+        return self._turned_at is not None and time.monotonic() - self._turned_at > STALL_SECONDS
 
     def run(self, stop: threading.Event) -> None:
         """Train until `stop` is set, then commit and let go of every model."""
@@ -113,6 +122,7 @@ class Trainer:
     def _serve_through_outages(self, stop: threading.Event) -> None:
         complain_at = time.monotonic() + REDIS_START_SECONDS
         while not stop.is_set() and not self._retired:
+            self._turned_at = time.monotonic()
             try:
                 self._membership.listen()
                 self._tick()
@@ -129,6 +139,10 @@ class Trainer:
                 stop.wait(RETRY_SECONDS)
 
     def _turn(self) -> None:
+        self._turned_at = time.monotonic()
+        if self._uncollected_bytes > MOST_UNCOLLECTED_BYTES:
+            self._uncollected_bytes = 0
+            gc.collect()
         if time.monotonic() - self._last_tick >= self._tick_seconds:
             self._tick()
         self._hear(self._spare_seconds())
@@ -221,22 +235,33 @@ class Trainer:
     def _evict(self, incarnation: str) -> Seat:
         self._active.pop(incarnation, None)
         self._uncommitted.pop(incarnation, None)
-        return self._seats.pop(incarnation)
+        seat = self._seats.pop(incarnation)
+        seat.model.abandon()
+        self._uncollected_bytes += seat.model.cached_bytes
+        return seat
 
-    def _release(self, incarnations: list[str], heir: str = "") -> None:
-        committed = [each for each in incarnations if self._guard(each, self._seats[each].model.commit)]
-        self._membership.release([self._evict(each).model.lease for each in committed], heir)
+    def _release(self, incarnations: list[str], heir: str = "", *, finish: bool = False) -> None:
+        """Unless told to `finish` it, a paused slice is left to the next holder, who begins at the last commit."""
+        ready = [
+            each
+            for each in incarnations
+            if (self._seats[each].model.is_paused and not finish) or self._guard(each, self._seats[each].model.commit)
+        ]
+        self._membership.release([self._evict(each).model.lease for each in ready], heir)
 
     def _fit_in_memory(self) -> None:
         """Let go of idle models first, the least recently served first, and never of the one just served."""
         excess = sum(seat.model.cached_bytes for seat in self._seats.values()) - self._cache_bytes
         if excess > 0:
             leaving = []
-            for incarnation in sorted(list(self._seats)[:-1], key=self._active.__contains__):
+            others = list(self._seats)[:-1]
+            for incarnation in sorted(
+                others, key=lambda each: (each in self._active, self._seats[each].model.is_paused)
+            ):
                 if excess > 0:
                     leaving.append(incarnation)
                     excess -= self._seats[incarnation].model.cached_bytes
-            self._release(leaving)
+            self._release(leaving, finish=True)  # Or two large models could undo each other's work for ever.
 
     def _tick(self) -> None:
         now = time.monotonic()
@@ -277,6 +302,6 @@ class Trainer:
 
     def _beat_through_long_calls(self, done: threading.Event) -> None:
         while not done.wait(self._tick_seconds):
-            if 1.5 * self._tick_seconds < time.monotonic() - self._last_tick < STALL_SECONDS:
+            if time.monotonic() - self._last_tick > 1.5 * self._tick_seconds and not self.is_stuck:
                 with contextlib.suppress(RedisError):
                     self._membership.beat(self._load)

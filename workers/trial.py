@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing
 import threading
+import time
 from multiprocessing.connection import Connection
 
 from workers.leased_model import EngineFactory, LeasedModel
@@ -10,6 +11,8 @@ from workers.store import connect
 from workers.store.errors import LeaseLostError, RedisError
 from workers.store.leases import Lease
 
+TRIAL_SECONDS = 240.0
+"""A stand-in that takes longer hangs. All trials must end before their trainer counts as stuck itself."""
 TRIALS = 2
 """The first stand-in could be killed from outside too, a moment before its trainer."""
 
@@ -24,7 +27,8 @@ def kills_a_stand_in(
             with sender:
                 stand_in = context.Process(target=_try_entry, args=(redis_url, make_engine, lease, entry, sender))
                 stand_in.start()
-            while stand_in.is_alive() and not stop.is_set():
+            deadline = time.monotonic() + TRIAL_SECONDS
+            while stand_in.is_alive() and not stop.is_set() and time.monotonic() < deadline:
                 stand_in.join(0.1)
             stand_in.kill()
             stand_in.join()

@@ -14,10 +14,12 @@ from bptt_engine.state.records import Fields, Record
 from bptt_engine.state.storage import Changes, MemoryStorage, RecordFile, Storage
 
 FREE = -1
-LOADED_AT_ONCE = 64
-"""Streams whose recent values are read from storage together."""
+LOADED_BYTES_AT_ONCE = 8 * 2**20
+"""The most recent values that are read from storage together."""
 SPARE_SHARE = 8
-"""An eviction frees one part in so many more than it must, or a full cache would force a commit for every newcomer."""
+"""One part in so many of the budget is kept for the streams of the next call. An eviction frees as much again, or a
+full cache would force a commit for every newcomer."""
+LEAST_SPARE_BYTES = 2**20
 
 
 class _CachedFile:
@@ -126,8 +128,11 @@ class StreamCache:
         self._stream_of_slot = np.zeros(0, np.int64)
         record_bytes = sum(cached.file.dtype.itemsize for cached in self._files.values())
         self._stream_bytes = record_bytes + self.ring.itemsize * layout.width * layout.ring_steps
-        self._most_streams = max(1, budget_bytes // self._stream_bytes)
-        self._held_streams = self._calls = 0
+        places = budget_bytes // self._stream_bytes
+        self.streams_at_once = max(1, max(budget_bytes // SPARE_SHARE, LEAST_SPARE_BYTES) // self._stream_bytes)
+        """The budget holds if no more are fetched at a time, and an export follows whenever it is `over_budget`."""
+        self._most_streams = max(1, places - self.streams_at_once)
+        self._held_streams = self._used_places = self._calls = 0
 
     def _hold(self, record: Record[Fields]) -> Cached[Fields]:
         file = self._files.setdefault(record.file.name, _CachedFile(record.file))
@@ -141,7 +146,8 @@ class StreamCache:
 
     @property
     def nbytes(self) -> int:
-        return self._held_streams * self._stream_bytes
+        """A place that was once used keeps its memory."""
+        return self._used_places * self._stream_bytes
 
     @property
     def over_budget(self) -> bool:
@@ -152,24 +158,43 @@ class StreamCache:
         records = sum(np.count_nonzero(cached.changed) * cached.file.dtype.itemsize for cached in self._files.values())
         return int(records) + self.history.unexported_bytes
 
-    def fetch(self, slots: np.ndarray) -> np.ndarray:
-        """The places of these streams, loading those that are not in memory."""
-        if (short := int(slots.max(initial=-1)) + 1 - len(self._stream_of_slot)) > 0:
-            self._stream_of_slot = np.append(self._stream_of_slot, np.full(short + len(self._stream_of_slot), FREE))
-        absent = slots[self._stream_of_slot[slots] == FREE]
-        if len(absent):
-            self._load(absent, self._claim(len(absent)))
+    def fetch(self, slots: np.ndarray, *, to_clear: bool = False) -> np.ndarray:
+        """The places of these streams, loading those that are not in memory. `to_clear` spares reading their values."""
+        if len(absent := slots[self._find(slots) == FREE]):
+            places = self._claim(len(absent))
+            self._load_records(absent, places)
+            if not to_clear:
+                self._load_values(places)
         streams = self._stream_of_slot[slots]
         self._calls += 1
         self._last_used[streams] = self._calls
         return streams
 
+    def clocks(self, slots: np.ndarray) -> np.ndarray:
+        """Of any number of streams, since none is loaded."""
+        streams, record = self._find(slots), self.position.record
+        if (held := streams != FREE).all():
+            return self.position.view.clock.take(streams)
+        clocks = record.zeros(len(slots)).clock
+        clocks[held] = self.position.view.clock.take(streams[held])
+        for absent in np.array_split(np.flatnonzero(~held), -(-len(slots) // self.streams_at_once)):
+            if len(absent):
+                clocks[absent] = record.within(record.file.read(self._storage, slots[absent])).clock
+        return clocks
+
+    def _find(self, slots: np.ndarray) -> np.ndarray:
+        if (short := int(slots.max(initial=-1)) + 1 - len(self._stream_of_slot)) > 0:
+            self._stream_of_slot = np.append(self._stream_of_slot, np.full(short + len(self._stream_of_slot), FREE))
+        return self._stream_of_slot[slots]
+
     def _claim(self, count: int) -> np.ndarray:
         size, needed = len(self.slots), self._held_streams + count
         if needed > size:
-            self._grow(max(needed, min(2 * size, self._most_streams + self._most_streams // SPARE_SHARE)))
+            # Growing holds the streams twice for a moment, so the last time is before half the budget is used.
+            doubled, full = max(needed, 2 * size), max(needed, self._most_streams + self.streams_at_once)
+            self._grow(doubled if 2 * doubled <= full else full)
             self.slots[size:] = FREE
-        self._held_streams = needed
+        self._held_streams, self._used_places = needed, max(needed, self._used_places)
         return np.flatnonzero(self.slots == FREE)[:count]
 
     def _grow(self, size: int) -> None:
@@ -182,7 +207,7 @@ class StreamCache:
         self._last_used = _grown(self._last_used, size)
         self._stored_steps = _grown(self._stored_steps, size)
 
-    def _load(self, slots: np.ndarray, streams: np.ndarray) -> None:
+    def _load_records(self, slots: np.ndarray, streams: np.ndarray) -> None:
         for file in self._files.values():
             file.load(self._storage, slots, streams)
         self.slots[streams] = slots
@@ -190,9 +215,12 @@ class StreamCache:
         position = self.position.view
         self._stored_steps[streams] = np.stack([position.kept_from[streams], position.steps[streams]], axis=1)
 
+    def _load_values(self, streams: np.ndarray) -> None:
+        position = self.position.view
         in_sequence = streams[position.steps[streams] > position.sequence_start[streams]]
-        for start in range(0, len(in_sequence), LOADED_AT_ONCE):
-            some = in_sequence[start : start + LOADED_AT_ONCE]
+        at_once = max(1, LOADED_BYTES_AT_ONCE // (self.layout.ring_steps * self.layout.step.itemsize))
+        for start in range(0, len(in_sequence), at_once):
+            some = in_sequence[start : start + at_once]
             first = np.maximum(position.sequence_start[some], position.steps[some] - self.layout.ring_steps)
             counts = position.steps[some] - first
             values = self.history.read(self.slots[some], first, counts).steps["actual"]

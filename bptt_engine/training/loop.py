@@ -54,14 +54,18 @@ class TrainingLoop:
         """How many steps each stream must have for its next window. It depends on step numbers alone."""
         return cache.learned.view.until[streams] + self._model.method.window_steps + cache.layout.lookahead
 
-    def learn(self, cache: StreamCache, streams: np.ndarray, due: np.ndarray, closing: np.ndarray) -> None:
-        """Learn a window of each stream that is `due`, and all that is left of those whose sequence is `closing`."""
+    def learn(self, cache: StreamCache, streams: np.ndarray, due: np.ndarray, closing: np.ndarray) -> Iterator[None]:
+        """Learn a window of each stream that is `due`, and all that is left of those whose sequence is `closing`.
+
+        It pauses after each batch.
+        """
         if not self._model.spec.learning:
             self.skip(cache, streams[due])
             return
         for batch, stops in self.batches(cache, streams, due, closing):
             self._report.steps_trained += int((stops - cache.learned.view.until[batch]).sum())
             self.take_windows(cache, batch, stops)
+            yield
 
     def batches(
         self, cache: StreamCache, streams: np.ndarray, due: np.ndarray, closing: np.ndarray

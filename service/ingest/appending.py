@@ -10,6 +10,7 @@ from bptt_engine.events import Events
 from bptt_engine.spec import ModelSpec
 from bptt_engine.timeline.admission import Admission, admit, ledger_dtype
 from service.ingest.submission import DEFAULT_SPEC
+from workers.store.charges import Growth, check_storable
 from workers.store.draft import Draft
 from workers.store.entries import clock_digests, pack_events
 from workers.store.progress import Ticket
@@ -22,6 +23,7 @@ class Admitted(NamedTuple):
     slots: np.ndarray
     """`NO_SLOT` for a new stream, until the events are appended."""
     admission: Admission
+    growth: Growth
 
 
 def admit_events(
@@ -34,15 +36,19 @@ def admit_events(
     if new_streams and total > draft.limits.max_streams:
         raise TooLargeError(
             f"Model {draft.name!r} would have {total:,} streams, and the limit is {draft.limits.max_streams:,} "
-            "(BPTT_MAX_STREAMS). Delete streams, use another model or raise the limit."
+            "(BPTT_MAX_STREAMS). PATCH its expire_after_seconds so that idle streams go, POST names or a prefix to "
+            "its /delete-streams, use another model or raise the limit."
         )
+    if not draft.is_settled:
+        check_storable(spec)
     ledgers = draft.ledgers.read(slots) if draft.is_settled else np.zeros(len(names), ledger_dtype(spec))
-    return Admitted(spec, names, slots, admit(spec, ledgers, names, events, offset=offset))
+    admission = admit(spec, ledgers, names, events, offset=offset)
+    return Admitted(spec, names, slots, admission, Growth.between(spec, ledgers, admission, slots == NO_SLOT))
 
 
 def append_events(draft: Draft, admitted: Admitted, *, awaited: bool = False, shared: bool = False) -> Ticket:
     """Queue the new events, and create the model and the streams that they need."""
-    spec, names, slots, admission = admitted
+    spec, names, slots, admission, growth = admitted
     events = admission.events
     # An awaited resend still leaves an empty entry, to mark its place in the queue.
     if not names or not (awaited or len(events) or events.ends.any()):
@@ -68,4 +74,4 @@ def append_events(draft: Draft, admitted: Admitted, *, awaited: bool = False, sh
     draft.ledgers.write(slots, admission.ledgers)
     if spec.expire_after_seconds:
         draft.note_seen(slots, time.time())
-    return draft.log_events(slots, pieces, awaited=awaited, shared=shared)
+    return draft.log_events(slots, pieces, growth, awaited=awaited, shared=shared)

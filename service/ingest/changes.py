@@ -10,7 +10,8 @@ from bptt_engine.errors import BpttError, ConflictError, NotFoundError, TooLarge
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.snapshot import check_restorable, take_snapshot
 from workers.store import set_aside, snapshots
-from workers.store.catalog import unknown_stream
+from workers.store.catalog import Model, unknown_stream
+from workers.store.charges import MOST_VALUE_BYTES, check_storable
 from workers.store.draft import Draft
 from workers.store.progress import Ticket
 from workers.store.roster import NO_SLOT
@@ -46,6 +47,7 @@ class CreateModel:
     def apply(self, draft: Draft) -> bool:
         """False if the model exists, with that spec."""
         if draft.spec is None:
+            check_storable(self.spec)
             draft.define(self.spec)
             return True
         if self.spec in (draft.first_spec, draft.spec):
@@ -63,10 +65,16 @@ class PatchSpec:
     fields: dict[str, Any]
 
     def apply(self, draft: Draft) -> None:
-        spec = draft.existing_spec().patched(self.fields)
-        if not spec.settled:
+        before = draft.existing_spec()
+        spec = before.patched(self.fields)
+        if (spec.columns, spec.categorical) != (before.columns, before.categorical):
+            check_storable(spec)
+        if not before.settled:
             draft.define(spec)
-        elif spec != draft.spec:
+            return
+        if spec.expire_after_seconds != before.expire_after_seconds:
+            draft.set_expiry(spec.expire_after_seconds)
+        if spec != draft.spec:
             draft.log_patch(spec)
 
 
@@ -80,6 +88,23 @@ class DeleteStream:
         if slots[0] == NO_SLOT:
             raise unknown_stream(draft.name, self.name)
         draft.drop_streams(slots, [self.name])
+
+
+@dataclass(frozen=True)
+class DeleteStreams:
+    """Those of the names that exist, and those that begin with the prefix."""
+
+    names: list[str]
+    prefix: str | None
+
+    def apply(self, draft: Draft) -> int:
+        model = Model(draft.name, draft.existing_spec(), draft.files)
+        slots = draft.roster.find(self.names)
+        if self.prefix:
+            slots = np.append(slots, model.slots_with_prefix(self.prefix))
+        if len(slots := np.unique(slots[slots != NO_SLOT])):
+            draft.drop_streams(slots)
+        return len(slots)
 
 
 class ExpireStreams:
@@ -106,6 +131,11 @@ class SaveSnapshot:
             raise TooLargeError(
                 f"Model {draft.name!r} already keeps {self.max_snapshots} snapshots (BPTT_MAX_SNAPSHOTS). "
                 "Delete one first."
+            )
+        if len(data) > MOST_VALUE_BYTES:
+            raise TooLargeError(
+                f"This snapshot would have {len(data):,} bytes, and Redis keeps at most {MOST_VALUE_BYTES:,} in one "
+                "value. Back up the data folder instead."
             )
         return snapshots.save(draft, data)
 

@@ -8,13 +8,13 @@ from fastapi import APIRouter, Query, Request, Response
 from bptt_engine.errors import BpttError, ConflictError, DataError, NotFoundError
 from bptt_engine.state.snapshot import snapshot_spec
 from service import answers
-from service.bodies import Json, read_body, read_document
+from service.bodies import Json, read_document, read_snapshot
 from service.gateway import Gateway, GatewayDependency
 from service.ingest.changes import DeleteSnapshot, RestoreSnapshot, SaveSnapshot
 from service.names import ModelName
 from service.routes.models import answer_with_status
 from workers.store import snapshots
-from workers.store.progress import Fate
+from workers.store.progress import Fate, Ticket
 
 FILE_TYPE = "application/octet-stream"
 FILE = {"type": "string", "format": "binary"}
@@ -63,9 +63,10 @@ async def restore_snapshot(
 
     A model that is new, or has had no events, takes the snapshot's spec.
     """
-    data = await _chosen_snapshot(gateway, request, model)
-    spec = await asyncio.to_thread(snapshot_spec, data)
-    ticket = await gateway.ingest.change(model, RestoreSnapshot(data, spec))
+    try:
+        ticket = await _queue_restore(gateway, request, model)
+    finally:
+        gateway.snapshot_room.leave(request)
     fate = await gateway.waiting.fate(ticket, timeout_seconds)
     if fate is Fate.DELETED:
         raise NotFoundError(f"Model {model!r} was deleted before it was restored.")
@@ -74,9 +75,15 @@ async def restore_snapshot(
     return await answer_with_status(gateway, model, 200 if fate is Fate.PROCESSED else 202)
 
 
+async def _queue_restore(gateway: Gateway, request: Request, model: str) -> Ticket:
+    data = await _chosen_snapshot(gateway, request, model)
+    spec = await asyncio.to_thread(snapshot_spec, data)
+    return await gateway.ingest.change(model, RestoreSnapshot(data, spec))
+
+
 async def _chosen_snapshot(gateway: Gateway, request: Request, model: str) -> bytes:
     if request.headers.get("content-type", "").startswith(FILE_TYPE):
-        return await read_body(request, gateway.settings.max_body_bytes)
+        return await read_snapshot(request, gateway.snapshot_room)
     hint = f"To upload a snapshot, send it with the Content-Type {FILE_TYPE}."
     try:
         choice = await read_document(request)

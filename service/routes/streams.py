@@ -2,15 +2,16 @@
 
 from typing import Annotated, Any, Literal
 
+import msgspec
 import numpy as np
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 
-from bptt_engine.errors import NotFoundError
+from bptt_engine.errors import DataError, NotFoundError
 from bptt_engine.results import Results
 from service import answers
-from service.bodies import Json
+from service.bodies import Json, read_document
 from service.gateway import GatewayDependency
-from service.ingest.changes import DeleteStream
+from service.ingest.changes import DeleteStream, DeleteStreams
 from service.names import ModelName, StreamName
 from service.routes.paging import Cursor, Limit, Search, page
 from workers.store.catalog import Model
@@ -18,7 +19,16 @@ from workers.store.catalog import Model
 RANKED_VALUES_AT_ONCE = 2**15
 """Streams times columns times horizon. It keeps a read to about a megabyte, so that Redis goes on serving others."""
 
-router = APIRouter(prefix="/v1/models/{model}/streams", tags=["streams"])
+MOST_SELECTION_BYTES = 16 * 2**20
+
+router = APIRouter(prefix="/v1/models/{model}", tags=["streams"])
+
+
+class Selection(msgspec.Struct, forbid_unknown_fields=True):
+    """The streams that have one of these names, or whose names begin with the prefix."""
+
+    names: list[str] = []
+    prefix: Annotated[str, msgspec.Meta(min_length=1)] | None = None
 
 
 def _describe(model: Model, streams: dict[str, int]) -> list[dict[str, Any]]:
@@ -43,7 +53,7 @@ def _worst_first(model: Model, slots: np.ndarray) -> np.ndarray:
     return slots[np.argsort(skills, kind="stable")]
 
 
-@router.get("", response_model=answers.StreamPage)
+@router.get("/streams", response_model=answers.StreamPage)
 def list_streams(
     model: ModelName,
     gateway: GatewayDependency,
@@ -63,19 +73,37 @@ def list_streams(
     return page("streams", _describe(opened, streams), cursor, limit, total)
 
 
-@router.get("/{stream}", response_model=answers.StreamStatus)
+@router.get("/streams/{stream}", response_model=answers.StreamStatus)
 def get_stream(model: ModelName, stream: StreamName, gateway: GatewayDependency) -> Response:
     opened = gateway.catalog.open_results(model, stream)
     return Json(_describe(opened, {stream: opened.files.slot})[0])
 
 
-@router.delete("/{stream}", status_code=204)
+@router.delete("/streams/{stream}", status_code=204)
 async def delete_stream(model: ModelName, stream: StreamName, gateway: GatewayDependency) -> None:
     """Delete a stream with its history and backlog. The weights keep what they learned from it."""
     await gateway.ingest.change(model, DeleteStream(stream))
 
 
-@router.get("/{stream}/forecast", response_model=answers.Forecast)
+@router.post(
+    "/delete-streams",
+    response_model=answers.DeletedStreams,
+    openapi_extra=answers.takes({"application/json": msgspec.json.schema(Selection)["$defs"]["Selection"]}),
+)
+async def delete_streams(model: ModelName, request: Request, gateway: GatewayDependency) -> Response:
+    """Delete many streams at once. Names that the model does not have are passed over."""
+    document = await read_document(request, MOST_SELECTION_BYTES)
+    hint = 'Say which streams to delete, as {"names": ["a", "b"]} or {"prefix": "session-"}.'
+    if not document:
+        raise DataError(hint)
+    try:
+        selection = msgspec.convert(document, Selection)
+    except msgspec.ValidationError as error:
+        raise DataError(f"{str(error)[:200]}. {hint}") from None
+    return Json({"deleted": await gateway.ingest.change(model, DeleteStreams(selection.names, selection.prefix))})
+
+
+@router.get("/streams/{stream}/forecast", response_model=answers.Forecast)
 def get_forecast(model: ModelName, stream: StreamName, gateway: GatewayDependency) -> Response:
     """The newest forecast."""
     opened = gateway.catalog.open_results(model, stream, forecasts=True)
@@ -86,7 +114,7 @@ def get_forecast(model: ModelName, stream: StreamName, gateway: GatewayDependenc
     return Json(forecast)
 
 
-@router.get("/{stream}/scores", response_model=answers.Scores)
+@router.get("/streams/{stream}/scores", response_model=answers.Scores)
 def get_scores(
     model: ModelName,
     stream: StreamName,

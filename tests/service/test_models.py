@@ -43,7 +43,7 @@ def test_patch_changes_only_live_fields_before_or_after_the_first_events(http, s
     http.learn("m", "s", {"y": 1.5})
     spec = ok(http.patch("/v1/models/m", json={"learning": True, "training": {"learning_rate": 0.5}}))["spec"]
     assert spec["training"]["learning_rate"] == 0.5
-    refused(http.patch("/v1/models/m", json={"horizon": 2}), 422, "horizon")
+    refused(http.patch("/v1/models/m", json={"seed": 2}), 422, "seed")
     http.learn("m", "s", {"y": 2.5})
     assert store.recorded("m", "s") == [["frozen", 1.5], 2.5]
 

@@ -17,11 +17,15 @@ CLOCKS = RecordFile("clocks", CLOCK)
 
 class Recorder:
     needs_export = rebuilding = False
-    cached_bytes = 0
+    cached_bytes, streams_at_once = 0, 10_000
 
     def __init__(self, spec, storage):
         self.spec, self.storage, self.changes, self.sizes = spec, storage, Changes(), {}
         self.clocks_by_slot = {}
+
+    def processing(self, slots, events):
+        self.process(slots, events)
+        yield
 
     def process(self, slots, events):
         assert len(set(slots.tolist())) == len(slots) == len(events.counts)

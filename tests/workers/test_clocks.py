@@ -119,10 +119,10 @@ def test_an_entry_that_is_set_aside_still_ends_its_sequences(redis_url, steps):
 
 def test_an_end_that_crashes_too_is_given_up(redis_url):
     class FailsAtEnds(Engine):
-        def process(self, slots, events):
+        def processing(self, slots, events):
             if events.ends.any():
                 raise ArithmeticError("poison")
-            super().process(slots, events)
+            return super().processing(slots, events)
 
     world = World(redis_url, {}, FailsAtEnds)
     world.send({"s": hourly(0, 30)}, end=True)

@@ -6,7 +6,8 @@ from bptt_engine.engine import Engine
 from bptt_engine.errors import DeviceError
 from bptt_engine.results import Results
 from tests.workers.world import World, hourly
-from workers.leased_model import REBUILT_STEPS_AT_ONCE, STRIKES
+from workers.leased_model import STRIKES
+from workers.pace import REBUILT_STEPS_AT_ONCE
 from workers.store.progress import Fate, fates
 
 STEPS = 3 * REBUILT_STEPS_AT_ONCE
@@ -65,10 +66,10 @@ def test_a_failing_device_sets_no_entry_aside(redis_url):
     failures = [DeviceError("The device cuda:0 failed.") for _ in range(2 * STRIKES)]
 
     class OnABadDevice(Engine):
-        def process(self, slots, events):
+        def processing(self, slots, events):
             if failures:
                 raise failures.pop()
-            super().process(slots, events)
+            return super().processing(slots, events)
 
     world = World(redis_url, {}, OnABadDevice)
     world.send({"s": hourly(0, 20)})

@@ -21,12 +21,12 @@ BASE |= {"learning": False, "network": {"hidden_size": 2}, "training": SMALL}
 
 
 class Poisonable(Engine):
-    def process(self, slots, events):
+    def processing(self, slots, events):
         labels = events.labels.get("y")
         values = [float(labels[int(code)]) for code in events.values[:, 0]] if labels else events.values
         if RAISES in values:
             raise ArithmeticError("poison")
-        super().process(slots, events)
+        return super().processing(slots, events)
 
 
 class World:

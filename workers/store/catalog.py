@@ -110,6 +110,9 @@ class Model:
                 return np.arange(count)
         return np.fromiter((slot for _, slot in self._matching(search)), np.int64)
 
+    def slots_with_prefix(self, prefix: str) -> np.ndarray:
+        return np.fromiter((slot for name, slot in self._matching(prefix) if name.startswith(prefix)), np.int64)
+
     def names(self, slots: set[int]) -> dict[int, str]:
         """The names of those slots that are in use."""
         with self.files.client.pipeline(transaction=False) as pipeline:

@@ -119,6 +119,11 @@ class Commands:
         for first in range(0, len(items), MOST_ARGUMENTS):
             self.add(*start, *items[first : first + MOST_ARGUMENTS])
 
+    def reserve(self, keys: Keys, more_bytes: int) -> None:
+        """Hold room in Redis for a model, or with a negative number give it back."""
+        if more_bytes:
+            self.add("RESERVE", keys.incarnation, more_bytes)
+
     def change_files(self, keys: Keys, changes: Changes) -> None:
         """Small writes travel joined, since each argument has its price, and large ones apart, to go uncopied."""
         names, offsets, blobs = zip(*changes.writes, strict=True) if changes.writes else ((), (), ())

@@ -6,6 +6,7 @@ until `Writer` has confirmed that the model's version is still the one that the 
 
 import secrets
 import sys
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -16,8 +17,8 @@ import redis
 
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.storage import Changes, RecordFile
-from workers.store import entries
-from workers.store.catalog import parse_spec, unknown_model
+from workers.store import charges, entries
+from workers.store.catalog import Model, parse_spec, unknown_model
 from workers.store.connection import Commands
 from workers.store.entries import Head, Kind, Piece
 from workers.store.files import BIRTHS, LAST_SEEN, Files, ledger_file
@@ -53,6 +54,8 @@ class Pending:
     event_bytes: int = 0
     """The part of `entry_bytes` that is subject to backpressure."""
     needs_room: bool = False
+    reserved: int = 0
+    """What the new entries will add to Redis once they are processed."""
     receipts: dict[str, bytes] = field(default_factory=dict)
     unseen_keys: list[str] = field(default_factory=list)
     """Idempotency keys that were taken to be new without asking."""
@@ -62,8 +65,8 @@ class Draft:
     def __init__(self, client: redis.Redis, limits: Limits, name: str, stored: Sequence[Any]) -> None:
         """`stored` is the answer of `open.lua`."""
         self.client, self.limits, self.name = client, limits, name
-        incarnation, streams, version, roster_version, spec, first_spec, next_slot, next_entry = stored or (
-            (secrets.token_hex(8).encode(), 0, b"", b"", None, None, 0, 1)
+        incarnation, streams, version, roster_version, spec, first_spec, next_slot, next_entry, replay = stored or (
+            (secrets.token_hex(8).encode(), 0, b"", b"", None, None, 0, 1, 0)
         )
         self.keys = Keys(incarnation.decode())
         self.files = Files(client, self.keys.incarnation)
@@ -73,6 +76,7 @@ class Draft:
         self.first_spec = parse_spec(first_spec) if first_spec else None
         self.roster = Roster(client, self.keys, roster_version.decode(), int(streams), int(next_slot))
         self.next_entry = int(next_entry)
+        self._replay_charged = int(replay or 0)
         self.pending = Pending()
         self.races_lost = 0
         self.opened_at = 0.0
@@ -127,15 +131,21 @@ class Draft:
         """For each slot, its `LAST_SEEN`."""
         return LAST_SEEN.read(self.files, np.arange(self.roster.next_slot))
 
-    def note_seen(self, slots: np.ndarray, moment: float) -> None:
+    def note_seen(self, slots: np.ndarray, moment: float | np.ndarray) -> None:
         self._fill(LAST_SEEN, slots, moment)
 
-    def log_events(self, slots: np.ndarray, pieces: list[Piece], *, awaited: bool, shared: bool) -> Ticket:
+    def log_events(
+        self, slots: np.ndarray, pieces: list[Piece], growth: charges.Growth, *, awaited: bool, shared: bool
+    ) -> Ticket:
         first = self.next_entry if awaited else 0
+        replay = charges.replay_charge(self.existing_spec(), growth.steps, self._replay_charged)
+        self._replay_charged += replay
+        reservations = growth.by_piece(pieces)
+        reservations[-1] += replay
         numbers = []
-        for piece in pieces:
+        for piece, reserved in zip(pieces, reservations, strict=True):
             parts = entries.pack_parts(slots[piece.streams], piece.counts, piece.ends)
-            head = Head("events", piece.size, parts, first, shared, piece.packed_digests)
+            head = Head("events", piece.size, parts, first, shared, piece.packed_digests, reserved)
             numbers.append(self._append(head, piece.body))
             self.pending.accepted += int(piece.counts.sum())
             self.pending.event_bytes += piece.size
@@ -148,6 +158,16 @@ class Draft:
         self.pending.commands.add("HSET", self.keys.meta, "spec", text)
         self._log_order("patch", text.encode())
         self.spec = spec
+
+    def set_expiry(self, seconds: float | None) -> None:
+        """It is the gateways' business alone, so no entry waits for it. Streams' idle time counts from now on."""
+        spec = self.existing_spec()
+        if seconds and not spec.expire_after_seconds:
+            every = np.arange(self.roster.next_slot)
+            self.note_seen(every, np.isin(every, Model(self.name, spec, self.files).slots()) * time.time())
+        self.spec = spec.model_copy(update={"expire_after_seconds": seconds})
+        self.pending.commands.add("HSET", self.keys.meta, "spec", self.spec.model_dump_json())
+        self.pending.commands.add("SADD" if seconds else "SREM", EXPIRING, self.name)
 
     def log_restore(self, snapshot: bytes) -> Ticket:
         self.pending.needs_room = True
@@ -178,9 +198,11 @@ class Draft:
         if pending.entry_bytes:
             commands.add("HINCRBY", meta, "accepted", pending.accepted)
             commands.add("HINCRBY", meta, "backlog_bytes", pending.entry_bytes)
+            commands.reserve(self.keys, pending.reserved)
         if commands.words:
             positions = ("next_slot", self.roster.next_slot, "next_entry", self.next_entry)
-            commands.add("HSET", meta, "version", version, "roster", self.roster.version, *positions)
+            charged = ("replay_charged", self._replay_charged)
+            commands.add("HSET", meta, "version", version, "roster", self.roster.version, *positions, *charged)
         return commands
 
     def mark_stored(self, version: str) -> None:
@@ -194,12 +216,16 @@ class Draft:
 
     def _append(self, head: Head, body: bytes) -> int:
         number = self.next_entry
+        if number == 1:  # Whatever its kind, it has a trainer store the weights.
+            head = msgspec.structs.replace(head, reserved=head.reserved + charges.model_charge(self.existing_spec()))
+            self.pending.needs_room = True
+        self.pending.reserved += head.reserved
         self.pending.commands.add("XADD", self.keys.log, number, "head", msgspec.msgpack.encode(head))
         self.pending.commands.add("HSET", self.keys.bodies, number, memoryview(body))
         self.pending.entry_bytes += head.size
         self.next_entry += 1
         return number
 
-    def _fill(self, records: RecordFile, slots: np.ndarray, value: float) -> None:
+    def _fill(self, records: RecordFile, slots: np.ndarray, value: float | np.ndarray) -> None:
         writes = records.writes(slots, np.full(len(slots), value, records.dtype))
         self.pending.commands.change_files(self.keys, Changes(writes=writes))

@@ -37,6 +37,8 @@ class Head(msgspec.Struct, frozen=True, omit_defaults=True):
     """Each stream comes from another request, and may be awaited by itself."""
     packed_digests: bytes = b""
     """Empty in a model that has no grid of times, and in format 1."""
+    reserved: int = 0
+    """Bytes of Redis that are held for what will come of the entry."""
 
     @property
     def parts(self) -> np.ndarray:

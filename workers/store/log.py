@@ -106,6 +106,9 @@ class Log:
             self._next_entry = entries[-1].number + 1
         return entries
 
+    def confirm_lease(self) -> None:
+        run_script(self.client, "fetch", self.lease.incarnation, self.lease.token, "+", 1)
+
     def peek(self) -> list[Entry]:
         """What `fetch` would return."""
         lease, entries = self.lease, []
@@ -158,6 +161,7 @@ class Log:
             commands.add("HSET", keys.set_aside, entry.number, msgspec.json.encode(report))
             commands.add("HSET", keys.kept_heads, entry.number, msgspec.msgpack.encode(entry.head))
         commands.add_each(["RPUSH", keys.free_slots], outcome.freed_slots)
+        commands.reserve(keys, -sum(entry.head.reserved for entry in gone))
 
         counts = {
             "processed": outcome.processed,

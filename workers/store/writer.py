@@ -28,6 +28,9 @@ OPTIMISTIC_ATTEMPTS = 2
 LEAST_TURN_SECONDS = 1.0
 TURN_MARGIN = 3
 """A turn lasts this many times as long as the attempt that failed."""
+SPARED_SHARE = 0.1
+"""Of the room for new data. A write must leave as much free as it takes, up to this."""
+MORE_MEMORY = "give Redis more memory (BPTT_REDIS_MAX_BYTES, or an outside server's maxmemory)"
 
 
 class Writer:
@@ -69,6 +72,8 @@ class Writer:
             "has_entries": pending.entry_bytes > 0,
             "event_bytes": pending.event_bytes,
             "needs_room": pending.needs_room,
+            "reserved": pending.reserved,
+            "spared_share": SPARED_SHARE,
             "idempotency_ms": round(1000 * limits.idempotency_seconds),
             "max_backlog_bytes": int(limits.max_backlog_bytes),
             "max_models": limits.max_models,
@@ -81,7 +86,7 @@ class Writer:
         if verdict == b"stale":
             return False
         if verdict != b"ok":
-            raise self._refusal(draft.name, verdict, figures)
+            raise self._refusal(draft, verdict, figures)
         draft.mark_stored(version)
         if draft.version:
             self._check_in(draft)
@@ -92,18 +97,26 @@ class Writer:
             time.sleep(random.uniform(0.001, 0.005))
         return Draft(self.client, self.limits, name, stored)
 
-    def _refusal(self, name: str, verdict: bytes, figures: list[Any]) -> BpttError:
-        limits = self.limits
+    def _refusal(self, draft: Draft, verdict: bytes, figures: list[Any]) -> BpttError:
+        name, limits, needed = draft.name, self.limits, draft.pending.reserved
         if verdict == b"backlog":
             return BacklogFullError(
                 f"Model {name!r} has {figures[0]:,} bytes of events waiting, and these would pass the limit of "
                 f"{limits.max_backlog_bytes:,} (BPTT_MAX_BACKLOG_BYTES). Send them again shortly."
             )
+        if verdict == b"never":
+            return TooLargeError(
+                f"This would add {needed:,} bytes to Redis for the weights, streams and history of model {name!r}. "
+                f"Redis has {figures[2]:,} in all, and takes new data up to {limits.ingest_memory_share:.0%} of that "
+                f"(BPTT_INGEST_MEMORY_SHARE). Use fewer streams or columns or a smaller network, or {MORE_MEMORY}."
+            )
         if verdict == b"memory":
+            used, reserved, limit = figures
             return StoreFullError(
-                f"Redis uses {figures[0]:,} of its {figures[1]:,} bytes, over the {limits.ingest_memory_share:.0%} at "
-                "which new data is refused (BPTT_INGEST_MEMORY_SHARE). Wait for backlogs to drain, delete streams or "
-                "models, or give Redis more memory (BPTT_REDIS_MAX_BYTES, or an outside server's maxmemory)."
+                f"Redis uses {used:,} of its {limit:,} bytes, queued events will add {reserved:,}, and this would add "
+                f"{needed:,}. That leaves too little of the {limits.ingest_memory_share:.0%} that new data may fill "
+                "(BPTT_INGEST_MEMORY_SHARE). Wait for backlogs to drain, delete streams or models, or "
+                f"{MORE_MEMORY}."
             )
         return TooLargeError(
             f"There are already {limits.max_models:,} models (BPTT_MAX_MODELS). Delete one or raise the limit."

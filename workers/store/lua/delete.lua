@@ -4,6 +4,7 @@ local name = ARGV[1]
 local incarnation = redis.call('HGET', MODELS, name)
 if not incarnation then return false end
 wake_trainer(incarnation)
+reserve(incarnation, integer(-(redis.call('HGET', key(incarnation, 'meta'), 'reserved') or 0)))
 redis.call('HDEL', MODELS, name)
 redis.call('HDEL', LEASES, incarnation)
 redis.call('SREM', PENDING, incarnation)

@@ -12,5 +12,6 @@ end
 return {
   incarnation,
   redis.call('ZCARD', key(incarnation, 'streams')),
-  unpack(redis.call('HMGET', meta, 'version', 'roster', 'spec', 'first_spec', 'next_slot', 'next_entry')),
+  unpack(redis.call('HMGET', meta,
+    'version', 'roster', 'spec', 'first_spec', 'next_slot', 'next_entry', 'replay_charged')),
 }

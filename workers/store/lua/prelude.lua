@@ -2,6 +2,8 @@
 local MODELS, PENDING, TRASH, EXPIRING = 'bptt:models', 'bptt:pending', 'bptt:trash', 'bptt:expiring'
 -- LEASES: incarnation -> "trainer token". TRAINERS: trainer -> when it counts as dead. LOADS: trainer -> its load.
 local LEASES, TRAINERS, LOADS, RETIRED = 'bptt:leases', 'bptt:trainers', 'bptt:loads', 'bptt:retired'
+-- RESERVED: the bytes that all queued entries will add once they are processed.
+local RESERVED = 'bptt:reserved'
 local APPENDED, COMMITTED = 'bptt:appended', 'bptt:committed'
 
 local stored_format = redis.call('GET', 'bptt:format')
@@ -60,6 +62,12 @@ local function memory()
   return field('used_memory'), limit > 0 and limit or math.floor(field('total_system_memory') / 2)
 end
 
+-- Hold more room for a model, or less. The amount is a string, since a number could be spelled with an exponent.
+local function reserve(incarnation, bytes)
+  redis.call('HINCRBY', key(incarnation, 'meta'), 'reserved', bytes)
+  if redis.call('INCRBY', RESERVED, bytes) <= 0 then redis.call('DEL', RESERVED) end
+end
+
 -- Apply the `Changes` that `Commands.change_files` has put in ARGV at `at`.
 local function change_files(at)
   local incarnation, deletes, names, offsets, sizes, large_bytes = unpack(cmsgpack.unpack(ARGV[at]))
@@ -86,7 +94,13 @@ local function run_commands(at)
   local last = #ARGV
   while at <= last do
     local stop = at + ARGV[at]
-    if ARGV[at + 1] == 'FILES' then change_files(at + 2) else redis.call(unpack(ARGV, at + 1, stop)) end
+    if ARGV[at + 1] == 'FILES' then
+      change_files(at + 2)
+    elseif ARGV[at + 1] == 'RESERVE' then
+      reserve(ARGV[at + 2], ARGV[at + 3])
+    else
+      redis.call(unpack(ARGV, at + 1, stop))
+    end
     at = stop + 1
   end
 end

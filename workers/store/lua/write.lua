@@ -22,7 +22,12 @@ local backlog = tonumber(state[2]) or 0
 if plan.event_bytes > 0 and backlog + plan.event_bytes > plan.max_backlog_bytes then return {'backlog', backlog} end
 if plan.needs_room then
   local used, limit = memory()
-  if limit > 0 and used > limit * plan.ingest_memory_share then return {'memory', used, limit} end
+  local reserved, room = tonumber(redis.call('GET', RESERVED)) or 0, limit * plan.ingest_memory_share
+  -- A large write leaves some room behind, so that small ones are still taken after it.
+  local needed = plan.reserved + math.min(plan.reserved, room * plan.spared_share)
+  if limit > 0 and used + reserved + needed > room then
+    return {needed > room and 'never' or 'memory', used, reserved, limit}
+  end
 end
 if plan.is_new then
   if redis.call('HLEN', MODELS) >= plan.max_models then return {'models'} end
