@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 from bptt_engine import ModelSpec
 from bptt_engine.models.task import Appetite
 from bptt_engine.training import schedule
-from bptt_engine.models.task import Appetite
 from bptt_engine.training.schedule import Plan, plan_updates, replay_rate
 
 AUTO, FIXED = ModelSpec(), ModelSpec(training={"replay": 3})
