@@ -91,19 +91,20 @@ class Client:
         wait: bool = False,
         offset: int | None = None,
         end_sequence: bool = False,
+        epochs: int = 1,
         dry_run: bool = False,
         idempotency_key: str | None = None,
     ) -> Receipt:
         """Send a pandas or polars frame, a dict of columns, one row or a list of rows.
 
         With `stream=None`, the model's stream column tells many streams apart. Large data goes in parts.
-        With `wait`, return once all of it is processed.
+        With `wait`, return once all of it is processed. Complete sequences can be learned for several `epochs`.
         """
         table, key = Table(data), idempotency_key or uuid.uuid4().hex
         path, receipt = f"{_path(model, stream)}/events", Receipt()
         first = next(table.bodies(self._part_bytes))
         if split := first.stop < table.rows:
-            if end_sequence and stream is None:
+            if end_sequence and (stream is None or epochs > 1):
                 raise DataError("These sequences are too large for one request: send fewer streams a call.")
             self._put_in_time_order(path, table)
         for body in table.bodies(self._part_bytes) if split else [first]:
@@ -111,6 +112,7 @@ class Client:
             options = {
                 "offset": None if offset is None else offset + body.start,
                 "end_sequence": end_sequence and last,
+                "epochs": None if epochs == 1 else epochs,
                 "dry_run": dry_run,
                 "wait": wait and last and not dry_run,
             }
@@ -139,6 +141,16 @@ class Client:
 
     def forecast(self, model: str, stream: str) -> Forecast:
         return Forecast(self._get(f"{_path(model, stream)}/forecast"))
+
+    def predict(self, model: str, data: Any) -> dict[str, Forecast]:
+        """Each stream's forecast from a fresh state, with its `hidden` state. Nothing is stored or learned."""
+        table = Table(data)
+        body = next(table.bodies(self._part_bytes))
+        if body.stop < table.rows:
+            raise DataError("These sequences are too large for one request: predict fewer streams a call.")
+        headers = {"content-type": body.content_type}
+        answer = self._request("POST", f"{_path(model)}/predict", content=body.content, headers=headers).json()
+        return {name: Forecast(forecast) for name, forecast in answer["streams"].items()}
 
     def forecasts(self, model: str) -> "pl.DataFrame":
         """Every stream's forecast: `stream`, and the columns of one forecast's frame."""

@@ -1,5 +1,6 @@
 """Replay a table through a learner, asking for each forecast before the rows that it is about."""
 
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import polars as pl
 
+from bptt_engine.epoch_trial import try_epochs
 from bptt_engine.errors import DataError
 from bptt_engine.intervals import BUSINESS_DAYS, DAY, DAYS, HOUR, MICROSECONDS, MONTHS, parse_interval
 from bptt_engine.learner import Learner
@@ -30,6 +32,7 @@ class Score(NamedTuple):
     column: str
     model: float
     last_value: float
+    """For an outcome, whose last value is never read, this is the best constant."""
     last_season: float | None = None
     coverage: float | None = None
     """Of the 80% band."""
@@ -58,6 +61,7 @@ class Backtest:
     streams: int
     tracks: dict[str, Track]
     scores: list[Score]
+    by_epochs: dict[int, dict[str, float]]
 
 
 class _Planner:
@@ -137,7 +141,7 @@ def backtest(
     scores = [score for name in predicted if (score := _score(spec, name, list(tracks.values())))]
     if not scores:
         raise DataError(f"No forecast could be checked against these {len(table)} rows. Use a longer file.")
-    return Backtest(spec, len(table), count, tracks, scores)
+    return Backtest(spec, len(table), count, tracks, scores, {} if forecasting else try_epochs(spec, table))
 
 
 def _stride(steps: float) -> int:
@@ -151,7 +155,7 @@ def _stride(steps: float) -> int:
 def _score(spec: ModelSpec, column: str, tracks: list[Track]) -> Score | None:
     categorical = column in (spec.categorical or [])
     if categorical or column in spec.outcomes:
-        errors = _step_errors(tracks, column, categorical)
+        errors = _step_errors(tracks, column, categorical, against_constant=column in spec.outcomes)
     else:
         errors = np.hstack([np.empty((4, 0)), *(_horizon_errors(track, column) for track in tracks)])
     errors = errors[:, ~np.isnan(errors[:2]).any(axis=0)]
@@ -181,7 +185,7 @@ def _horizon_errors(track: Track, column: str) -> np.ndarray:
     return np.concatenate(errors, axis=1)
 
 
-def _step_errors(tracks: list[Track], column: str, categorical: bool) -> np.ndarray:
+def _step_errors(tracks: list[Track], column: str, categorical: bool, *, against_constant: bool) -> np.ndarray:
     """(2, known steps), for a column predicted a step at a time. A stream's first naive guess is the previous one's."""
     known = [
         (step >= track.first_checked_step, cells["actual"][index], cells["expected"][index])
@@ -191,5 +195,7 @@ def _step_errors(tracks: list[Track], column: str, categorical: bool) -> np.ndar
     ]
     checked, actual, expected = np.array(known, object).reshape(-1, 3).T
     truth, guesses = actual[1:], np.stack([expected[1:], actual[:-1]])
+    if against_constant and (labels := truth[checked[1:].astype(bool)].tolist()):
+        guesses[1] = statistics.mode(labels) if categorical else statistics.median(labels)
     missed = guesses != truth if categorical else np.abs(guesses.astype(float) - truth.astype(float))
     return missed[:, checked[1:].astype(bool)].astype(float)

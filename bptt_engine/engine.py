@@ -6,9 +6,11 @@ from contextlib import contextmanager
 import msgspec
 import numpy as np
 import safetensors.numpy
+import torch
 
 from bptt_engine import revisions
 from bptt_engine.advance import Advance
+from bptt_engine.epochs import Epochs
 from bptt_engine.errors import DeviceError
 from bptt_engine.events import Events
 from bptt_engine.network.cores import CoreFactory
@@ -16,13 +18,15 @@ from bptt_engine.network.devices import CPU, choose_device, give_up
 from bptt_engine.network.threads import kernels_only
 from bptt_engine.rebuild import STREAMS_AT_ONCE, Rebuild
 from bptt_engine.scoring.alarms import Alarms
+from bptt_engine.scoring.checker import Checker
 from bptt_engine.scoring.scorer import Scorer
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state.cache import StreamCache
+from bptt_engine.state.cache import StreamCache, by_lane
 from bptt_engine.state.history import Runs
 from bptt_engine.state.layout import (
     FORECASTER_FILE,
     FORMAT_FILE,
+    OUTCOMES_FILE,
     PROGRESS_FILE,
     REPORT_FILE,
     VOCABULARY_FILE,
@@ -36,7 +40,9 @@ from bptt_engine.state.shape import Shape
 from bptt_engine.state.snapshot import Snapshot, merged_vocabulary
 from bptt_engine.state.storage import Changes, MemoryStorage, Storage
 from bptt_engine.state.vocabulary import Vocabulary
+from bptt_engine.timeline.aggregation import PlacedRows
 from bptt_engine.timeline.feed import Feed, place_events
+from bptt_engine.timeline.labels import label_rows, take_labels, with_labels
 from bptt_engine.training.loop import TrainingLoop
 from bptt_engine.training.model import Model
 from bptt_engine.training.replay import POOL_BYTES
@@ -59,8 +65,9 @@ class Engine:
         core: CoreFactory | None = None,
     ) -> None:
         """The spec must be settled, and the storage migrated."""
-        names = WEIGHTS_FILE, VOCABULARY_FILE, REPORT_FILE, PROGRESS_FILE, FORMAT_FILE
-        weights, labels, report, self._stored_progress, shape = storage.read([(name, 0, None) for name in names])
+        names = WEIGHTS_FILE, VOCABULARY_FILE, REPORT_FILE, OUTCOMES_FILE, PROGRESS_FILE, FORMAT_FILE
+        stored = storage.read([(name, 0, None) for name in names])
+        weights, labels, report, outcomes, self._stored_progress, shape = stored
         self._is_new = not shape
         self.report = Report.decode(report)
         self._progress = Progress.decode(self._stored_progress)
@@ -81,24 +88,42 @@ class Engine:
         self._plans = PlanFiles(spec, storage)
         self._alarms = Alarms(layout, storage)
         self._training = TrainingLoop(self.model, self._progress, self.report, storage)
-        scorer = Scorer(self.model, self._cache, self._progress, self.report, self._keep_new_steps)
+        self._checker = Checker(self.model, self._cache, self.report, outcomes)
+        scorer = Scorer(self.model, self._cache, self._progress, self.report, self._keep_new_steps, self._checker)
         self._advance = Advance(self.model, self._cache, self._progress, scorer, self._training)
         self._rebuild: Rebuild | None = None
+        self._epochs: Epochs | None = None
 
     def process(self, slots: np.ndarray, events: Events) -> None:
         """Score these events, and take every update that falls due. Late rows may leave streams `rebuilding`."""
         for _ in self.processing(slots, events):
             pass
 
-    def processing(self, slots: np.ndarray, events: Events) -> Iterator[None]:
-        """The same, with a pause after each batch. The engine is fit for nothing else until the end."""
+    def processing(self, slots: np.ndarray, events: Events, *, keeps_state: bool = False) -> Iterator[None]:
+        """The same, with a pause after each batch. The engine is fit for nothing else until the end.
+
+        With `keeps_state`, an end only gives waiting rows their steps.
+        """
         cache, spec = self._cache, self.model.spec
         self._rebuild = None
         streams = cache.fetch(slots)
-        rows = place_events(spec, cache, self._plans, streams, events, self._vocabulary.number(events))
+        rows = self._place(streams, events)
+        if keeps_state:
+            rows.ends[:] = False
         feed = Feed(spec, cache, streams, rows)
         yield from self._computed(self._advance.pausing(feed))
+        if spec.outcomes and (filled := [value[:3] for value in feed.revised if not value.was_known]):
+            self._checker.check_late_labels(*np.array(filled).T)
         self._queue_rebuilds(revisions.collect(cache, streams, feed.revised))
+
+    def _place(self, streams: np.ndarray, events: Events) -> PlacedRows:
+        cache, spec, values = self._cache, self.model.spec, self._vocabulary.number(events)
+        if not (spec.outcomes and (chosen := label_rows(spec, cache.position.view.clock[streams], events)).any()):
+            return place_events(spec, cache, self._plans, streams, events, values)
+        rows = place_events(spec, cache, self._plans, streams, events.where(~chosen), values[~chosen])
+        rows, unmatched = with_labels(spec, cache, streams, rows, take_labels(events, values, chosen))
+        self.report.labels_unmatched += unmatched
+        return rows
 
     def _keep_new_steps(self, streams: np.ndarray, runs: Runs) -> None:
         self._cache.history.append(runs)
@@ -145,6 +170,24 @@ class Engine:
             self._rebuild = None
         return steps
 
+    def repeat(self, request: int, slots: np.ndarray, passes: int, most_steps: int) -> bool:
+        """Do about so many steps of further passes over these streams' last sequences. False once all are done.
+
+        Call it with the same `request` until then, also after a restart.
+        """
+        if self._progress.repeating != request:
+            self._progress.repeating, self._progress.repeated_sequences, self._epochs = request, 0, None
+        self._epochs = self._epochs or Epochs(
+            self.model, self._cache, self._progress, self._training, self._checker, slots, passes
+        )
+        if self._epochs.done:
+            self._progress.repeating, self._epochs = 0, None
+            return False
+        with self._computing():
+            while most_steps > 0 and not self._epochs.done:
+                most_steps -= max(1, self._epochs.go_on())
+        return True
+
     def drop(self, slots: np.ndarray) -> None:
         """Delete streams, and all that is stored of their values. What the weights learned from them stays."""
         streams, gone = self._cache.fetch(slots, to_clear=True), set(slots.tolist())
@@ -165,6 +208,7 @@ class Engine:
         vocabulary = merged_vocabulary(snapshot, self.model.spec, self._vocabulary)
         self.model.load(safetensors.numpy.load(bytes(snapshot.files[WEIGHTS_FILE])))
         self._vocabulary, vocabulary.changed = vocabulary, True
+        self._checker.restore(bytes(snapshot.files.get(OUTCOMES_FILE, b"")))
         self._training.forget_all()  # They may be what the weights were rolled back from.
         self._progress.by_lag, self._progress.profiled_at = [], 0
         self.report.note_restore(self.model.maturity)
@@ -182,6 +226,14 @@ class Engine:
                 except StopIteration:
                     return
             yield
+
+    def hidden_states(self, slots: np.ndarray) -> np.ndarray:
+        """(streams, floats): the top layer's output in each lane, the numeric targets' first."""
+        streams, parts = self._cache.fetch(slots), []
+        for task, optimizer in self.model.branches:
+            state = torch.from_numpy(by_lane(self._cache.networks[task.name].serving.view.packed[streams]))
+            parts.append(optimizer.average.core.hidden(state).numpy(force=True).reshape(len(slots), -1))
+        return np.concatenate(parts, axis=1)
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -210,6 +262,7 @@ class Engine:
         self._cache.export(changes)
         self._plans.export(changes)
         self._training.export(changes)
+        self._checker.export(changes)
         changes.replace(REPORT_FILE, self.report.encode())
         if (progress := msgspec.msgpack.encode(self._progress)) != self._stored_progress:
             changes.replace(PROGRESS_FILE, progress)

@@ -13,14 +13,14 @@ CELLS_AT_ONCE = 2**19
 
 def streams_at_once(results: Results) -> int:
     """How many streams make a table of a few megabytes."""
-    columns = len(results.spec.targets or []) * (3 + 2 * len(results.spec.quantiles))
+    columns = len([*(results.spec.targets or []), *results.spec.outcomes]) * (3 + 2 * len(results.spec.quantiles))
     return max(1, CELLS_AT_ONCE // max(1, columns * results.spec.horizon))
 
 
 def forecast_table(results: Results, names: Sequence[str], slots: np.ndarray) -> pl.DataFrame:
     """A row for each stream and step. A stream that has had only plans, or no event yet, has none."""
     spec, issued = results.spec, results.issue(slots)
-    rows_each = spec.horizon if issued.numbers else int(bool(issued.choices))
+    rows_each = spec.horizon if results.layout.lanes else 1
     owners, ahead = np.divmod(np.arange(len(issued.first_steps) * rows_each), max(1, rows_each))
     position = {
         "stream": pl.Series(names, dtype=pl.String).filter(issued.exists).gather(owners),
@@ -38,6 +38,9 @@ def forecast_table(results: Results, names: Sequence[str], slots: np.ndarray) ->
         columns[name] = {"next": [{"value": value.set(pl.Series(unknown), None), "probability": probability}]}
     first_rows = pl.Series(owners).set(pl.Series(ahead > 0), None)
     table = forecast_columns(
-        position, columns, on_every_row=lambda totals: totals[owners], on_first_row=lambda cells: cells[first_rows]
+        position,
+        columns,
+        on_every_row=lambda totals: totals[owners],
+        on_first_row=lambda cells: pl.Series(cells, nan_to_null=True)[first_rows],
     )
     return pl.DataFrame(table, nan_to_null=True)

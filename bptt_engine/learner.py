@@ -17,15 +17,16 @@ from bptt_engine.errors import ConflictError, NotFoundError
 from bptt_engine.forecast_table import forecast_table, streams_at_once
 from bptt_engine.network.cores import CoreFactory
 from bptt_engine.network.devices import check_device
+from bptt_engine.prediction import predict
 from bptt_engine.receipts import write_receipt
 from bptt_engine.results import Results
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state.layout import LIBRARY_LEDGERS, NAMES_FILE
+from bptt_engine.state.layout import LIBRARY_LEDGERS, NAMES_FILE, PREDICTION_FILES
 from bptt_engine.state.report import Report
 from bptt_engine.state.snapshot import Snapshot, take_snapshot
 from bptt_engine.state.storage import Changes, MemoryStorage
-from bptt_engine.tables.columns import as_frame, read_events
-from bptt_engine.timeline.admission import admit
+from bptt_engine.tables.columns import as_frame, read_events, read_for_prediction
+from bptt_engine.timeline.admission import admit, admit_for_prediction, check_epochs
 
 REBUILT_STEPS_AT_ONCE = 2**16
 
@@ -69,12 +70,14 @@ class Learner:
         """The modules in training: `series` for numeric targets, `events` for categories and outcomes."""
         return self._engine.model.network
 
-    def observe(self, stream: str | None, data: Any, *, end_sequence: bool = False) -> dict[str, Any]:
+    def observe(self, stream: str | None, data: Any, *, end_sequence: bool = False, epochs: int = 1) -> dict[str, Any]:
         """Learn from columns, rows or a data frame, and return the receipt that the service would.
 
-        With `stream=None`, the spec's `stream_column` names each row's stream.
+        With `stream=None`, the spec's `stream_column` names each row's stream. Complete sequences can be learned for
+        several `epochs`.
         """
         reading = read_events(as_frame(data), self.spec, stream=stream, end_sequence=end_sequence)
+        check_epochs(reading.spec, reading.names, reading.events, epochs, end_sequence=end_sequence)
         newcomers = [name for name in reading.names if name not in self._slots]
         unused = chain(reversed(self._free_slots), count(len(self._slots) + len(self._free_slots)))
         added = dict(zip(newcomers, unused, strict=False))
@@ -94,7 +97,19 @@ class Learner:
         while self._engine.rebuilding:
             self._engine.catch_up(REBUILT_STEPS_AT_ONCE)
             self._commit_if_full()
+        ended = slots[admitted.events.ends]
+        while epochs > 1 and self._engine.repeat(1, ended, epochs - 1, REBUILT_STEPS_AT_ONCE):
+            self._commit_if_full()
         return receipt
+
+    def predict(self, data: Any) -> dict[str, Any]:
+        """Each stream's forecast from a fresh state, with its `hidden` state. Nothing is stored or learned."""
+        self._engine.model.changed = True
+        self._commit()
+        reading = read_for_prediction(data, self.spec)
+        files = {name: bytes(self._storage.files.get(name, b"")) for name in PREDICTION_FILES}
+        events = admit_for_prediction(self.spec, reading.names, reading.events)
+        return predict(self.spec, files, reading.names, events, self._options["core"])
 
     def delete(self, stream: str) -> None:
         """Forget a stream and all its values. What the weights learned from it stays."""
@@ -174,7 +189,7 @@ class Learner:
     def status(self, stream: str | None = None) -> dict[str, Any]:
         """Progress, skill and coverage of the model, or of one stream."""
         if stream is None:
-            return self._report.summary()
+            return self._report.summary(self.spec)
         slots = np.array([self._slot(stream)])
         return self._results().streams(slots)[0]
 

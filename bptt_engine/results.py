@@ -11,6 +11,7 @@ from bptt_engine.spec import ModelSpec
 from bptt_engine.state import history
 from bptt_engine.state.layout import (
     FORECASTER_FILE,
+    OUTCOMES_FILE,
     PROGRESS_FILE,
     REPORT_FILE,
     SCORE_STEPS,
@@ -18,6 +19,7 @@ from bptt_engine.state.layout import (
     Layout,
     Progress,
 )
+from bptt_engine.state.outcomes import decode_outcomes, outcome_quantiles
 from bptt_engine.state.plans import decode_plans, plan_ranges
 from bptt_engine.state.records import Fields, Record
 from bptt_engine.state.report import Report
@@ -52,9 +54,9 @@ class Issued(NamedTuple):
     statuses: list[str]
     upcoming: Upcoming
     numbers: dict[str, Any]
-    """The numeric columns, nested as in an answer."""
+    """The numeric targets and outcomes, nested as in an answer."""
     choices: dict[str, tuple[np.ndarray, np.ndarray]]
-    """For each categorical target, texts and probabilities, the likeliest first. A probability of 0 is no choice."""
+    """For each categorical target and outcome, texts and probabilities, the likeliest first. Zero is no choice."""
 
 
 def each_array(nested: dict[str, Any], change: Callable[[np.ndarray], Any]) -> dict[str, Any]:
@@ -134,10 +136,10 @@ class Results:
         return np.where(ready, "ready", "warming_up").tolist()
 
     def _errors(self, reading: _Reading) -> np.ndarray:
-        """(streams, parts, 2): one part for each numeric target, or else one for all other predicted columns."""
+        """(streams, parts, 2): one part for each numeric target, or else one for each other predicted column."""
         if self.layout.lanes:
             return reading.record(self.layout.forecast_quality).errors
-        return np.stack(reading.record(self.layout.event_errors)[:2], axis=1)[:, None]
+        return np.stack(reading.record(self.layout.event_errors), axis=2)
 
     def skills(self, slots: np.ndarray) -> np.ndarray:
         """Each stream's `skill`, or NaN where it has none."""
@@ -160,9 +162,8 @@ class Results:
                 self.spec.horizon,
             )
         else:
-            tallies, horizon = one_step_tallies(events.own, events.naive), 1
-        if len(names) == layout.lanes + 1:  # Categories and outcomes share one tally.
-            by_column[:, -1] = skills(np.stack([events.own, events.naive], axis=1))
+            tallies, horizon = one_step_tallies(events.own.sum(axis=1), events.naive.sum(axis=1)), 1
+        by_column[:, layout.lanes :] = skills(np.stack(events, axis=2))
         overall = numbers(skills(errors.sum(axis=1)))
         return [
             {
@@ -179,11 +180,11 @@ class Results:
         ]
 
     def _read_newest(self, slots: np.ndarray) -> _Reading:
-        """All that a forecast starts from. Its `more` is the report, the vocabulary, the progress, a digest,
-        and each stream's plans if the model takes any.
+        """All that a forecast starts from. Its `more` is the report, the vocabulary, the progress, the outcomes,
+        a digest, and each stream's plans if the model takes any.
         """
         layout = self.layout
-        whole: list[Range] = [(name, 0, None) for name in (REPORT_FILE, VOCABULARY_FILE, PROGRESS_FILE)]
+        whole: list[Range] = [(name, 0, None) for name in (REPORT_FILE, VOCABULARY_FILE, PROGRESS_FILE, OUTCOMES_FILE)]
         more = [
             *whole,
             (FORECASTER_FILE, 0, DIGEST_BYTES),
@@ -201,7 +202,7 @@ class Results:
         return rows, counts
 
     def _forecasts(self, slots: np.ndarray, reading: _Reading, plans: np.ndarray | None) -> Forecasts:
-        layout, (_, _, progress, digest, *_) = self.layout, reading.more
+        layout, (_, _, progress, _, digest, *_) = self.layout, reading.more
         standing = Standing(
             slots,
             reading.record(layout.outlook),
@@ -219,20 +220,21 @@ class Results:
         reading = self._read_newest(slots)
         exists = (reading.record(self.layout.position).steps > 0) | (self._waiting(reading)[1] > 0)
         streams = np.flatnonzero(exists)
-        reading, (report, labels, _, _, *plan_files) = reading.of(streams), reading.more
+        reading, (report, labels, _, outcomes, _, *plan_files) = reading.of(streams), reading.more
         position = reading.record(self.layout.position)
         upcoming = upcoming_steps(self.spec, position.clock, position.steps)
         plans = None
         if plan_files:
             stored = decode_plans(self.spec, [plan_files[stream] for stream in streams.tolist()])
             plans = plans_ahead(self.spec, self.layout, stored, upcoming)
+        targets = self._numeric_columns(slots[streams], reading, plans) if self.layout.lanes else {}
         return Issued(
             exists=exists,
             first_steps=position.steps + position.clock["held"],
             statuses=self._statuses(Report.decode(report), reading),
             upcoming=upcoming,
-            numbers=self._numeric_columns(slots[streams], reading, plans) if self.layout.lanes else {},
-            choices=self._next_categories(reading, Vocabulary(self.spec, labels)),
+            numbers=targets | self._numeric_outcomes(reading, outcomes),
+            choices=self._choices(reading, Vocabulary(self.spec, labels)),
         )
 
     def forecast(self, slot: int) -> dict[str, Any] | None:
@@ -249,8 +251,12 @@ class Results:
 
         columns = each_array(issued.numbers, own)
         for name, (texts, probabilities) in issued.choices.items():
-            choices = zip(texts[stream].tolist(), probabilities[stream].tolist(), strict=True)
-            columns[name] = {"next": [{"value": text, "probability": round(p, 6)} for text, p in choices if p > 0]}
+            pairs = zip(texts[stream].tolist(), probabilities[stream].tolist(), strict=True)
+            choices = [{"value": text, "probability": round(p, 6)} for text, p in pairs if p > 0]
+            if name in self.spec.outcomes:
+                columns[name] = {"value": choices[0]["value"] if choices else None, "classes": choices}
+            else:
+                columns[name] = {"next": choices}
         has_times = self.spec.on_grid and issued.upcoming.has_times[stream]
         return {
             "first_step": int(issued.first_steps[stream]),
@@ -259,6 +265,16 @@ class Results:
             **_zone_of_times(self.spec),
             "columns": columns,
         }
+
+    def _numeric_outcomes(self, reading: _Reading, stored: bytes) -> dict[str, Any]:
+        layout, levels, columns = self.layout, self.spec.quantiles, {}
+        newest = reading.record(layout.newest_outcomes)
+        outcomes = decode_outcomes(stored, len(self.spec.outcomes))[len(layout.categorical_outcomes) :]
+        for column, outcome, kept in zip(layout.numeric_outcomes, outcomes, newest.values.T, strict=True):
+            values = np.where(newest.stop > 0, kept, np.nan)
+            quantiles = dict(zip(map(str, levels), outcome_quantiles(outcome, values, levels).T, strict=True))
+            columns[layout.columns[column]] = {"value": values, "quantiles": quantiles}
+        return columns
 
     def _numeric_columns(self, slots: np.ndarray, reading: _Reading, plans: np.ndarray | None) -> dict[str, Any]:
         layout, horizon, levels = self.layout, self.spec.horizon, [str(level) for level in self.spec.quantiles]
@@ -283,18 +299,20 @@ class Results:
             for lane, column in enumerate(layout.numeric_targets)
         }
 
-    def _next_categories(self, reading: _Reading, vocabulary: Vocabulary) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    def _choices(self, reading: _Reading, vocabulary: Vocabulary) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         layout = self.layout
-        if not len(layout.categorical_targets):
+        classified = np.concatenate([layout.categorical_targets, layout.categorical_outcomes])
+        if not len(classified):
             return {}
-        ids, probabilities = (field.astype(float) for field in reading.record(layout.next_categories))
+        ids, probabilities = (field.astype(float) for field in reading.record(layout.choices))
         waiting, counts = self._waiting(reading)
         for stream in np.flatnonzero(reading.record(layout.position).steps == 0).tolist():
             newest = _newest(waiting[stream, : counts[stream]])[layout.categorical_targets]
-            ids[stream, :, 0], probabilities[stream] = np.nan_to_num(newest, nan=OTHER), np.arange(ids.shape[2]) == 0
+            ids[stream, : len(newest), 0] = np.nan_to_num(newest, nan=OTHER)
+            probabilities[stream, : len(newest)] = np.arange(ids.shape[2]) == 0
         probabilities[ids < END] = 0
         choices = {}
-        for index, column in enumerate(layout.categorical_targets):
+        for index, column in enumerate(classified):
             texts = np.array(vocabulary.texts(layout.columns[column], ids[:, index].ravel()), object)
             choices[layout.columns[column]] = texts.reshape(ids[:, index].shape), probabilities[:, index]
         return choices

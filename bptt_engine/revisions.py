@@ -42,7 +42,7 @@ def collect(cache: StreamCache, streams: np.ndarray, revised: Sequence[Revised])
     revisions, steps = cache.revisions.view, cache.position.view.steps
     corrected = np.zeros(0, np.int64)
     if revised:
-        owners, revised_steps, was_known = np.array(revised).T
+        owners, revised_steps, _, was_known = np.array(revised).T
         mark(cache, owners, revised_steps, revised_steps + 1)
         np.subtract.at(cache.revisions.edit(owners).paid_at, owners, STEPS_PAID_A_VALUE)
         corrected = np.unique(owners[was_known > 0])

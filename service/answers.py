@@ -72,6 +72,10 @@ class ModelStatus(Quality):
     steps_trained: int
     updates: int
     loss: float | None
+    metrics: dict[str, dict[str, float | None]]
+    """By column, one step ahead and before learning: `mae` and `rmse`, or `accuracy` and `log_loss`."""
+    labels_unmatched: int = 0
+    """Labels whose time lay before every step that is kept. Only in a model with outcomes."""
     trainer: str | None
     set_aside: list[SetAside]
     concerns: list[Concern]
@@ -97,7 +101,6 @@ class StreamStatus(Quality):
     seasons: list[int]
     hidden_norm: float | None
     skill_by_column: dict[str, float | None]
-    """Null where unknown, as for each of several categorical targets and outcomes."""
 
 
 class StreamPage(Page):
@@ -136,11 +139,14 @@ class Total(Answer):
 class ColumnForecast(Answer):
     median: list[float | None] = []
     mean: list[float | None] = []
-    quantiles: dict[str, list[float | None]] = {}
+    quantiles: dict[str, list[float | None] | float | None] = {}
     total: Total | None = None
     """The sum over the horizon."""
     next: list[Choice] = []
-    """For a categorical column, instead of the others."""
+    """For a categorical target, instead of the others."""
+    value: float | str | None = None
+    """An outcome's prediction for the newest step, with `quantiles` or `classes`."""
+    classes: list[Choice] = []
 
 
 class Forecast(Answer):
@@ -149,6 +155,15 @@ class Forecast(Answer):
     time: list[str] | None
     timezone: str = "UTC"
     columns: dict[str, ColumnForecast]
+
+
+class Prediction(Forecast):
+    hidden: list[float | None]
+    """The top layer's output in each lane, the numeric targets' first."""
+
+
+class Predictions(Answer):
+    streams: dict[str, Prediction]
 
 
 class ColumnScores(Answer):

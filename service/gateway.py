@@ -16,6 +16,7 @@ from service.bodies import Room
 from service.ingest import Ingest
 from service.ingest.changes import ExpireStreams
 from service.metrics.traffic import Traffic
+from service.predictor import Predictor
 from service.settings import Settings
 from service.waiting import Waiting
 from workers.store import connect_if_fit
@@ -42,6 +43,7 @@ class Gateway:
         self.room, self.snapshot_room = Room(), Room(places=1)
         self.waiting = Waiting(self._client)
         self.traffic = Traffic(self._client)
+        self.predictor = Predictor()
         self.warm = False
 
     @contextlib.asynccontextmanager
@@ -54,6 +56,7 @@ class Gateway:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+            self.predictor.close()
             await self.ingest.close()
             self._client.close()
 

@@ -230,7 +230,7 @@ class LeasedModel:
         engine, order = self._open_engine(), self.backlog.due_order()
         if order and only_entry in (None, order.number):
             self._begin([order.number], careful)
-            self._obey(order)
+            self._obey(order, seconds)
         elif self._rebuilding:
             self._catch_up(seconds)
         elif taken := self.backlog.take(seconds, only_entry, engine.streams_at_once, engine.clocks):
@@ -280,12 +280,15 @@ class LeasedModel:
         if careful:
             self._log.record(Suspicion(entries, "", self._suspicion.strikes))
 
-    def _obey(self, order: Entry) -> None:
+    def _obey(self, order: Entry, seconds: float) -> None:
         engine = self._open_engine()
         if order.head.kind == "drop":
             self.backlog.drop_next(min(DROPPED_AT_ONCE, engine.streams_at_once), engine.drop)
             return
-        if order.head.kind == "patch":
+        if order.head.kind == "epochs":
+            if self._repeat(order, seconds):
+                return
+        elif order.head.kind == "patch":
             spec = parse_spec(*self._log.bodies([order.number]))
             if self.spec.needs_new_engine(spec):
                 self._is_up_to_date = False
@@ -301,6 +304,16 @@ class LeasedModel:
                 self._set_aside(order.number, str(error))
                 return
         self.backlog.finish_order()
+
+    def _repeat(self, order: Entry, seconds: float) -> bool:
+        """Do about this much of an entry's epochs. False once they are done."""
+        slots, passes = order.head.parts["slot"].astype(int), int(self._log.bodies([order.number])[0])
+        engine, deadline = self._open_engine(), time.monotonic() + seconds
+        while engine.repeat(order.number, slots, passes, REBUILT_STEPS_AT_ONCE):
+            self.backlog.outcome.rebuilt = True
+            if time.monotonic() >= deadline:
+                return True
+        return False
 
     def _next_suspect(self) -> int | None:
         strikes = self._suspicion.strikes

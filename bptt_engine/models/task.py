@@ -107,8 +107,8 @@ class Task(ABC):
     @abstractmethod
     def serve(
         self, network: Any, cache: StreamCache, progress: Progress, span: Span, state: Tensor, predictions: Predictions
-    ) -> tuple[Tensor, np.ndarray]:
-        """Run new steps from `state`, and fill in this task's columns. Return the next state, and a tally."""
+    ) -> tuple[Tensor, np.ndarray | None]:
+        """Run new steps from `state`, and fill in this task's columns. Return the next state, and any audits."""
 
     def start(self, cache: StreamCache, streams: np.ndarray) -> None:  # noqa: B027
         """Called before the first step of a sequence."""

@@ -8,6 +8,7 @@ import torch
 from bptt_engine.events import starts
 from bptt_engine.models.task import Predictions, Span, on_device
 from bptt_engine.scoring import anomalies
+from bptt_engine.scoring.checker import Checker
 from bptt_engine.state.cache import StreamCache, by_lane
 from bptt_engine.state.history import Runs, mark_openings
 from bptt_engine.state.layout import AUDITS_IN_FLIGHT, SCORE_STEPS, USUAL_SURPRISE, Progress
@@ -19,8 +20,8 @@ BLOCK_FLOATS = 2**19
 """Streams advance in blocks of about this many floats of network output, which stay in the processor's cache."""
 FLOATS_A_COLUMN, SPARE_STEPS = 10, 8
 """What a step takes for each column that is read, and how many steps' worth a lane's records take."""
-QUALITY_AUDITS, QUALITY_STEPS = 200.0, 5000.0
-"""How many checked forecasts, or steps of events, a model's skill looks back over."""
+QUALITY_AUDITS = 200.0
+"""How many checked forecasts a model's skill looks back over."""
 GROWN_UPDATES, LEAST_GROWTH = 2000, 0.1
 """A model with fewer looks back less far, or the errors of its first hours would long hide what it can do now."""
 HIDDEN_NORM_RATE = 0.1
@@ -34,8 +35,10 @@ class Scorer:
         progress: Progress,
         report: Report,
         keep: Callable[[np.ndarray, Runs], None],
+        checker: Checker | None = None,
     ) -> None:
-        """`keep` is given the streams of each block, and their scored steps."""
+        """`keep` is given the streams of each block, and their scored steps. Only new steps need a `checker`."""
+        self._checker = checker
         self._model, self._cache, self._progress, self._report, self._keep = model, cache, progress, report, keep
         layout = cache.layout
         self._is_category = np.isin(layout.predicted, layout.categorical)
@@ -66,13 +69,14 @@ class Scorer:
     def _score(self, span: Span, maturity: int) -> None:
         """`maturity` is as it was at the claim, since learning may go on beside this."""
         predictions = Predictions(*np.full((2, span.counts.sum(), len(self._cache.layout.predicted)), np.nan))
-        tallies = [self._predict(branch, span, predictions) for branch in self._model.branches]
-        if tallies[0][:, COUNT].any():
-            self._note_quality(tallies[0], span, maturity)
+        for branch in self._model.branches:
+            tally = self._predict(branch, span, predictions)
+            if tally is not None and tally[:, COUNT].any():
+                self._note_quality(tally, maturity)
         steps = self._judge(span, predictions, maturity >= READY_AFTER_UPDATES)
         self._keep(span.streams, Runs(self._cache.slots[span.streams], span.first, span.counts, steps))
 
-    def _predict(self, branch: Branch, span: Span, predictions: Predictions) -> np.ndarray:
+    def _predict(self, branch: Branch, span: Span, predictions: Predictions) -> np.ndarray | None:
         cache, task, network = self._cache, branch.task, branch.optimizer.average
         lanes, states = (
             task.lanes_of(span.streams),
@@ -90,16 +94,13 @@ class Scorer:
             self._report.hidden_norm = smoothed(self._report.hidden_norm, mean_norm, HIDDEN_NORM_RATE)
         return tally
 
-    def _note_quality(self, tally: np.ndarray, span: Span, maturity: int) -> None:
-        spec, lanes = self._model.spec, self._cache.layout.lanes
-        if lanes:
-            checked, memory = tally[:, COUNT].sum() / min(spec.horizon, AUDITS_IN_FLIGHT), QUALITY_AUDITS
-        else:
-            checked, memory = span.counts.sum(), QUALITY_STEPS
+    def _note_quality(self, tally: np.ndarray, maturity: int) -> None:
+        spec, memory = self._model.spec, QUALITY_AUDITS
+        checked = tally[:, COUNT].sum() / min(spec.horizon, AUDITS_IN_FLIGHT)
         if spec.learning:
-            memory *= min(max(maturity / GROWN_UPDATES, LEAST_GROWTH), 1) ** (1 if lanes else 2)
+            memory *= min(max(maturity / GROWN_UPDATES, LEAST_GROWTH), 1)
         decay = np.exp(-checked / max(memory, self._progress.open_sequences))
-        self._report.note_quality(tally, decay, spec.horizon if lanes else 1)
+        self._report.note_quality(tally, decay, spec.horizon)
 
     def _judge(self, span: Span, predictions: Predictions, ready: bool) -> np.ndarray:
         """The steps as the history keeps them."""
@@ -114,6 +115,8 @@ class Scorer:
             anomalies.Rules(ready, spec.learning, spec.anomaly_threshold),
             cache.detectors.edit(span.streams),
         )
+        if self._checker:
+            self._checker.check(cache, span.streams, span.counts, actual, predictions)
         self._progress.usual_surprises = self._usual_surprises.tobytes()
         steps = np.empty(len(actual), layout.step)
         steps["actual"] = actual

@@ -117,7 +117,8 @@ class StreamCache:
         self.forecast_errors = self._hold(layout.forecast_errors)
         self.audits = self._hold(private.audits)
 
-        self.next_categories = self._hold(layout.next_categories)
+        self.choices = self._hold(layout.choices)
+        self.newest_outcomes = self._hold(layout.newest_outcomes)
         self.event_errors = self._hold(layout.event_errors)
         self.last_known = self._hold(private.last_known)
 
@@ -279,10 +280,14 @@ class StreamCache:
 
     def _evict(self) -> None:
         held = np.flatnonzero(self.slots != FREE)
-        self._held_streams = self._most_streams - self._most_streams // SPARE_SHARE
-        evicted = held[np.argsort(self._last_used[held], kind="stable")[: len(held) - self._held_streams]]
-        self._stream_of_slot[self.slots[evicted]] = FREE
-        self.slots[evicted] = FREE
+        staying = self._most_streams - self._most_streams // SPARE_SHARE
+        self.release(held[np.argsort(self._last_used[held], kind="stable")[: len(held) - staying]])
+
+    def release(self, streams: np.ndarray) -> None:
+        """Free these places. What was not exported is lost."""
+        self._held_streams -= len(streams)
+        self._stream_of_slot[self.slots[streams]] = FREE
+        self.slots[streams] = FREE
 
 
 def by_lane(array: np.ndarray) -> np.ndarray:

@@ -27,6 +27,9 @@ FORECASTER_FILE = "model/forecaster"
 VOCABULARY_FILE = "model/vocabulary"
 PROGRESS_FILE = "model/progress"
 REPORT_FILE = "model/report"
+OUTCOMES_FILE = "model/outcomes"
+PREDICTION_FILES = WEIGHTS_FILE, FORECASTER_FILE, VOCABULARY_FILE, PROGRESS_FILE, REPORT_FILE, OUTCOMES_FILE
+"""All that a forecast from a fresh state depends on."""
 ANOMALIES_FILE = "store/anomalies"
 """A JSON list of the model's recent anomalies, newest first."""
 NAMES_FILE = "library/names"
@@ -102,6 +105,29 @@ INCIDENT = np.dtype([("quiet_steps", "f4"), ("worst", "f4")])
 USUAL_SURPRISE = np.dtype([("count", "f8"), ("mean", "f8"), ("variance", "f8"), ("since_novel", "f8")])
 """A categorical column's anomaly detector, which all the model's streams share."""
 
+MEASURE = np.dtype(
+    [
+        ("count", "f8"),
+        ("absolute", "f8"),  # A column's recent mean error, where a wrong category counts as 1.
+        ("root_square", "f8"),
+        ("surprises", "f8"),  # The values that `log_loss` rests on.
+        ("log_loss", "f8"),
+        ("own", "f8"),  # Of a category or an outcome: the mean error in units, and the naive guess's.
+        ("naive", "f8"),
+    ]
+)
+COUNTED_CLASSES, LEVEL_BINS, ERROR_BINS = 16, 8, 97
+OUTCOME = np.dtype(
+    [
+        *((name, "f8") for name in ("centre", "unit", "median", "count")),
+        ("labels", "f8", (LEVEL_BINS,)),
+        ("errors", "f4", (LEVEL_BINS, ERROR_BINS)),  # At each level, the share of recent errors in each bin.
+        ("classes", "f4", (COUNTED_CLASSES,)),
+        ("class_counts", "f4", (COUNTED_CLASSES,)),
+    ]
+)
+"""An outcome's best constant, and the spread of its errors."""
+
 FORECASTER_INPUTS = 28
 SEASON_SLOTS = 3
 
@@ -135,6 +161,9 @@ class Progress(msgspec.Struct):
     """The forecasts that it rests on."""
     rebuilding: list[int] = []
     """The slots of the streams whose rebuild is due or under way."""
+    repeating: int = 0
+    """The request whose epochs were begun last."""
+    repeated_sequences: int = 0
 
     @staticmethod
     def decode(data: bytes) -> "Progress":
@@ -220,22 +249,28 @@ class Audits(NamedTuple):
     in_flight: Annotated[ndarray, AUDIT, "lanes", AUDITS_IN_FLIGHT]
 
 
-class NextCategories(NamedTuple):
-    ids: Annotated[ndarray, "u2", "categorical_targets", NEXT_CHOICES]
-    probabilities: Annotated[ndarray, "f4", "categorical_targets", NEXT_CHOICES]
+class Choices(NamedTuple):
+    """The likeliest categories: of each target for the next step, and then of each outcome for the newest."""
+
+    ids: Annotated[ndarray, "u2", "classified", NEXT_CHOICES]
+    probabilities: Annotated[ndarray, "f4", "classified", NEXT_CHOICES]
+
+
+class NewestOutcomes(NamedTuple):
+    stop: Annotated[ndarray, "i8"]
+    """One past the step that they were predicted for; zero if there is none."""
+    values: Annotated[ndarray, "f8", "numeric_outcomes"]
 
 
 class EventErrors(NamedTuple):
     """Recent errors of the predicted categories and outcomes."""
 
-    own: Annotated[ndarray, "f8"]
-    naive: Annotated[ndarray, "f8"]
-    """Of repeating the last known value."""
-    started: Annotated[ndarray, "f8"]
+    own: Annotated[ndarray, "f4", "event_columns"]
+    naive: Annotated[ndarray, "f4", "event_columns"]
 
 
 class LastKnown(NamedTuple):
-    values: Annotated[ndarray, "f8", "event_columns"]
+    values: Annotated[ndarray, "f8", "categorical_targets"]
 
 
 class Detectors(NamedTuple):
@@ -275,6 +310,8 @@ class Layout:
             "read_columns": read_columns if self.lanes and read_columns > 1 else 0,
             "readout_size": spec.network.hidden_size + FORECASTER_INPUTS * mealy,
             "categorical_targets": len(self.categorical_targets),
+            "classified": len(self.categorical_targets) + len(self.categorical_outcomes),
+            "numeric_outcomes": len(self.numeric_outcomes),
             "event_columns": len(self.predicted) - self.lanes,
             "predicted_numbers": self.lanes + len(self.numeric_outcomes),
         }
@@ -330,10 +367,11 @@ class Layout:
         self.open_step = Record(OpenStep, self.sizes)
         self.outlook = Record(Outlook, self.sizes, derived=True)
         self.serving_trackers = Record(Trackers, self.sizes, derived=True)
-        self.next_categories = Record(NextCategories, self.sizes, derived=True)
+        self.choices = Record(Choices, self.sizes, derived=True)
+        self.newest_outcomes = Record(NewestOutcomes, self.sizes, derived=True)
         self.event_errors = Record(EventErrors, self.sizes)
-        each_event = self.hidden_norm, self.open_step, self.outlook, self.serving_trackers, self.next_categories
-        store_together("streams/newest", self.position, *each_event, self.event_errors)
+        each_event = self.hidden_norm, self.open_step, self.outlook, self.serving_trackers, self.choices
+        store_together("streams/newest", self.position, *each_event, self.newest_outcomes, self.event_errors)
 
         self.held_rows = Record(HeldRows, self.sizes)
         store_together("streams/held", self.held_rows)
@@ -372,7 +410,7 @@ class EngineRecords:
         self.networks = {"series": series, "events": events}
 
         self.detectors = Record(Detectors, layout.sizes, derived=True)
-        self.last_known = Record(LastKnown, layout.sizes, derived=True)
+        self.last_known = Record(LastKnown, layout.sizes)
         store_together("streams/scoring", self.detectors, series.serving, events.serving, self.last_known)
 
         self.learned = Record(Learned, layout.sizes, derived=True)

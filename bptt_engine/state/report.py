@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from bptt_engine.spec import ModelSpec
+from bptt_engine.state.measures import describe_measures
 from bptt_engine.state.tallies import quality
 
 NORM_BOUNDS = (1e-6, 1e-4, 1e-3, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 100.0, 1e4)
@@ -70,6 +71,8 @@ class Report(msgspec.Struct):
     skill: float | None = None
     coverage: float | None = None
     error_by_horizon: list[float] = []
+    measures: bytes = b""
+    labels_unmatched: int = 0
 
     @staticmethod
     def decode(data: bytes) -> "Report":
@@ -87,8 +90,16 @@ class Report(msgspec.Struct):
         self.share_clipped = smoothed(self.share_clipped, float(norm > clip_norm), rate)
         self.norm_buckets[bisect_left(NORM_BOUNDS, norm)] += 1
         self.norm_sum += norm
-        self.history.append(Point(self.updates, norm, self.loss))
-        del self.history[:-HISTORY_POINTS]
+        self._extend_history(Point(self.updates, norm, self.loss))
+
+    def _extend_history(self, newest: Point) -> None:
+        """Keep evenly spaced points of the whole run, and the newest."""
+        stride = 1 << (newest.update // HISTORY_POINTS).bit_length()
+        if self.history and self.history[-1].update % stride:
+            self.history.pop()
+        if len(self.history) >= HISTORY_POINTS - 1:
+            self.history = [point for point in self.history if point.update % stride == 0]
+        self.history.append(newest)
 
     def note_overflow(self) -> None:
         """A gradient too large for floats: no update was taken, but the diagnosis should know."""
@@ -104,13 +115,22 @@ class Report(msgspec.Struct):
         self.tally_sums = total.tolist()
         self.skill, self.coverage, self.error_by_horizon = quality(total, horizon).values()
 
+    def note_measures(self, measures: np.ndarray, *, has_forecasts: bool) -> None:
+        """Where a model has numeric targets, its skill is that of their forecasts."""
+        self.measures = measures.tobytes()
+        if not has_forecasts and (naive := float(measures["naive"].sum())) > 0:
+            self.error_by_horizon = [float(measures["own"].sum()) / naive]
+            self.skill = 1 - self.error_by_horizon[0]
+
     @property
     def status(self) -> str:
         return "ready" if self.maturity >= READY_AFTER_UPDATES else "warming_up"
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, spec: ModelSpec) -> dict[str, Any]:
         names = ("status", "steps_trained", "updates", "loss", "skill", "coverage", "error_by_horizon")
-        return {name: getattr(self, name) for name in names}
+        labels = {"labels_unmatched": self.labels_unmatched} if spec.outcomes else {}
+        metrics = describe_measures(spec, self.measures)
+        return {name: getattr(self, name) for name in names} | labels | {"metrics": metrics}
 
     def gradients(self, spec: ModelSpec) -> dict[str, Any]:
         diagnosis = self.diagnosis(spec)

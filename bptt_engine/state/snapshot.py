@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 
 from bptt_engine.errors import ConflictError, DataError
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state.layout import FORMAT_FILE, FORMAT_VERSION, VOCABULARY_FILE, WEIGHTS_FILE
+from bptt_engine.state.layout import FORMAT_FILE, FORMAT_VERSION, OUTCOMES_FILE, VOCABULARY_FILE, WEIGHTS_FILE
 from bptt_engine.state.shape import Shape
 from bptt_engine.state.storage import Storage
 from bptt_engine.state.vocabulary import Vocabulary
@@ -85,12 +85,13 @@ def _checksum(tensors: Mapping[str, np.ndarray]) -> bytes:
 
 def take_snapshot(spec: ModelSpec, storage: Storage) -> bytes:
     """The weights, optimizer and vocabulary as last committed; no stream's state."""
-    names = WEIGHTS_FILE, VOCABULARY_FILE, FORMAT_FILE
-    weights, vocabulary, stored_shape = storage.read([(name, 0, None) for name in names])
+    names = WEIGHTS_FILE, VOCABULARY_FILE, OUTCOMES_FILE, FORMAT_FILE
+    weights, vocabulary, outcomes, stored_shape = storage.read([(name, 0, None) for name in names])
     if not weights:
         raise ConflictError("This model has no weights to save yet. Send it events with wait=true first.")
     shape = Shape.decode(spec, stored_shape, has_weights=True)
-    return Snapshot(shape.narrowed(spec), {WEIGHTS_FILE: weights, VOCABULARY_FILE: vocabulary}, shape.version).pack()
+    files = {WEIGHTS_FILE: weights, VOCABULARY_FILE: vocabulary} | ({OUTCOMES_FILE: outcomes} if outcomes else {})
+    return Snapshot(shape.narrowed(spec), files, shape.version).pack()
 
 
 def snapshot_spec(data: bytes) -> ModelSpec:

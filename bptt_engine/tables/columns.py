@@ -120,6 +120,13 @@ def read_events(frame: Any, spec: ModelSpec, *, stream: str | None, end_sequence
     return _read(table, survey.settle_roles(find_times=spec.interval != "event"), stream, end_sequence, survey)
 
 
+def read_for_prediction(frame: Any, spec: ModelSpec) -> Reading:
+    """A table without the stream column is one stream, under that column's name."""
+    table = as_frame(frame).for_model(spec)
+    is_one = spec.stream_column in spec.columns or table.find(spec.stream_column, set(spec.columns)) is None
+    return read_events(frame, spec, stream=spec.stream_column if is_one else None)
+
+
 def _no_rows(table: Table, spec: ModelSpec, stream: str | None, end_sequence: bool) -> Reading:
     if stream is None or not end_sequence or not spec.settled:
         raise DataError('The body has no rows. Send one such as {"value": 1.5}, or a header and a line of CSV.')

@@ -14,7 +14,8 @@ def forecast_columns(
     """Name the parts of a forecast's `columns`, after those that give a row's `position`.
 
     A number gives `NAME` (the median), `NAME_q0.9` and so on. A category gives `NAME` (the likeliest) and
-    `NAME_probability`, on the first row. Then come each number's `NAME_mean`, `NAME_total` and `NAME_total_q0.9`.
+    `NAME_probability`, on the first row, where an outcome's also stand.
+    Then come each number's `NAME_mean`, `NAME_total` and `NAME_total_q0.9`.
     """
     table: dict[str, Any] = {}
 
@@ -28,10 +29,15 @@ def forecast_columns(
     for name, cells in position.items():
         add(name, cells)
     for name, column in columns.items():
-        if "next" in column:
-            likeliest = column["next"][0] if column["next"] else {"value": None, "probability": None}
+        if "next" in column or "classes" in column:
+            choices = column["next"] if "next" in column else column["classes"]
+            likeliest = choices[0] if choices else {"value": None, "probability": None}
             table[name] = on_first_row(likeliest["value"])
             add(f"{name}_probability", on_first_row(likeliest["probability"]))
+        elif "value" in column:
+            table[name] = on_first_row(column["value"])
+            for level, value in column["quantiles"].items():
+                add(f"{name}_q{level}", on_first_row(value))
         else:
             table[name] = column["median"]
             for level, path in column["quantiles"].items():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bptt_engine.errors import ConflictError, DataError
+from bptt_engine.errors import ConflictError, DataError, TooLargeError
 from bptt_engine.events import Events, starts
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import EVENT_LEDGER, GRID_LEDGER, LEDGER, UNTIMED_LEDGER
@@ -17,6 +17,8 @@ FEW_REPEATS = 8
 """Rows that may share steps however short the stream is."""
 CROWDED_SHARE = 0.25
 CROWDING_MEMORY_ROWS = 512
+MOST_EPOCHS = 1000
+MOST_PREDICTED_STREAMS = 10_000
 
 
 class Admission(NamedTuple):
@@ -64,6 +66,33 @@ def admit(
     else:
         ledgers["next_offset"] = np.maximum(ledgers["next_offset"], offset + offered)
     return Admission(events, ledgers, len(events), offered - len(events), late, plans)
+
+
+def check_epochs(spec: ModelSpec, names: list[str], events: Events, epochs: int, *, end_sequence: bool) -> None:
+    """Further epochs are read from the history, so it has to hold each sequence whole."""
+    if not 1 <= epochs <= MOST_EPOCHS:
+        raise DataError(f"Give epochs from 1 to {MOST_EPOCHS:,}, not {epochs:,}.")
+    if epochs == 1:
+        return
+    if not end_sequence:
+        raise DataError("Only complete sequences can be learned several times: give end_sequence=true with epochs.")
+    if not spec.learning:
+        raise ConflictError("This model's learning is false, so epochs would do nothing. Turn it on first.")
+    if not spec.aggregate and events.counts.max(initial=0) > spec.history_steps:
+        raise TooLargeError(
+            f"Stream {names[events.counts.argmax()]!r} has {events.counts.max():,} rows, but epochs repeat only what "
+            f"the history keeps ({spec.history_steps:,} steps). Create the model with more history_steps."
+        )
+
+
+def admit_for_prediction(spec: ModelSpec, names: list[str], events: Events) -> Events:
+    """The events of streams that begin here, ended where rows could otherwise be left waiting for their steps."""
+    if len(names) > MOST_PREDICTED_STREAMS:
+        raise TooLargeError(
+            f"This body has {len(names):,} streams. Predict up to {MOST_PREDICTED_STREAMS:,} at a time."
+        )
+    events = admit(spec, np.zeros(len(names), ledger_dtype(spec)), names, events).events
+    return replace(events, ends=np.full(len(names), spec.on_grid and not spec.ends_take_a_step))
 
 
 def _without_plans(spec: ModelSpec, events: Events) -> Events:

@@ -26,6 +26,7 @@ class Revised(NamedTuple):
 
     stream: int
     step: int
+    column: int
     was_known: bool
     """A correction, as opposed to a value for a hole."""
 
@@ -144,7 +145,7 @@ class Feed:
                     continue
                 stored[stream, step][column] = new
             self._cache.history.revise(int(slots[stream]), step, column, new)
-            self.revised.append(Revised(stream, step, not np.isnan(old)))
+            self.revised.append(Revised(stream, step, column, not np.isnan(old)))
 
     def _stored_values(self, rows: list[tuple[int, int]]) -> dict[tuple[int, int], np.ndarray]:
         """By stream and step, the values that the history has for the steps of these streams' rows."""

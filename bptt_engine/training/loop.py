@@ -90,8 +90,19 @@ class TrainingLoop:
             state.sensitivity.reset(streams)
             task.skip(cache, streams)
 
-    def take_windows(self, cache: StreamCache, streams: np.ndarray, stops: np.ndarray, *, update: bool = True) -> None:
-        """Move each stream's training state over one window, and keep that window for replay."""
+    def take_windows(
+        self,
+        cache: StreamCache,
+        streams: np.ndarray,
+        stops: np.ndarray,
+        *,
+        update: bool = True,
+        most_replay: float = np.inf,
+    ) -> None:
+        """Move each stream's training state over one window, and keep that window for replay.
+
+        `most_replay` bounds what `"replay": "auto"` comes to.
+        """
         model, learned = self._model, cache.learned.edit(streams)
         first, until = learned.cursor[streams], learned.until[streams]
         span = Span(streams, first, stops - first)
@@ -99,7 +110,7 @@ class TrainingLoop:
         plans = []
         for branch in model.branches:
             fresh = self._fresh_batch(branch, cache, span, until - first, strides)
-            plans.append(self._take_batch(branch, cache, span, fresh, update))
+            plans.append(self._take_batch(branch, cache, span, fresh, update, most_replay))
         learned.until[streams], learned.cursor[streams] = stops, first + strides
         if not update:
             return
@@ -123,11 +134,13 @@ class TrainingLoop:
             strides.repeat(task.lanes),
         )
 
-    def _take_batch(self, branch: Branch, cache: StreamCache, span: Span, fresh: Batch, update: bool) -> schedule.Plan:
+    def _take_batch(
+        self, branch: Branch, cache: StreamCache, span: Span, fresh: Batch, update: bool, most_replay: float
+    ) -> schedule.Plan:
         """Return what replay these windows have earned."""
         task, model, lanes = branch.task, self._model, len(fresh.strides)
         auto_rate = task.replay_rate(max(1, self._progress.open_sequences)) if model.method.can_replay else 0
-        rate = schedule.replay_rate(model.spec, auto_rate)
+        rate = schedule.replay_rate(model.spec, min(auto_rate, most_replay))
         plan = schedule.plan_updates(model.spec, lanes, rate, branch.optimizer.updates + 1, task.appetite)
         if update:
             task.note(fresh.excerpts)

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from bptt_engine.backtest import WARM_UP_SHARE, Backtest, backtest
+from bptt_engine.epoch_trial import ONE_TESTED_IN
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import BAND
 from bptt_engine.tables.formats import read_file
@@ -33,10 +34,18 @@ def run(file: Path, spec_fields: dict[str, Any], plot: Path | None) -> None:
     if spec.future_covariates:
         print(printable(f"Each forecast knew the true {', '.join(spec.future_covariates)}; real plans can be off."))
     print("Errors are mean absolute errors, or for categories the share of wrong guesses.\n")
-    print_table(
-        ["column", "bptt", "last value", "last season", "skill", "80% band covers"],
-        [(*score[:4], _percent(score.skill), _percent(score.coverage)) for score in result.scores],
-    )
+    if targets := [score for score in result.scores if score.column not in spec.outcomes]:
+        print_table(
+            ["column", "bptt", "last value", "last season", "skill", "80% band covers"],
+            [(*score[:4], _percent(score.skill), _percent(score.coverage)) for score in targets],
+        )
+    if outcomes := [score for score in result.scores if score.column in spec.outcomes]:
+        rows = [(*score[:3], _percent(score.skill)) for score in outcomes]
+        print_table(["outcome", "bptt", "best constant", "skill"], rows)
+    if result.by_epochs:
+        print(f"\nWith `bptt send --epochs`, on one in {ONE_TESTED_IN} sequences that were left out of training:\n")
+        names = list(next(iter(result.by_epochs.values())))
+        print_table(["epochs", *names], [(epochs, *errors.values()) for epochs, errors in result.by_epochs.items()])
     if plot:
         _draw(result, file.name, plot)
 
@@ -53,7 +62,8 @@ def _draw(result: Backtest, title: str, path: Path) -> None:
     with plots.panels(title, list(scores), path) as panels:
         for name, axes in panels.items():
             if name in (result.spec.categorical or []):
-                axes.barh(["last value", "bptt"], [scores[name].last_value, scores[name].model])
+                naive = "best constant" if name in result.spec.outcomes else "last value"
+                axes.barh([naive, "bptt"], [scores[name].last_value, scores[name].model])
                 axes.set_xlabel("share of wrong guesses")
                 continue
             cells = {

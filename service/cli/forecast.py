@@ -80,18 +80,23 @@ def _print(forecast: Forecast) -> None:
     for index, (name, column) in enumerate(forecast["columns"].items()):
         if index:
             print()
-        if "median" not in column:
-            choices = [
-                ("(end)" if each["value"] is None else each["value"], each["probability"]) for each in column["next"]
-            ]
-            print_table([f"next {name}", "probability"], choices)
+        if "quantiles" not in column:
+            print_table([f"next {name}" if "next" in column else name, "probability"], _choices(column))
             continue
         bands = {f"{100 * float(level):g}%": path for level, path in column["quantiles"].items() if float(level) != 0.5}
+        if "value" in column:
+            print_table([name, *bands], [[column["value"], *bands.values()]])
+            continue
         label, positions = _positions(forecast, forecast["first_step"], len(column["median"]))
         rows = zip(positions, column["median"], *bands.values(), column["mean"], strict=True)
         totals = column["total"]["quantiles"]
         total = ["total", totals.get("0.5"), *(totals[level] for level in totals if level != "0.5")]
         print_table([label, name, *bands, "mean"], [*rows, [*total, column["total"]["mean"]]])
+
+
+def _choices(column: dict[str, Any]) -> list[tuple[str, float]]:
+    listed = column["next"] if "next" in column else column["classes"]
+    return [("(end)" if each["value"] is None else each["value"], each["probability"]) for each in listed]
 
 
 def _zone(document: dict[str, Any]) -> ZoneInfo:
@@ -107,16 +112,15 @@ def _positions(document: dict[str, Any], first_step: int, count: int) -> tuple[s
 def _draw(forecast: Forecast, scores: Scores, title: str, path: Path) -> None:
     import numpy as np
 
-    if not forecast["columns"]:
+    drawn = [name for name, column in forecast["columns"].items() if "value" not in column]
+    if not drawn:
         raise CommandError("This model has no targets, so there is no forecast to draw.")
-    with plots.panels(title, list(forecast["columns"]), path) as panels:
+    with plots.panels(title, drawn, path) as panels:
         for name, axes in panels.items():
             column = forecast["columns"][name]
             if "median" not in column:
-                labels = [
-                    printable("(end)" if each["value"] is None else str(each["value"])) for each in column["next"]
-                ]
-                axes.barh(labels[::-1], [each["probability"] for each in column["next"]][::-1])
+                choices = _choices(column)[::-1]
+                axes.barh([printable(text) for text, _ in choices], [probability for _, probability in choices])
                 axes.set_xlabel("probability of coming next")
                 continue
             unit, future = _positions(forecast, forecast["first_step"], len(column["median"]))

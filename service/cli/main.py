@@ -104,6 +104,7 @@ def send(
     horizon: Horizon = None,
     wait: Annotated[bool, typer.Option(help="Stay until every event is processed.")] = True,
     end_sequence: Annotated[bool, _option("Each stream in the file is complete.", None, "--end-sequence")] = False,
+    epochs: Annotated[int, _option("Learn the streams so many times, as complete sequences.", "N")] = 1,
     again: Annotated[bool, _option("Send it even if this file was sent before.", None, "--again")] = False,
     dry_run: Annotated[bool, _option("Only show how the file is read.", None, "--dry-run")] = False,
 ) -> None:
@@ -112,7 +113,18 @@ def send(
 
     columns = {"targets": targets, "covariates": covariates, "future_covariates": future_covariates}
     fields = _spec_fields(spec, **columns, holidays=holidays, horizon=horizon)
-    send.run(file, model, stream, url, fields, wait=wait, end_sequence=end_sequence, again=again, dry_run=dry_run)
+    send.run(
+        file,
+        model,
+        stream,
+        url,
+        fields,
+        wait=wait,
+        end_sequence=end_sequence,
+        epochs=epochs,
+        again=again,
+        dry_run=dry_run,
+    )
 
 
 @app.command()

@@ -11,7 +11,7 @@ import tempfile
 import time
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -55,9 +55,12 @@ class Delivery:
     first_stream: str
     ends: list[int]
     """With `end_sequence`: where each stream's rows, which then lie together, stop."""
+    epochs: int = 1
 
     def parts(self, start: int, part_rows: int) -> Iterator[tuple[int, pl.DataFrame, bool]]:
         """Each part's first row, its rows, and whether it ends its streams."""
+        if self.epochs != 1:  # They shuffle the sequences of one request.
+            part_rows = len(self.rows)
         while start < len(self.rows):
             fitting = bisect_right(self.ends, start + part_rows)
             closing = fitting > 0 and self.ends[fitting - 1] > start
@@ -75,6 +78,7 @@ def run(
     *,
     wait: bool,
     end_sequence: bool,
+    epochs: int,
     again: bool,
     dry_run: bool,
 ) -> None:
@@ -83,7 +87,8 @@ def run(
         if existing is not None:
             _check_agrees(wanted.model_dump(exclude_unset=True), existing.model_dump(), model)
         source = _read(file, existing or wanted)
-        spec, delivery = source.spec, _delivery(model, stream, source, end_sequence)
+        spec, delivery = source.spec, _delivery(model, stream, source, end_sequence or epochs != 1)
+        delivery = replace(delivery, epochs=epochs)
         for note in source.notes:
             _say(note)
         if dry_run:
@@ -233,7 +238,12 @@ def _upload(client: Client, delivery: Delivery, source: Source, again: bool, pro
     for start, part, ends in delivery.parts(skipped, upload.part_rows):
         try:
             receipt += client.send(
-                delivery.model, delivery.stream, part, end_sequence=ends, idempotency_key=f"{upload.key}:{start}"
+                delivery.model,
+                delivery.stream,
+                part,
+                end_sequence=ends,
+                epochs=delivery.epochs,
+                idempotency_key=f"{upload.key}:{start}",
             )
         except BpttError as error:
             if start:

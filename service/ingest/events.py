@@ -35,7 +35,11 @@ def _add(draft: Draft, submission: Submission) -> Accepted:
     receipt = receipts.describe(submission, reading, admitted.admission, settles=not draft.is_settled)
     if submission.dry_run:
         return Accepted(receipt, Ticket(draft.keys.incarnation, []))
-    accepted = Accepted(receipt, append_events(draft, admitted, awaited=submission.wait))
+    ticket, events = append_events(draft, admitted, awaited=submission.wait), admitted.admission.events
+    is_resend = admitted.admission.duplicates and not len(events)
+    if submission.epochs > 1 and events.ends.any() and not is_resend:
+        ticket.entries.append(draft.log_epochs(admitted.slots[events.ends], submission.epochs - 1))
+    accepted = Accepted(receipt, ticket)
     receipts.remember(draft, submission, accepted)
     return accepted
 

@@ -27,6 +27,7 @@ class Submission:
     offset: int | None = None
     wait: bool = False
     dry_run: bool = False
+    epochs: int = 1
     idempotency_key: str | None = None
     digest: bytes = b""
     """Of all that makes a request the same as the first one with its key."""

@@ -17,6 +17,7 @@ from bptt_engine.spec import ModelSpec
 from bptt_engine.tables.columns import Reading, read_events
 from bptt_engine.tables.formats import BatchDecoder, decode
 from bptt_engine.tables.formats.transport import GZIP_MAGIC
+from bptt_engine.timeline.admission import check_epochs
 from service.answers import Receipt, takes
 from service.bodies import LARGE_BYTES, Json, read_body
 from service.gateway import Gateway, gateway_of
@@ -30,6 +31,13 @@ MAX_KEY_LENGTH = 256
 MAX_ROW_BYTES = 4096
 COMPRESSED_STARTS = (GZIP_MAGIC, b"PAR1")
 COMPRESSION_GUESS = 64
+BODIES: dict[str, dict[str, Any]] = {
+    "application/json": {"type": ["object", "array"], "items": {"type": "object"}},
+    "text/csv": {"type": "string"},
+    "application/x-ndjson": {"type": "string"},
+    "application/vnd.apache.arrow.stream": {"type": "string", "format": "binary"},
+    "application/vnd.apache.parquet": {"type": "string", "format": "binary"},
+}
 
 router = APIRouter(tags=["events"])
 
@@ -48,6 +56,8 @@ class Options(BaseModel):
     """How long to wait before answering 202."""
     end_sequence: bool = False
     """The sequences in this request are complete: learn their tails and reset their state."""
+    epochs: int = 1
+    """With `end_sequence`: learn these sequences so many times, shuffled. They count once."""
     dry_run: bool = False
     """Store nothing, and show how the body was read."""
     streaming: bool = False
@@ -55,7 +65,7 @@ class Options(BaseModel):
 
 
 def _documented(*path_names: str) -> dict[str, Any]:
-    text, binary = {"type": "string"}, {"type": "string", "format": "binary"}
+    text = {"type": "string"}
     parameters = [
         *({"name": name, "in": "path", "required": True, "schema": text} for name in path_names),
         *(
@@ -64,19 +74,12 @@ def _documented(*path_names: str) -> dict[str, Any]:
         ),
         {"name": "Idempotency-Key", "in": "header", "schema": text | {"maxLength": MAX_KEY_LENGTH}},
     ]
-    bodies: dict[str, dict[str, Any]] = {
-        "application/json": {"type": ["object", "array"], "items": {"type": "object"}},
-        "text/csv": text,
-        "application/x-ndjson": text,
-        "application/vnd.apache.arrow.stream": binary,
-        "application/vnd.apache.parquet": binary,
-    }
     return {
         "status_code": 202,
         "response_model": Receipt,
         "response_description": "The events are durable",
         "responses": {200: {"model": Receipt, "description": "The events are processed, or this was a dry run"}},
-        "openapi_extra": {"parameters": parameters, **takes(bodies)},
+        "openapi_extra": {"parameters": parameters, **takes(BODIES)},
     }
 
 
@@ -153,18 +156,27 @@ async def _submission(gateway: Gateway, request: Request, stream: str | None, op
 
     def read(spec: ModelSpec) -> Reading:
         table = decode(body, content_type, encoding=encoding, max_decoded_bytes=settings.max_decoded_bytes)
-        return read_events(table, spec, stream=stream, end_sequence=options.end_sequence)
+        reading = read_events(table, spec, stream=stream, end_sequence=options.end_sequence)
+        check_epochs(reading.spec, reading.names, reading.events, options.epochs, end_sequence=options.end_sequence)
+        return reading
 
     size = len(body) * (COMPRESSION_GUESS if encoding or body.startswith(COMPRESSED_STARTS) else 1)
-    submission = Submission(read, stream, size, options.offset, options.wait, options.dry_run)
+    submission = Submission(read, stream, size, options.offset, options.wait, options.dry_run, options.epochs)
     if key and not options.dry_run:
         digest = sha256(msgspec.msgpack.encode((stream, options.offset, options.end_sequence)))
+        if options.epochs > 1:
+            digest.update(b"epochs=%d" % options.epochs)
         if len(body) < LARGE_BYTES:
             digest.update(body)
         else:
             await asyncio.to_thread(digest.update, body)
         submission.idempotency_key, submission.digest = key, digest.digest()[:16]
-    plain = stream and options.offset is None and not (options.end_sequence or options.dry_run or encoding)
+    plain = (
+        stream
+        and options.offset is None
+        and options.epochs == 1
+        and not (options.end_sequence or options.dry_run or encoding)
+    )
     if plain and content_type == "application/json" and len(body) <= MAX_ROW_BYTES:
         submission.row = _single_row(body)
     return submission
@@ -182,6 +194,8 @@ async def _stream(gateway: Gateway, request: Request, model: str, stream: str | 
     headers, settings = request.headers, gateway.settings
     if options.dry_run:
         raise DataError("A dry run reads one body whole: leave streaming out, and send the first rows.")
+    if options.epochs != 1:
+        raise DataError("Epochs shuffle the sequences of one whole body: leave streaming out.")
     if "idempotency-key" in headers:
         raise DataError("A streaming upload can be stored in part, so a key cannot vouch for it: use offset instead.")
     decoder = BatchDecoder(

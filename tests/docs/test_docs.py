@@ -90,6 +90,11 @@ def test_the_retail_forecast_has_the_planned_promotion(example):
     assert float(sales["south coffee"]) == pytest.approx(28 * 40, rel=0.12)
 
 
+def test_the_machines_damage_and_grade_are_predicted(example):
+    damage, grade = re.search(r"put at (\S+), and is (\w+)", example("supervised.py")).groups()
+    assert (float(damage), grade) == (pytest.approx(7, abs=0.7), "worn")
+
+
 def test_just_the_odd_sessions_are_flagged(example):
     flagged = {line.partition(":")[0] for line in example("odd_sequences.py").splitlines()}
     assert flagged == {"unpaid", "paid-twice", "cut-short"}

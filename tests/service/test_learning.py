@@ -33,6 +33,26 @@ def test_chunks_resends_reads_and_restarts_do_not_matter(http, store):
     np.testing.assert_allclose(answers(http, "rough"), answers(http, "calm"), atol=1e-3)
 
 
+def test_epochs_run_before_a_waiting_request_is_answered_and_a_prediction_changes_nothing(http, store):
+    x = np.random.default_rng(0).normal(size=(64, 5))
+    rows = {"stream": np.arange(64).repeat(5).tolist(), "x": x.ravel().tolist(), "y": x.cumsum(1).ravel().tolist()}
+    ok(http.put("/v1/models/m", json={"targets": [], "covariates": ["x"], "outcomes": ["y"]}), 201)
+    refused(http.post("/v1/models/m/predict", json=rows), 409, "no weights")
+    refused(http.post("/v1/models/m/events?epochs=2", json=rows), 422, "end_sequence")
+    with training(store.url, make_engine=None, lease_seconds=4):
+        for _ in range(2):
+            path = "/v1/models/m/events?end_sequence=true&epochs=40&wait=true"
+            ok(http.post(path, json=rows, headers={"idempotency-key": "once"}), 200)
+    status, before = http.read("m"), store.contents()
+    assert status["events_processed"] == status["steps_trained"] == 320 and status["skill"] > 0.7
+    assert status["newest_entry"] == 2 and status["metrics"]["y"]["mae"] < 0.4
+
+    predicted = http.post("/v1/models/m/predict", json={"stream": ["a", "a", "b"], "x": [1, 1, -1]}).json()["streams"]
+    assert [predicted[name]["columns"]["y"]["value"] for name in "ab"] == pytest.approx([2, -1], abs=0.4)
+    assert len(predicted["a"]["hidden"]) == 64 and store.contents() == before
+    refused(http.post("/v1/models/m/predict", json={"stream": ["a"], "x": ["much"]}), 422, "much")
+
+
 def test_later_values_do_not_change_earlier_forecasts(http, trainer):
     for model, future in (("a", wave(100)), ("b", [50.0] * 100)):
         http.learn(model, "s", {"y": wave(300) + future})

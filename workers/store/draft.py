@@ -173,6 +173,10 @@ class Draft:
         self.pending.needs_room = True
         return Ticket(self.keys.incarnation, [self._log_order("restore", snapshot, awaited=self.next_entry)])
 
+    def log_epochs(self, slots: np.ndarray, passes: int) -> int:
+        """Have these streams' last sequences learned so many more times. Returns the entry's number."""
+        return self._log_order("epochs", str(passes).encode(), entries.pack_parts(slots), awaited=self.next_entry)
+
     def receipt(self, key: str) -> bytes | None:
         """What is kept under an idempotency key. One that was not looked up is taken to be new, and storing checks."""
         if key not in self._stored_receipts and key not in self.pending.receipts:

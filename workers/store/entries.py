@@ -23,7 +23,7 @@ DIGEST = np.dtype("<u4")
 NO_DIGEST = 0
 _ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
-Kind = Literal["events", "patch", "restore", "drop"]
+Kind = Literal["events", "patch", "restore", "drop", "epochs"]
 
 
 class Head(msgspec.Struct, frozen=True, omit_defaults=True):

@@ -6,19 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bptt_engine.jit import kernel
-from bptt_engine.models.columns import INPUT_BOUND, ColumnStats
+from bptt_engine.events import starts
+from bptt_engine.models.columns import ColumnStats
 from bptt_engine.models.events.network import OPENING_STATE, EventNetwork, EventOutputs, EventSizes, EventWindow
 from bptt_engine.models.task import Excerpts, Predictions, Span, Task, on_device
 from bptt_engine.network.cores import CoreFactory
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.cache import StreamCache
-from bptt_engine.state.layout import NEXT_CHOICES, EventErrors, LastKnown, Layout, Progress
-from bptt_engine.state.tallies import one_step_tallies
-from bptt_engine.state.vocabulary import END, MISSING
+from bptt_engine.state.layout import NEXT_CHOICES, Layout, Progress
+from bptt_engine.state.vocabulary import END, MISSING, OTHER
 
-ERROR_RATE = 1 / 500
-"""How fast a stream's recent errors fade."""
 MOST_REPLAYED, REPLAYED_IN_ALL = 8, 32
 
 
@@ -106,16 +103,19 @@ class EventTask(Task):
         span: Span,
         state: Tensor,
         predictions: Predictions,
-    ) -> tuple[Tensor, np.ndarray]:
+    ) -> tuple[Tensor, None]:
         excerpts = self._excerpts(cache, span, np.zeros_like(span.counts))
         window = self.window(excerpts, state.device)
         outputs, final = network(window, state)
-        errors = self._predict(network, cache, Served(span, excerpts, window, outputs, final), predictions)
-        return final, one_step_tallies(*errors)
+        served = Served(span, excerpts, window, outputs, final)
+        self._predict(network, served, predictions)
+        if network.targets:
+            self._list_next(network, cache, served)
+        if self.spec.outcomes:
+            self._keep_outcomes(network, cache, served, predictions)
+        return final, None
 
-    def _predict(
-        self, network: EventNetwork, cache: StreamCache, served: Served, predictions: Predictions
-    ) -> np.ndarray:
+    def _predict(self, network: EventNetwork, served: Served, predictions: Predictions) -> None:
         layout, window, outputs = self.layout, served.window, served.outputs
         real = np.arange(window.steps) < window.lengths[:, None]
 
@@ -127,19 +127,30 @@ class EventTask(Task):
         for index, surprise in enumerate(network.surprises(outputs, window)):
             expected[:, index] = by_step(outputs.log_probabilities[index].argmax(2)) + END
             deviation[:, index] = by_step(surprise.where(window.classes[..., index] >= 0, torch.nan))
-        units = np.zeros(actual.shape[1])
         if outputs.outcomes is not None:
             numeric = np.s_[len(self.classified) :]
-            centre, units[numeric] = self.stats.units(layout.numeric_outcomes)
-            expected[:, numeric] = centre + units[numeric] * by_step(outputs.outcomes)
+            centre, unit = self.stats.units(layout.numeric_outcomes)
+            expected[:, numeric] = centre + unit * by_step(outputs.outcomes)
             with np.errstate(over="ignore"):  # The anomaly detector bounds what it reads.
-                deviation[:, numeric] = (actual[:, numeric] - expected[:, numeric]) / units[numeric]
+                deviation[:, numeric] = (actual[:, numeric] - expected[:, numeric]) / unit
 
+    def _keep_outcomes(
+        self, network: EventNetwork, cache: StreamCache, served: Served, predictions: Predictions
+    ) -> None:
+        """Those of each stream's newest step, unless that is the step of an end."""
+        span, lanes = served.span, np.arange(len(served.span.streams))
+        newest = span.counts - 1
         if network.targets:
-            self._list_next(network, cache, served)
-        streams = served.span.streams
-        errors, last_known = cache.event_errors.edit(streams), cache.last_known.edit(streams)
-        return _tally_errors(served.span, actual, expected.copy(), units, last_known, errors)
+            newest = newest - (served.excerpts.features[lanes, span.counts, self.classified[0]] == END)
+        lanes = lanes[newest >= 0]
+        streams, newest = span.streams[lanes], newest[lanes]
+        kept = cache.newest_outcomes.edit(streams)
+        kept.stop[streams] = span.first[lanes] + newest + 1
+        first_numeric = self.layout.lanes + len(self.classified)
+        kept.values[streams] = predictions.expected[starts(span.counts)[lanes] + newest, first_numeric:]
+        for index in range(network.targets, len(self.classified)):
+            log_probabilities = served.outputs.log_probabilities[index][newest, lanes]
+            _keep_choices(cache, streams, index, log_probabilities[:, OTHER - END :].log_softmax(1), OTHER)
 
     def _list_next(self, network: EventNetwork, cache: StreamCache, served: Served) -> None:
         """Keep the likeliest next categories. After an end, those are the ones that open a sequence."""
@@ -151,43 +162,16 @@ class EventTask(Task):
         inputs = hidden
         if network.mealy:  # An ending step has no values but its `END`, and nothing is read before an opening.
             inputs = network.embeddings(window.numbers[newest], window.categories[newest].where(~ended, MISSING))
-        following = cache.next_categories.edit(streams)
         for index in range(network.targets):
-            probabilities = network.classify(index, window.known[index], hidden, inputs).exp().nan_to_num()
-            likeliest = probabilities.topk(min(NEXT_CHOICES, probabilities.shape[1]))
-            listed = np.s_[: likeliest.indices.shape[1]]
-            following.ids[streams, index] = MISSING
-            following.ids[streams, index, listed] = likeliest.indices.numpy(force=True) + END
-            following.probabilities[streams, index, listed] = likeliest.values.numpy(force=True)
+            _keep_choices(cache, streams, index, network.classify(index, window.known[index], hidden, inputs), END)
 
 
-@kernel
-def _error(value: float, guess: float, unit: float) -> float:
-    """A unit of zero marks categories: right or wrong."""
-    return min(abs(value - guess) / unit, 2 * INPUT_BOUND) if unit else 1.0 * (value != guess)
-
-
-@kernel
-def _tally_errors(
-    span: Span, actual: np.ndarray, expected: np.ndarray, units: np.ndarray, last_known: LastKnown, errors: EventErrors
-) -> np.ndarray:
-    """Compare predictions with repeating the last known value."""
-    own_sum = naive_sum = 0.0
-    at = 0
-    for index, stream in enumerate(span.streams):
-        for _ in range(span.counts[index]):
-            for column, unit in enumerate(units):
-                value = actual[at, column]
-                if np.isnan(value):
-                    continue
-                if errors.started[stream] and not np.isnan(expected[at, column]):
-                    own = _error(value, expected[at, column], unit)
-                    naive = _error(value, last_known.values[stream, column], unit)
-                    errors.own[stream] += own - ERROR_RATE * errors.own[stream]
-                    errors.naive[stream] += naive - ERROR_RATE * errors.naive[stream]
-                    own_sum += own
-                    naive_sum += naive
-                last_known.values[stream, column] = value
-            errors.started[stream] = 1
-            at += 1
-    return np.array([own_sum, naive_sum])
+def _keep_choices(
+    cache: StreamCache, streams: np.ndarray, index: int, log_probabilities: Tensor, first_id: int
+) -> None:
+    choices = cache.choices.edit(streams)
+    likeliest = log_probabilities.exp().nan_to_num().topk(min(NEXT_CHOICES, log_probabilities.shape[1]))
+    listed = np.s_[: likeliest.indices.shape[1]]
+    choices.ids[streams, index] = MISSING
+    choices.ids[streams, index, listed] = likeliest.indices.numpy(force=True) + first_id
+    choices.probabilities[streams, index, listed] = likeliest.values.numpy(force=True)

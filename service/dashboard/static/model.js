@@ -58,7 +58,7 @@ function showTitle(model) {
 function explain(concern, model, gradients) {
   const explanations = {
     set_aside: `Some events crashed their trainer. ${model.set_aside[0]?.error}`,
-    worse_than_naive: "Repeating the last season or value would do better. Check the worst streams, and the gradients.",
+    worse_than_naive: "A naive guess would do better. Check the worst streams, and the gradients.",
   };
   return element("li", "", element("b", "", `${words(concern)}: `), explanations[concern] ?? gradients.advice);
 }

@@ -1,0 +1,157 @@
+"""Learn finished sequences again from their histories, shuffled. Nothing of their streams is changed.
+
+Errors on a sequence that is being learned would flatter the model. So some sequences are left out of most passes,
+and the model's figures are taken from those before they join the rest.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+import msgspec
+import numpy as np
+
+from bptt_engine.advance import MOST_STEPS_AT_ONCE, Advance, Learning
+from bptt_engine.events import spans, starts
+from bptt_engine.scoring.checker import Checker
+from bptt_engine.scoring.scorer import Scorer
+from bptt_engine.state.cache import StreamCache
+from bptt_engine.state.layout import Progress
+from bptt_engine.state.report import Report
+from bptt_engine.timeline.aggregation import PlacedRows
+from bptt_engine.timeline.feed import Feed
+from bptt_engine.training.loop import TrainingLoop
+from bptt_engine.training.model import Model
+
+ONE_TESTED_IN, MOST_TESTED = 8, 1024
+LAST_PASSES_SHARE = 0.25
+"""The tested sequences take part in these."""
+FIRST_SEARCH_STEPS, SEARCH_GROWTH = 256, 8
+MOST_REPLAY = 2.0
+"""Epochs are replay already. More of it overfits."""
+
+
+class _Repeating:
+    """Windows are learned as new ones are, but their steps are not counted again."""
+
+    def __init__(self, training: TrainingLoop) -> None:
+        self._training = training
+
+    def due_at(self, cache: StreamCache, streams: np.ndarray) -> np.ndarray:
+        return self._training.due_at(cache, streams)
+
+    def learn(self, cache: StreamCache, streams: np.ndarray, due: np.ndarray, closing: np.ndarray) -> Iterator[None]:
+        for batch, stops in self._training.batches(cache, streams, due, closing):
+            self._training.take_windows(cache, batch, stops, most_replay=MOST_REPLAY)
+            yield
+
+
+class _Testing(_Repeating):
+    def learn(self, cache: StreamCache, streams: np.ndarray, due: np.ndarray, closing: np.ndarray) -> Iterator[None]:
+        self._training.skip(cache, streams[due])
+        yield
+
+
+class Epochs:
+    """Further passes over these streams' last sequences. A crash repeats or skips only those that were under way."""
+
+    def __init__(
+        self,
+        model: Model,
+        cache: StreamCache,
+        progress: Progress,
+        training: TrainingLoop,
+        checker: Checker,
+        slots: np.ndarray,
+        passes: int,
+    ) -> None:
+        self._model, self._progress, self._checker = model, progress, checker
+        self._shuffled = lru_cache(maxsize=1)(self._shuffle)
+        last_passes = int(LAST_PASSES_SHARE * passes)
+        tested = min(len(slots) // ONE_TESTED_IN, MOST_TESTED) if last_passes and not cache.layout.lanes else 0
+        slots = np.random.default_rng(model.spec.seed).permutation(slots)
+        self._test_pass = passes - last_passes if tested else None
+        self._passes = (
+            [slots[tested:]] * (passes - last_passes) + [slots[:tested]] * bool(tested) + [slots] * last_passes
+        )
+        self._firsts = starts(np.array([*map(len, self._passes), 0]))
+        self._started = progress.repeated_sequences
+        self._learning = _Lanes(model, cache, progress, _Repeating(training), checker=None)
+        self._testing = _Lanes(model, cache, progress, _Testing(training), checker)
+        if tested and not self.done:
+            training.forget(slots[:tested], after=np.zeros(tested, np.int64))
+
+    @property
+    def done(self) -> bool:
+        return self._progress.repeated_sequences >= self._firsts[-1] or not self._model.spec.learning
+
+    def go_on(self) -> int:
+        """Take a window of each sequence that is under way. Those that end make room, so that phases are mixed."""
+        self._start_sequences()
+        steps = self._learning.go_on() if len(self._learning.slots) else self._testing.go_on()
+        self._progress.repeated_sequences = self._started - len(self._learning.slots) - len(self._testing.slots)
+        return steps
+
+    def _start_sequences(self) -> None:
+        if self._started == self._firsts[-1]:
+            return
+        number = int(np.searchsorted(self._firsts, self._started, side="right")) - 1
+        is_test, place = number == self._test_pass, self._started - self._firsts[number]
+        lanes, others = (self._testing, self._learning) if is_test else (self._learning, self._testing)
+        if len(others.slots):
+            return
+        if is_test and not place:
+            self._checker.begin_test()
+        slots = self._shuffled(number)[place : place + self._model.spec.training.batch_size - len(lanes.slots)]
+        slots = slots[np.cumsum(np.isin(slots, lanes.slots)) == 0]  # One may still be under way from the pass before.
+        lanes.start(slots)
+        self._started += len(slots)
+
+    def _shuffle(self, number: int) -> np.ndarray:
+        return np.random.default_rng([self._model.spec.seed, number]).permutation(self._passes[number])
+
+
+class _Lanes:
+    """The sequences that are under way, in a scratch cache."""
+
+    def __init__(
+        self, model: Model, cache: StreamCache, progress: Progress, learning: Learning, checker: Checker | None
+    ) -> None:
+        self._model, self._cache, self._scratch = model, cache, cache.scratch()
+        self.slots, self._stops = np.zeros((2, 0), np.int64)
+        counts = msgspec.structs.replace(progress)
+        scorer = Scorer(model, self._scratch, counts, Report(), lambda streams, runs: None, checker)
+        self._advance = Advance(model, self._scratch, counts, scorer, learning)
+
+    def start(self, slots: np.ndarray) -> None:
+        streams, places = self._cache.fetch(slots), self._scratch.fetch(slots)
+        position = self._cache.position.view
+        self._scratch.position.edit(places).clock[places] = position.clock[streams]
+        self._scratch.start_sequences(places, _last_openings(self._cache, streams))
+        self.slots, self._stops = np.append(self.slots, slots), np.append(self._stops, position.steps[streams])
+
+    def go_on(self) -> int:
+        spec, places = self._model.spec, self._scratch.fetch(self.slots)
+        first = self._scratch.position.view.steps[places]
+        counts = np.minimum(self._stops - first, min(self._model.method.window_steps, MOST_STEPS_AT_ONCE))
+        values = self._cache.history.read(self.slots, first, counts).steps["actual"]
+        ends = first + counts == self._stops
+        rows = PlacedRows(counts, ends.copy(), spans(first, counts), np.ascontiguousarray(values))
+        self._advance.through(Feed(spec, self._scratch, places, rows, adds_ends=False))
+        self._scratch.release(places[ends])
+        self.slots, self._stops = self.slots[~ends], self._stops[~ends]
+        return int(counts.sum())
+
+
+def _last_openings(cache: StreamCache, streams: np.ndarray) -> np.ndarray:
+    """The first step of each stream's last sequence, or the oldest that is kept."""
+    openings, stop = cache.oldest_steps(streams), cache.position.view.steps[streams]
+    sought, size = np.arange(len(streams)), FIRST_SEARCH_STEPS
+    while len(sought):
+        first = np.maximum(openings[sought], stop[sought] - size)
+        counts = stop[sought] - first
+        marked = np.flatnonzero(cache.history.read(cache.slots[streams[sought]], first, counts).opens)
+        owners = np.searchsorted(starts(counts), marked, side="right") - 1
+        stop[sought] = first
+        np.maximum.at(openings, sought[owners], spans(first, counts)[marked])
+        sought, size = sought[openings[sought] < first], size * SEARCH_GROWTH
+    return openings
