@@ -309,7 +309,7 @@ class LeasedModel:
         """Do about this much of an entry's epochs. False once they are done."""
         slots, passes = order.head.parts["slot"].astype(int), int(self._log.bodies([order.number])[0])
         engine, deadline = self._open_engine(), time.monotonic() + seconds
-        while engine.repeat(order.number, slots, passes, REBUILT_STEPS_AT_ONCE):
+        while engine.repeat(order.number, slots, passes, most_steps=1):
             self.backlog.outcome.rebuilt = True
             if time.monotonic() >= deadline:
                 return True
