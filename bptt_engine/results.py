@@ -9,6 +9,7 @@ import numpy as np
 from bptt_engine.forecasting.reading import DIGEST_BYTES, Forecasts, Standing, read_forecasts
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state import history
+from bptt_engine.state.gaps import gap_quantiles
 from bptt_engine.state.layout import (
     FORECASTER_FILE,
     OUTCOMES_FILE,
@@ -57,6 +58,8 @@ class Issued(NamedTuple):
     """The numeric targets and outcomes, nested as in an answer."""
     choices: dict[str, tuple[np.ndarray, np.ndarray]]
     """For each categorical target and outcome, texts and probabilities, the likeliest first. Zero is no choice."""
+    gaps: np.ndarray
+    """The probabilities of `NextGap`."""
 
 
 def each_array(nested: dict[str, Any], change: Callable[[np.ndarray], Any]) -> dict[str, Any]:
@@ -235,6 +238,7 @@ class Results:
             upcoming=upcoming,
             numbers=targets | self._numeric_outcomes(reading, outcomes),
             choices=self._choices(reading, Vocabulary(self.spec, labels)),
+            gaps=reading.record(self.layout.next_gap).probabilities,
         )
 
     def forecast(self, slot: int) -> dict[str, Any] | None:
@@ -264,7 +268,14 @@ class Results:
             "time": grid.format_times(issued.upcoming.times[stream], self.spec.timezone) if has_times else None,
             **_zone_of_times(self.spec),
             "columns": columns,
+            **({"next_event": self._next_event(issued.gaps[stream])} if issued.gaps.shape[1] else {}),
         }
+
+    def _next_event(self, probabilities: np.ndarray) -> dict[str, Any] | None:
+        if not probabilities.any():
+            return None
+        median, *quantiles = gap_quantiles(probabilities, [0.5, *self.spec.quantiles]).tolist()
+        return {"seconds": median, "quantiles": dict(zip(map(str, self.spec.quantiles), quantiles, strict=True))}
 
     def _numeric_outcomes(self, reading: _Reading, stored: bytes) -> dict[str, Any]:
         layout, levels, columns = self.layout, self.spec.quantiles, {}

@@ -149,12 +149,20 @@ class ColumnForecast(Answer):
     classes: list[Choice] = []
 
 
+class NextEvent(Answer):
+    seconds: float
+    """The median time from the newest event."""
+    quantiles: dict[str, float]
+
+
 class Forecast(Answer):
     first_step: int
     status: Status
     time: list[str] | None
     timezone: str = "UTC"
     columns: dict[str, ColumnForecast]
+    next_event: NextEvent | None = None
+    """Where categorical targets come at irregular times. Null after an end."""
 
 
 class Prediction(Forecast):

@@ -198,6 +198,8 @@ def _widen_event_network(old: EventNetwork, new: EventNetwork, old_spec: ModelSp
 
     mealy_rows = np.concatenate([np.arange(new.core.hidden_size), new.core.hidden_size + inputs])
     for name, weight in old.named_parameters():
-        if name != "core.layers.0.weight" and not name.startswith("embeddings."):
+        if name == "gap_vectors":
+            new.get_parameter(name)[:, inputs[: weight.shape[1]]] = weight
+        elif name != "core.layers.0.weight" and not name.startswith("embeddings."):
             target = new.get_parameter(name)
             target[mealy_rows if target.shape != weight.shape else ...] = weight

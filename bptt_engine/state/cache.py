@@ -119,6 +119,7 @@ class StreamCache:
 
         self.choices = self._hold(layout.choices)
         self.newest_outcomes = self._hold(layout.newest_outcomes)
+        self.next_gap = self._hold(layout.next_gap)
         self.event_errors = self._hold(layout.event_errors)
         self.last_known = self._hold(private.last_known)
 

@@ -39,6 +39,8 @@ BAND = (0.1, 0.9)
 """The band whose coverage is reported, whichever quantiles a model answers with."""
 NEXT_CHOICES = 16
 """How many of the likeliest next categories a forecast lists."""
+GAP_BINS = 73
+"""Of the time between events."""
 SCORE_STEPS = 65_534
 """Anomaly scores are stored as 1 + this many levels; zero marks a step that was never written."""
 HELD_ROWS = 16
@@ -262,6 +264,11 @@ class NewestOutcomes(NamedTuple):
     values: Annotated[ndarray, "f8", "numeric_outcomes"]
 
 
+class NextGap(NamedTuple):
+    probabilities: Annotated[ndarray, "f2", "gap_bins"]
+    """Of the time until the next event. All zero after an end."""
+
+
 class EventErrors(NamedTuple):
     """Recent errors of the predicted categories and outcomes."""
 
@@ -312,6 +319,7 @@ class Layout:
             "categorical_targets": len(self.categorical_targets),
             "classified": len(self.categorical_targets) + len(self.categorical_outcomes),
             "numeric_outcomes": len(self.numeric_outcomes),
+            "gap_bins": GAP_BINS * (self.has_gaps and len(self.categorical_targets) > 0),
             "event_columns": len(self.predicted) - self.lanes,
             "predicted_numbers": self.lanes + len(self.numeric_outcomes),
         }
@@ -339,6 +347,8 @@ class Layout:
         # Where a step's time does not follow from its number, it travels as a last column.
         self.stores_times = spec.time_column is not None and (not spec.on_grid or spec.ends_take_a_step)
         self.width = len(self.columns) + self.stores_times
+        self.has_gaps = spec.time_column is not None and not spec.on_grid and len(self.predicted) > self.lanes
+        """Whether the event network has the time between events."""
 
     def _size_rings(self, spec: ModelSpec) -> None:
         self.lookahead = spec.horizon if self.lanes else 0
@@ -369,9 +379,12 @@ class Layout:
         self.serving_trackers = Record(Trackers, self.sizes, derived=True)
         self.choices = Record(Choices, self.sizes, derived=True)
         self.newest_outcomes = Record(NewestOutcomes, self.sizes, derived=True)
+        self.next_gap = Record(NextGap, self.sizes, derived=True)
         self.event_errors = Record(EventErrors, self.sizes)
         each_event = self.hidden_norm, self.open_step, self.outlook, self.serving_trackers, self.choices
-        store_together("streams/newest", self.position, *each_event, self.newest_outcomes, self.event_errors)
+        store_together(
+            "streams/newest", self.position, *each_event, self.newest_outcomes, self.next_gap, self.event_errors
+        )
 
         self.held_rows = Record(HeldRows, self.sizes)
         store_together("streams/held", self.held_rows)

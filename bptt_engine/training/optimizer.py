@@ -194,7 +194,7 @@ class Optimizer:
                 state[field] = torch.tensor(array[0], device=self._weights.device)
             elif name in buffers:
                 buffers[name].copy_(torch.tensor(array).view_as(buffers[name]))
-            elif self._places[name][0] < len(flat := self._flat(field)):
+            elif name in self._places and self._places[name][0] < len(flat := self._flat(field)):
                 self._view(flat, name)[tuple(map(slice, array.shape))] = torch.tensor(array)
         self._share_buffers()
 
@@ -211,7 +211,8 @@ class Optimizer:
         prefix = f"{network}."
         shapes = {key.removeprefix(prefix): array.shape for key, array in saved.items() if key.startswith(prefix)}
         missing = {name for name in names - shapes.keys() if ".column_" not in name}  # A covariate may be new.
-        odd = missing | (shapes.keys() - names) or {
+        unlike = {name for name in missing | (shapes.keys() - names) if not name.startswith("gap_")}  # So may times.
+        odd = unlike or {
             name for name, (_, shape) in self._places.items() if name.startswith("core.") and shapes[name] != shape
         }
         if odd:

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from bptt_engine.events import starts
-from bptt_engine.migrations.widening import numbered_files
+from bptt_engine.migrations.widening import numbered_files, replay_files
 from bptt_engine.network.devices import CPU
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import (
@@ -170,7 +170,10 @@ def retire_old_files(spec: ModelSpec, storage: Storage, slots: int) -> Changes:
         *numbered_files(storage, "replay/series/windows"),
     ]
     changes.deletes.append("replay/series/counts")
-    changes.writes += _replayed_events(storage, old.events.state_size)
+    if Layout(spec).has_gaps:  # Those windows lack their times.
+        changes.deletes += replay_files(storage, "events")
+    else:
+        changes.writes += _replayed_events(storage, old.events.state_size)
 
     (stored,) = storage.read([(REPORT_FILE, 0, None)])
     report = msgspec.msgpack.decode(stored, type=_Report) if stored else _Report()

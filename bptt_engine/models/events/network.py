@@ -15,6 +15,8 @@ from bptt_engine.state.vocabulary import END, OTHER
 OPENING_STATE = 0.5
 """What a readout sees before a sequence's first step. From zeros, only its bias could learn how sequences open."""
 LEAST_EMBEDDING_SIZE = 16
+GAP_GAIN = 4.0
+"""The vectors for gaps begin at zero. This lets them grow as large as the other inputs in a hundred updates."""
 
 
 class EventSizes(NamedTuple):
@@ -26,6 +28,8 @@ class EventSizes(NamedTuple):
     labels: Sequence[int]
     """The same for each categorical outcome, which is never read."""
     numeric_outcomes: int
+    gap_bins: int = 0
+    """Zero if there is no time between events."""
 
 
 @dataclass(frozen=True)
@@ -39,12 +43,16 @@ class EventWindow(Window):
     """The numeric outcomes, scaled; NaN where unknown."""
     known: tuple[int, ...]
     """For each column of `classes`, how many ids are in use."""
+    gaps: Tensor | None = None
+    """The time since the step before, as a position among the bins; NaN where unknown."""
 
 
 class EventOutputs(NamedTuple):
     log_probabilities: list[Tensor]
     """For each column of the window's `classes`, (steps, lanes, classes)."""
     outcomes: Tensor | None
+    gaps: Tensor | None
+    """(steps, lanes, bins): log-probabilities of each step's gap, from before that step."""
 
 
 class EventNetwork(Network):
@@ -61,6 +69,20 @@ class EventNetwork(Network):
             Readout(spec, self.input_size, capacity) for capacity in (*sizes.targets, *sizes.labels)
         )
         self.regressor = Readout(spec, self.input_size, sizes.numeric_outcomes) if sizes.numeric_outcomes else None
+        reads_gaps = sizes.gap_bins and spec.trains_embeddings
+        self.gap_vectors = nn.Parameter(torch.zeros(sizes.gap_bins + 1, self.input_size)) if reads_gaps else None
+        self.gap_readout = Readout(spec, self.input_size, sizes.gap_bins) if sizes.gap_bins and self.targets else None
+        self.exact = spec.training.needs_exact_gradient
+
+    def embed(self, window: Window) -> Tensor:
+        """A gap adds a vector between those of the two nearest edges of bins."""
+        assert isinstance(window, EventWindow)
+        inputs = super().embed(window)
+        if self.gap_vectors is None or window.gaps is None:
+            return inputs
+        gaps = window.gaps.nan_to_num()
+        below, above = (nn.functional.embedding(gaps.long() + edge, self.gap_vectors) for edge in (0, 1))
+        return inputs + GAP_GAIN * ~window.gaps.isnan()[..., None] * below.lerp(above, gaps.frac()[..., None])
 
     def read_out(self, window: EventWindow, inputs: Tensor, initial: Tensor, hidden: Tensor) -> EventOutputs:
         readings = [(hidden, inputs)] * len(self.classifiers)
@@ -72,7 +94,15 @@ class EventNetwork(Network):
         return EventOutputs(
             [self.classify(index, window.known[index], *reading) for index, reading in enumerate(readings)],
             None if self.regressor is None else self.regressor(hidden, inputs),
+            self.next_gap(*readings[0]) if self.gap_readout else None,
         )
+
+    def next_gap(self, hidden: Tensor, inputs: Tensor) -> Tensor:
+        """The state is there for the user's columns, so this reads it without shaping it."""
+        assert self.gap_readout is not None
+        if not self.exact:
+            hidden, inputs = hidden.detach(), inputs.detach()
+        return self.gap_readout(hidden, inputs).log_softmax(-1)
 
     def classify(self, index: int, known: int, hidden: Tensor, inputs: Tensor) -> Tensor:
         """Log-probabilities of a column's ids from `END` on: `MISSING` is no class."""
@@ -92,7 +122,12 @@ class EventNetwork(Network):
             known = torch.cat([known, counted & ~window.outcomes.isnan()], dim=2)
         terms = [error.where(mask, 0).sum(0) for error, mask in zip(errors, known.unbind(2), strict=True)]
         by_lane = sum(terms[1:], terms[0])
-        return Loss(by_lane.sum(), by_lane.numpy(force=True), known.numpy(force=True).sum(axis=(0, 2)))
+        total = by_lane.sum()
+        if outputs.gaps is not None and window.gaps is not None:
+            came = window.gaps.nan_to_num().long()[..., None]
+            timing = -outputs.gaps.gather(2, came).where(counted & ~window.gaps.isnan()[..., None], 0).sum()
+            total = total + (timing if self.exact else timing - timing.detach())  # The reported loss is the columns'.
+        return Loss(total, by_lane.numpy(force=True), known.numpy(force=True).sum(axis=(0, 2)))
 
     @torch.no_grad()
     def split_other(self, index: int, ids: slice) -> None:

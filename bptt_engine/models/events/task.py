@@ -13,7 +13,8 @@ from bptt_engine.models.task import Excerpts, Predictions, Span, Task, on_device
 from bptt_engine.network.cores import CoreFactory
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.cache import StreamCache
-from bptt_engine.state.layout import NEXT_CHOICES, Layout, Progress
+from bptt_engine.state.gaps import gap_positions
+from bptt_engine.state.layout import GAP_BINS, NEXT_CHOICES, Layout, Progress
 from bptt_engine.state.vocabulary import END, MISSING, OTHER
 
 MOST_REPLAYED, REPLAYED_IN_ALL = 8, 32
@@ -36,7 +37,7 @@ class EventTask(Task):
 
     def __init__(self, spec: ModelSpec, layout: Layout, stats: ColumnStats) -> None:
         super().__init__(spec, layout, stats)
-        self.width = len(layout.columns)
+        self.width = len(layout.columns) + layout.has_gaps
         self.classified = np.concatenate([layout.categorical_targets, layout.categorical_outcomes])
         self._numbers = np.concatenate([layout.numeric_targets, layout.numeric_covariates])
         self._embedded = np.concatenate([layout.categorical_targets, layout.categorical_covariates])
@@ -48,6 +49,7 @@ class EventTask(Task):
             targets=self.stats.capacities(self.layout.categorical_targets),
             labels=self.stats.capacities(self.layout.categorical_outcomes),
             numeric_outcomes=len(self.layout.numeric_outcomes),
+            gap_bins=GAP_BINS * self.layout.has_gaps,
         )
         return EventNetwork(self.spec, sizes, generator, core)
 
@@ -75,6 +77,7 @@ class EventTask(Task):
         missing = np.isnan(numbers)
         inputs = on_device(np.concatenate([np.where(missing, 0, numbers), missing], axis=2), device, torch.float32)
         categories = on_device(self._ids(values, self._embedded), device)
+        gaps = gap_positions(np.diff(values[..., -1], axis=0)) if self.layout.has_gaps else None
         return EventWindow(
             numbers=inputs[1:],
             categories=categories[1:],
@@ -85,6 +88,7 @@ class EventTask(Task):
             classes=on_device(self._ids(values[1:], self.classified) - END, device),
             outcomes=on_device(self._scaled(values[1:], self.layout.numeric_outcomes), device, torch.float32),
             known=tuple(self.stats.known[self.classified].tolist()),
+            gaps=None if gaps is None else on_device(gaps, device, torch.float32),
         )
 
     def _scaled(self, values: np.ndarray, columns: np.ndarray) -> np.ndarray:
@@ -153,7 +157,7 @@ class EventTask(Task):
             _keep_choices(cache, streams, index, log_probabilities[:, OTHER - END :].log_softmax(1), OTHER)
 
     def _list_next(self, network: EventNetwork, cache: StreamCache, served: Served) -> None:
-        """Keep the likeliest next categories. After an end, those are the ones that open a sequence."""
+        """Keep the likeliest next categories, and when. After an end, they are the ones that open a sequence."""
         streams, window = served.span.streams, served.window
         newest = window.lengths - 1, np.arange(len(streams))
         hidden = network.core.hidden(served.final)
@@ -164,6 +168,9 @@ class EventTask(Task):
             inputs = network.embeddings(window.numbers[newest], window.categories[newest].where(~ended, MISSING))
         for index in range(network.targets):
             _keep_choices(cache, streams, index, network.classify(index, window.known[index], hidden, inputs), END)
+        if network.gap_readout:
+            probabilities = network.next_gap(hidden, inputs).exp().nan_to_num().where(~ended, 0)
+            cache.next_gap.edit(streams).probabilities[streams] = probabilities.numpy(force=True)
 
 
 def _keep_choices(

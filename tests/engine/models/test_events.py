@@ -57,6 +57,23 @@ def test_ending_too_soon_is_a_surprise(shop):
     assert scores["surprise"][1] > 4
 
 
+@pytest.mark.parametrize("readout", ["moore", "mealy"])
+def test_the_time_between_events_is_read_and_predicted(readout):
+    """An answer is late if its question took long to come, and late ones come after an hour."""
+    learner, random = Learner(ModelSpec(time_column="time", network={"readout": readout})), np.random.default_rng(0)
+    slow = random.random(1500) < 0.5
+    gaps = np.column_stack([np.where(slow, 50, 5) * random.uniform(1, 2, 1500), np.where(slow, 3600, 1)])
+    events = np.column_stack([["ask"] * 1500, np.where(slow, "late", "prompt")])
+    learner.observe("s", {"time": 1.7e9 + gaps.cumsum()[:-1], "event": events.ravel()[:-1]})
+    assert learner.status()["metrics"]["event"]["accuracy"] > 0.97
+    assert learner.forecast("s")["next_event"]["seconds"] == pytest.approx(gaps[-1, 1], rel=0.25)
+    learner.revise(learner.spec.patched({"covariates": ["load"]}))
+    learner.observe("t", {"time": 1.7e9 + np.array([0, 1, 71]), "event": ["ask", "prompt", "ask"]})
+    assert following(learner, "t")["late"] > 0.8
+    learner.observe("t", {"time": [1.7e9 + 3671], "event": ["late"]}, end_sequence=True)
+    assert learner.forecast("t")["next_event"] is None
+
+
 def test_the_vocabulary_grows_without_forgetting():
     learner = Learner()
     learner.observe("s", {"event": list("abc") * 200})
