@@ -30,13 +30,15 @@ def test_memory_and_storage_are_flat_up_to_a_million_events():
 
 
 def test_the_replay_pool_keeps_to_its_budget(monkeypatch):
-    monkeypatch.setattr(replay, "POOL_BYTES", 200_000)
+    monkeypatch.setattr(replay, "POOL_BYTES", 400_000)
     trainer = Driver(training={"replay": 1})
-    for part in np.split(WAVE[:4000], 4):
+    trainer.send(1, WAVE[:1])
+    without_replay = 2 * trainer.engine.cached_bytes
+    for part in np.split(WAVE[:6000], 2):
         trainer.send(0, part)
         trainer.commit()
-        assert 180_000 < trainer.stored_bytes("replay/") <= 200_032 + 16 * 50  # Each window's owner
-        assert trainer.engine.cached_bytes <= 200_000 + 60_000  # The stream and the weights
+        assert 0.9 * 400_000 < trainer.stored_bytes("replay/") <= 400_032 + 16 * 100  # Each window's owner
+        assert trainer.engine.cached_bytes <= 400_000 + 16 * 100 + without_replay
 
 
 @pytest.mark.parametrize("commits", [(), (0,), (0, 1), (0, 1, 2)])

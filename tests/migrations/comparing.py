@@ -28,6 +28,8 @@ def assert_holds(found, recorded, where=""):
         assert len(found) == len(recorded), where
         for index, pair in enumerate(zip(found, recorded, strict=True)):
             assert_holds(*pair, f"{where}/{index}")
+    elif where.endswith("/time") and isinstance(recorded, list):  # Their offsets may differ.
+        assert _instants(found) == _instants(recorded), where
     else:
         assert found == recorded, where
 
@@ -53,7 +55,7 @@ def assert_went_on_alike(spec, found, recorded, stored_scores, truth):
 
 
 def _assert_same_history(now, then, stream):
-    assert (now["step"], now["time"]) == (then["step"], then["time"]), stream
+    assert (now["step"], _instants(now["time"])) == (then["step"], _instants(then["time"])), stream
     for name, column in then["columns"].items():
         assert now["columns"][name]["actual"] == column["actual"], (stream, name)
 
@@ -113,4 +115,4 @@ def _distance(these, those):
 
 
 def _instants(times):
-    return times and [datetime.fromisoformat(time) for time in times]
+    return times and [time and datetime.fromisoformat(time) for time in times]
