@@ -60,7 +60,10 @@ def _core_weights(network: NetworkSpec, inputs: int) -> int:
 class _Network(NamedTuple):
     name: str
     lanes: int
+    features: int
+    """Of a step of one lane."""
     inputs: int
+    """Of the core."""
     other_weights: int
     """Those outside the core."""
     replayed_step_bytes: float
@@ -79,8 +82,9 @@ def _series(spec: ModelSpec, layout: Layout, categories: int) -> _Network:
     weights = sum(map(math.prod, shapes.values())) + readout * head.OUTPUTS + read_features * layout.lanes
     weights += len(columns.labels) * categories * (SIDE_INPUTS + layout.lanes)
     half_floats = sum(map(math.prod, origins.shapes(HORIZONS, len(columns.known.columns))))
-    floats = FORECASTER_INPUTS + read_features + len(columns.labels) + ORIGINS_A_STEP * half_floats / 2
-    return _Network("series", layout.lanes, FORECASTER_INPUTS, weights, FLOAT_BYTES * floats)
+    features = FORECASTER_INPUTS + read_features + len(columns.labels)
+    replayed_bytes = FLOAT_BYTES * (features + ORIGINS_A_STEP * half_floats / 2)
+    return _Network("series", layout.lanes, features, FORECASTER_INPUTS, weights, replayed_bytes)
 
 
 def _events(spec: ModelSpec, layout: Layout, categories: int) -> _Network:
@@ -92,7 +96,7 @@ def _events(spec: ModelSpec, layout: Layout, categories: int) -> _Network:
     outputs = classified * categories + len(layout.numeric_outcomes)
     readout = size + 1 + inputs * (spec.network.readout == "mealy")
     weights = embedded * categories * embedding_size + readout * outputs
-    return _Network("events", 1, inputs, weights, 2 * FLOAT_BYTES * len(layout.columns))
+    return _Network("events", 1, len(layout.columns), inputs, weights, 2 * FLOAT_BYTES * len(layout.columns))
 
 
 def weight_bytes(spec: ModelSpec, categories: int = FIRST_CATEGORIES) -> int:
@@ -103,6 +107,14 @@ def weight_bytes(spec: ModelSpec, categories: int = FIRST_CATEGORIES) -> int:
         core_copies * _core_weights(spec.network, network.inputs) + learned_copies * network.other_weights
         for network in _networks(spec, Layout(spec), categories)
     )
+
+
+def pass_floats(spec: ModelSpec) -> int:
+    """The features and hidden outputs of one stream's longest backward pass, which is never split."""
+    steps, network = spec.training.longest_pass, spec.network
+    hidden = min(steps, spec.training.recompute_steps or steps) * network.hidden_size * network.layers
+    networks = _networks(spec, Layout(spec), FIRST_CATEGORIES)
+    return max(each.lanes * (steps * each.features + hidden) for each in networks)
 
 
 class Costs:

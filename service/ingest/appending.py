@@ -10,7 +10,7 @@ from bptt_engine.events import Events
 from bptt_engine.spec import ModelSpec
 from bptt_engine.timeline.admission import Admission, admit, ledger_dtype
 from service.ingest.submission import DEFAULT_SPEC
-from workers.store.charges import Growth, check_storable
+from workers.store.charges import Growth, check_affordable
 from workers.store.draft import Draft
 from workers.store.entries import clock_digests, pack_events
 from workers.store.progress import Ticket
@@ -40,7 +40,7 @@ def admit_events(
             "its /delete-streams, use another model or raise the limit."
         )
     if not draft.is_settled:
-        check_storable(spec)
+        check_affordable(spec)
     ledgers = draft.ledgers.read(slots) if draft.is_settled else np.zeros(len(names), ledger_dtype(spec))
     admission = admit(spec, ledgers, names, events, offset=offset)
     return Admitted(spec, names, slots, admission, Growth.between(spec, ledgers, admission, slots == NO_SLOT))

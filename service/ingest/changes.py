@@ -11,7 +11,7 @@ from bptt_engine.spec import ModelSpec
 from bptt_engine.state.snapshot import check_restorable, take_snapshot
 from workers.store import set_aside, snapshots
 from workers.store.catalog import Model, unknown_stream
-from workers.store.charges import MOST_VALUE_BYTES, check_storable
+from workers.store.charges import MOST_VALUE_BYTES, check_affordable
 from workers.store.draft import Draft
 from workers.store.progress import Ticket
 from workers.store.roster import NO_SLOT
@@ -47,7 +47,7 @@ class CreateModel:
     def apply(self, draft: Draft) -> bool:
         """False if the model exists, with that spec."""
         if draft.spec is None:
-            check_storable(self.spec)
+            check_affordable(self.spec)
             draft.define(self.spec)
             return True
         if self.spec in (draft.first_spec, draft.spec):
@@ -68,7 +68,7 @@ class PatchSpec:
         before = draft.existing_spec()
         spec = before.patched(self.fields)
         if (spec.columns, spec.categorical) != (before.columns, before.categorical):
-            check_storable(spec)
+            check_affordable(spec)
         if not before.settled:
             draft.define(spec)
             return

@@ -86,6 +86,13 @@ def test_a_spec_that_could_not_be_committed_is_refused_but_one_that_is_stored_lo
     assert http.read("m")["events_accepted"] == 0
 
 
+def test_a_backward_pass_is_counted_over_all_targets(http):
+    wide = {"targets": [f"y{index}" for index in range(64)], "categorical": []}
+    refused(http.put("/v1/models/m", json=wide | {"training": {"method": "full"}}), 422, "max_sequence_steps")
+    refused(http.put("/v1/models/m", json=wide | {"training": {"backprop_steps": 16_000}}), 422, "backprop_steps")
+    ok(http.put("/v1/models/m", json=wide | {"training": {"method": "full", "max_sequence_steps": 1000}}), 201)
+
+
 def test_a_snapshot_is_restored_however_small_bodies_must_be(redis_url, trainer):
     with serving(redis_url, max_body_bytes=10_000, max_backlog_bytes=10_000) as http:
         http.learn("m", "s", {"y": wave(100)})

@@ -6,9 +6,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from bptt_engine.costs import costs_of, weight_bytes
+from bptt_engine.costs import costs_of, pass_floats, weight_bytes
 from bptt_engine.errors import DataError
-from bptt_engine.spec import MAX_CATEGORIES, ModelSpec
+from bptt_engine.spec import MAX_BATCH_ACTIVATIONS, MAX_CATEGORIES, ModelSpec
 from bptt_engine.state.layout import HELD_ROWS
 from bptt_engine.timeline.admission import Admission
 from workers.store.entries import Piece
@@ -17,6 +17,8 @@ MOST_VALUE_BYTES = 512 * 2**20
 """Redis's limit on one string, and so on a weights file and on a snapshot."""
 MOST_WEIGHT_BYTES = 480 * 2**20
 """The rest is for a snapshot's categories."""
+MOST_PASS_FLOATS = 2 * MAX_BATCH_ACTIVATIONS
+"""For all of a stream's lanes together. Any single lane that a spec allows is within it."""
 KEY_BYTES = 200
 """What Redis takes for a file's name, in its keys and in the model's set of files."""
 ALLOCATION_SLACK = 1.25
@@ -62,10 +64,21 @@ def _steps(spec: ModelSpec, ledgers: np.ndarray) -> np.ndarray:
     return ledgers["clock"]["next_step"] if spec.on_grid else ledgers["next_offset"]
 
 
-def check_storable(spec: ModelSpec) -> None:
-    """Refuse a spec whose weights could outgrow a Redis string: no commit would succeed from then on."""
+def check_affordable(spec: ModelSpec) -> None:
+    """Refuse a spec that no trainer could carry. Only for new ones: a stored spec must always load."""
     if spec.targets is None:  # The first events will name some. Until then, the least that they can.
         spec = spec.model_copy(update={"targets": [] if spec.outcomes else ["y"]})
+    _check_weights(spec)
+    if spec.categorical is not None and pass_floats(spec) > MOST_PASS_FLOATS:
+        setting = "max_sequence_steps" if spec.training.method == "full" else "backprop_steps"
+        raise DataError(
+            f"One backward pass over {spec.training.longest_pass:,} steps of all {len(spec.columns)} columns would "
+            f"need gigabytes. Lower training.{setting} or network.hidden_size, or use fewer columns."
+        )
+
+
+def _check_weights(spec: ModelSpec) -> None:
+    """Once they outgrow a Redis string, no commit can succeed."""
     if (most := weight_bytes(spec, MAX_CATEGORIES)) <= MOST_WEIGHT_BYTES:
         return
     by_categories = weight_bytes(spec) <= MOST_WEIGHT_BYTES
