@@ -186,6 +186,8 @@ class Engine:
         with self._computing():
             while most_steps > 0 and not self._epochs.done:
                 most_steps -= max(1, self._epochs.go_on())
+                if self._cache.over_budget:
+                    break
         return True
 
     def drop(self, slots: np.ndarray) -> None:

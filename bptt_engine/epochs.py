@@ -65,6 +65,7 @@ class Epochs:
         passes: int,
     ) -> None:
         self._model, self._progress, self._checker = model, progress, checker
+        self._most_lanes = min(model.spec.training.batch_size, cache.streams_at_once)
         self._shuffled = lru_cache(maxsize=1)(self._shuffle)
         last_passes = int(LAST_PASSES_SHARE * passes)
         tested = min(len(slots) // ONE_TESTED_IN, MOST_TESTED) if last_passes and not cache.layout.lanes else 0
@@ -101,7 +102,7 @@ class Epochs:
             return
         if is_test and not place:
             self._checker.begin_test()
-        slots = self._shuffled(number)[place : place + self._model.spec.training.batch_size - len(lanes.slots)]
+        slots = self._shuffled(number)[place : place + self._most_lanes - len(lanes.slots)]
         slots = slots[np.cumsum(np.isin(slots, lanes.slots)) == 0]  # One may still be under way from the pass before.
         lanes.start(slots)
         self._started += len(slots)

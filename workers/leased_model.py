@@ -249,7 +249,8 @@ class LeasedModel:
     def _with_rebuilds(self, work: Iterator[None]) -> Iterator[None]:
         """What a suspect sets off must fail in its name."""
         yield from work
-        self._catch_up(float("inf"))
+        while self._rebuilding:
+            self._catch_up(COMMIT_SECONDS)
 
     def _go_on(self, seconds: float) -> _Underway | None:
         """Work on the slice for about so long, and return it if it is done."""
@@ -268,11 +269,11 @@ class LeasedModel:
         return underway
 
     def _catch_up(self, seconds: float) -> None:
-        deadline = time.monotonic() + seconds
-        while self._rebuilding:
-            self._open_engine().catch_up(self.backlog.pace.rebuilt_steps)
+        engine, deadline = self._open_engine(), time.monotonic() + seconds
+        while engine.rebuilding:
+            engine.catch_up(self.backlog.pace.rebuilt_steps)
             self.backlog.outcome.rebuilt = True
-            if time.monotonic() >= deadline:
+            if time.monotonic() >= deadline or engine.needs_export:
                 break
 
     def _begin(self, entries: list[int], careful: bool) -> None:
@@ -311,7 +312,7 @@ class LeasedModel:
         engine, deadline = self._open_engine(), time.monotonic() + seconds
         while engine.repeat(order.number, slots, passes, most_steps=1):
             self.backlog.outcome.rebuilt = True
-            if time.monotonic() >= deadline:
+            if time.monotonic() >= deadline or engine.needs_export:
                 return True
         return False
 

@@ -47,6 +47,15 @@ def test_the_estimates_know_the_engines_constants():
     assert ColumnStats(1, {}).capacities(np.array([0])) == [costs.FIRST_CATEGORIES]
 
 
+def test_epochs_keep_to_the_cache():
+    budget, spec = 4 * 2**20, ModelSpec(horizon=1, network={"hidden_size": 2}, training={"batch_size": 1024})
+    learner = Learner(spec, cache_bytes=budget)
+    rows = {"stream": np.arange(150).repeat(3).astype(str), "y": np.arange(450) * 1.0}
+    learner.observe(None, rows, end_sequence=True, epochs=2)
+    assert learner.status()["updates"] >= 2 * 150 / learner._engine.streams_at_once
+    assert learner._engine._cache.nbytes <= budget / 2
+
+
 def test_a_fleet_far_larger_than_the_cache_is_observed_and_stays_within_it():
     streams, budget = 200, 16 * 2**20  # Each takes 300 KB in the cache.
     names = [f"y{index}" for index in range(8)]
