@@ -20,7 +20,10 @@ def history_of(
 ) -> History:
     """A lane for each numeric target of each stream in turn. `rows` are the streams' in `ring` and in `seasons`."""
     streams = np.empty(len(rows), LANE)
-    streams["row"], streams["start"], streams["stop"] = rows, starts, stops
+    streams["row"], streams["stop"] = rows, stops
+    streams["start"] = np.maximum(
+        starts, stops - ring.shape[2]
+    )  # A rebuild runs further ahead than the lookback allows.
     streams["short"], streams["long"], streams["longest"] = seasons.periods[rows].T
     streams["phase"], streams["unit"], streams["size"] = seasons.phase[rows], seasons.unit[rows], seasons.size[rows]
     lanes = streams.repeat(layout.lanes)

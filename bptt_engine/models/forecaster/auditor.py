@@ -68,7 +68,9 @@ class Auditor:
         rows, columns = history.lanes["row"][:, None], history.lanes["column"][:, None]
         settled = audits.settle(in_flight, steps, history.ring[rows, columns, in_flight["due"] % history.ring.shape[2]])
 
-        ticks = np.minimum(2 + (steps - history.lanes["start"]) / STEPS_A_TICK, MOST_TICKS)
+        ticks = np.minimum(
+            2 + (steps - cache.position.view.sequence_start[streams].repeat(self._lanes)) / STEPS_A_TICK, MOST_TICKS
+        )
         tallies, summary = by_lane(errors.tallies), cache.forecast_quality.edit(streams)
         tallies[lanes] = tallies[lanes] * (1 - 1 / ticks)[:, None, None] + settled.tallies
         by_lane(summary.errors)[lanes] = overall_errors(tallies[lanes], self._spec.horizon)
