@@ -26,7 +26,8 @@ if plan.needs_room then
   -- A large write leaves some room behind, so that small ones are still taken after it.
   local needed = plan.reserved + math.min(plan.reserved, room * plan.spared_share)
   if limit > 0 and used + reserved + needed > room then
-    return {needed > room and 'never' or 'memory', used, reserved, limit}
+    -- A server that is already too full refuses all alike, so that senders keep their events until it has more memory.
+    return {used <= room and needed > room and 'never' or 'memory', used, reserved, limit}
   end
 end
 if plan.is_new then
