@@ -94,11 +94,13 @@ class Client:
         epochs: int = 1,
         dry_run: bool = False,
         idempotency_key: str | None = None,
+        skip_resent: bool | None = None,
     ) -> Receipt:
         """Send a pandas or polars frame, a dict of columns, one row or a list of rows.
 
         With `stream=None`, the model's stream column tells many streams apart. Large data goes in parts.
         With `wait`, return once all of it is processed. Complete sequences can be learned for several `epochs`.
+        `skip_resent` skips rows that look like ones sent before, which is the default without a key or an offset.
         """
         table, key = Table(data), idempotency_key or uuid.uuid4().hex
         path, receipt = f"{_path(model, stream)}/events", Receipt()
@@ -114,6 +116,7 @@ class Client:
                 "end_sequence": end_sequence and last,
                 "epochs": None if epochs == 1 else epochs,
                 "dry_run": dry_run,
+                "skip_resent": not idempotency_key if skip_resent is None else skip_resent,
                 "wait": wait and last and not dry_run,
             }
             try:

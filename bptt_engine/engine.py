@@ -1,7 +1,8 @@
 """What a trainer drives: one model's weights and streams, as a cache of its storage."""
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 import msgspec
 import numpy as np
@@ -10,9 +11,10 @@ import torch
 
 from bptt_engine import revisions
 from bptt_engine.advance import Advance
+from bptt_engine.detours import Detours
 from bptt_engine.epochs import Epochs
 from bptt_engine.errors import DeviceError
-from bptt_engine.events import Events
+from bptt_engine.events import Events, spans
 from bptt_engine.network.cores import CoreFactory
 from bptt_engine.network.devices import CPU, choose_device, give_up
 from bptt_engine.network.threads import kernels_only
@@ -21,6 +23,7 @@ from bptt_engine.scoring.alarms import Alarms
 from bptt_engine.scoring.checker import Checker
 from bptt_engine.scoring.scorer import Scorer
 from bptt_engine.spec import ModelSpec
+from bptt_engine.state import thresholds
 from bptt_engine.state.cache import StreamCache, by_lane
 from bptt_engine.state.history import Runs
 from bptt_engine.state.layout import (
@@ -41,7 +44,7 @@ from bptt_engine.state.snapshot import Snapshot, merged_vocabulary
 from bptt_engine.state.storage import Changes, MemoryStorage, Storage
 from bptt_engine.state.vocabulary import Vocabulary
 from bptt_engine.timeline.aggregation import PlacedRows
-from bptt_engine.timeline.feed import Feed, place_events
+from bptt_engine.timeline.feed import Feed, place_events, rows_to_feed
 from bptt_engine.timeline.labels import label_rows, take_labels, with_labels
 from bptt_engine.training.loop import TrainingLoop
 from bptt_engine.training.model import Model
@@ -50,6 +53,7 @@ from bptt_engine.training.replay import POOL_BYTES
 DEFAULT_CACHE_BYTES = 2**30
 EXPORT_BYTES = 16 * 2**20
 MOST_ROWS_AT_ONCE = 2**18
+MOVED_STEPS_AT_ONCE = 2048
 
 
 class Engine:
@@ -71,6 +75,7 @@ class Engine:
         self._is_new = not shape
         self.report = Report.decode(report)
         self._progress = Progress.decode(self._stored_progress)
+        self._progress.first_threshold = self._progress.first_threshold or spec.anomaly_threshold
         self._vocabulary = Vocabulary(spec, labels)
 
         layout = Layout(spec)
@@ -86,6 +91,7 @@ class Engine:
         self.rows_at_once = min(MOST_ROWS_AT_ONCE, EXPORT_BYTES // layout.step.itemsize)
         """`cache_bytes` holds if no call is given more than these, and `export` follows each that `needs_export`."""
         self._plans = PlanFiles(spec, storage)
+        self._ahead = PlanFiles(spec, storage, whole_rows=True)
         self._alarms = Alarms(layout, storage)
         self._training = TrainingLoop(self.model, self._progress, self.report, storage)
         self._checker = Checker(self.model, self._cache, self.report, outcomes)
@@ -107,23 +113,63 @@ class Engine:
         cache, spec = self._cache, self.model.spec
         self._rebuild = None
         streams = cache.fetch(slots)
-        rows = self._place(streams, events)
+        rows = yield from self._place(streams, events)
         if keeps_state:
             rows.ends[:] = False
+        self._note_threshold(streams, cache.position.view.steps[streams])
         feed = Feed(spec, cache, streams, rows)
         yield from self._computed(self._advance.pausing(feed))
         if spec.outcomes and (filled := [value[:3] for value in feed.revised if not value.was_known]):
             self._checker.check_late_labels(*np.array(filled).T)
-        self._queue_rebuilds(revisions.collect(cache, streams, feed.revised))
+        due, waiting = revisions.collect(cache, streams, feed.revised, merged=spec.aggregate is not None)
+        if len(waiting):
+            self._progress.stale = sorted({*self._progress.stale, *cache.slots[waiting].tolist()})
+        self._queue_rebuilds(due)
 
-    def _place(self, streams: np.ndarray, events: Events) -> PlacedRows:
+    def _note_threshold(self, streams: np.ndarray, from_steps: np.ndarray, *, rescored: bool = False) -> None:
+        """These streams' steps are about to be scored."""
+        known, threshold = self._cache.thresholds, self.model.spec.anomaly_threshold
+        changed = thresholds.under_another(known.view, streams, threshold, self._progress.first_threshold)
+        if rescored:
+            changed |= known.view.values[streams, -1] > 0
+        for at in np.flatnonzero(changed).tolist():
+            thresholds.hold_from(known.edit(streams[at]), streams[at], from_steps[at], threshold)
+
+    def _place(self, streams: np.ndarray, events: Events) -> Generator[None, None, PlacedRows]:
         cache, spec, values = self._cache, self.model.spec, self._vocabulary.number(events)
-        if not (spec.outcomes and (chosen := label_rows(spec, cache.position.view.clock[streams], events)).any()):
-            return place_events(spec, cache, self._plans, streams, events, values)
-        rows = place_events(spec, cache, self._plans, streams, events.where(~chosen), values[~chosen])
-        rows, unmatched = with_labels(spec, cache, streams, rows, take_labels(events, values, chosen))
-        self.report.labels_unmatched += unmatched
+        labels = None
+        if spec.outcomes and (chosen := label_rows(spec, cache.position.view.clock[streams], events)).any():
+            labels, events, values = take_labels(events, values, chosen), events.where(~chosen), values[~chosen]
+        arrivals = place_events(spec, cache, streams, events, values)
+        if arrivals.detours.any():
+            detours = Detours(self.model, cache, self._progress, self._training, self._ahead)
+            arrivals = detours.follow(streams, arrivals)
+            self.report.steps_trained += detours.added_steps * spec.learning
+            yield from self._computed(chain(detours.learn_old_rows(), self._renew_moved(detours.moved)))
+        rows = rows_to_feed(spec, cache, self._plans, streams, arrivals)
+        if labels is not None:
+            rows, unmatched = with_labels(spec, cache, streams, rows, labels)
+            self.report.labels_unmatched += unmatched
         return rows
+
+    def _renew_moved(self, moved: dict[int, Runs]) -> Iterator[None]:
+        """List these streams' alarms under their new steps, and rebuild them at once."""
+        if not moved:
+            return
+        cache, first_threshold = self._cache, self._progress.first_threshold
+        slots = cache.slots[list(moved)]
+        self._cancel_rebuilds(slots)
+        self._alarms.withdraw(slots, np.zeros_like(slots))
+        for stream, kept in moved.items():
+            steps, owners = spans(kept.first, kept.counts), np.full(len(kept.slots), stream)
+            scored_under = thresholds.thresholds_at(cache.thresholds.view, stream, steps, first_threshold)
+            self._alarms.note(kept, scored_under, cache.position.view.clock, owners)
+        slots = cache.slots[[stream for stream, kept in moved.items() if len(kept.steps)]]
+        for first in range(0, len(slots), STREAMS_AT_ONCE):
+            rebuild = self._begin_rebuild(slots[first : first + STREAMS_AT_ONCE])
+            while not rebuild.done:
+                rebuild.go_on(MOVED_STEPS_AT_ONCE, self._keep_renewed_steps)
+                yield
 
     def _keep_new_steps(self, streams: np.ndarray, runs: Runs) -> None:
         self._cache.history.append(runs)
@@ -147,9 +193,24 @@ class Engine:
 
     def _queue_rebuilds(self, streams: np.ndarray) -> None:
         if len(streams):
-            self._progress.rebuilding = list(
-                dict.fromkeys(self._progress.rebuilding + self._cache.slots[streams].tolist())
-            )
+            progress, slots = self._progress, self._cache.slots[streams].tolist()
+            progress.rebuilding = list(dict.fromkeys(progress.rebuilding + slots))
+            progress.stale = sorted(set(progress.stale).difference(slots))
+
+    def _cancel_rebuilds(self, slots: np.ndarray) -> None:
+        progress, gone = self._progress, set(slots.tolist())
+        progress.rebuilding = [slot for slot in progress.rebuilding if slot not in gone]
+        progress.stale = [slot for slot in progress.stale if slot not in gone]
+
+    @property
+    def has_stale_streams(self) -> bool:
+        """Whether any have revisions that are yet to earn their rebuild."""
+        return bool(self._progress.stale)
+
+    def rebuild_stale_streams(self) -> None:
+        """Have `catch_up` run some of those anyway, when there is time to spare."""
+        slots = np.array(self._progress.stale[: min(STREAMS_AT_ONCE, self.streams_at_once)], np.int64)
+        self._queue_rebuilds(self._cache.fetch(slots))
 
     @property
     def rebuilding(self) -> bool:
@@ -161,14 +222,19 @@ class Engine:
         progress = self._progress
         if self._rebuild is None:
             slots = np.array(progress.rebuilding[: min(STREAMS_AT_ONCE, self.streams_at_once)], np.int64)
-            self._rebuild = Rebuild(self.model, self._cache, progress, self._training, slots)
-            self._alarms.withdraw(slots, self._rebuild.first_rescored)
+            self._rebuild = self._begin_rebuild(slots)
         with self._computing():
             steps = self._rebuild.go_on(most_steps, self._keep_renewed_steps)
         if self._rebuild.done:
             del progress.rebuilding[: len(self._rebuild.slots)]
             self._rebuild = None
         return steps
+
+    def _begin_rebuild(self, slots: np.ndarray) -> Rebuild:
+        rebuild = Rebuild(self.model, self._cache, self._progress, self._training, slots)
+        self._alarms.withdraw(slots, rebuild.first_rescored)
+        self._note_threshold(self._cache.fetch(slots), rebuild.first_rescored, rescored=True)
+        return rebuild
 
     def repeat(self, request: int, slots: np.ndarray, passes: int, most_steps: int) -> bool:
         """Do about so many steps of further passes over these streams' last sequences. False once all are done.
@@ -192,12 +258,13 @@ class Engine:
 
     def drop(self, slots: np.ndarray) -> None:
         """Delete streams, and all that is stored of their values. What the weights learned from them stays."""
-        streams, gone = self._cache.fetch(slots, to_clear=True), set(slots.tolist())
+        streams = self._cache.fetch(slots, to_clear=True)
         self._progress.open_sequences -= self._cache.count_open(streams)
-        self._progress.rebuilding = [slot for slot in self._progress.rebuilding if slot not in gone]
+        self._cancel_rebuilds(slots)
         self._rebuild = None
         self._cache.clear(streams)
         self._plans.forget(slots)
+        self._ahead.forget(slots)
         self._alarms.withdraw(slots, np.zeros_like(slots))
         self._training.forget(slots, after=np.zeros_like(slots))
 
@@ -263,6 +330,7 @@ class Engine:
         self._alarms.export(changes, self.model.spec, self._vocabulary)
         self._cache.export(changes)
         self._plans.export(changes)
+        self._ahead.export(changes)
         self._training.export(changes)
         self._checker.export(changes)
         changes.replace(REPORT_FILE, self.report.encode())

@@ -82,18 +82,26 @@ class Learner:
         unused = chain(reversed(self._free_slots), count(len(self._slots) + len(self._free_slots)))
         added = dict(zip(newcomers, unused, strict=False))
         slots = np.array([self._slots.get(name, added.get(name)) for name in reading.names], np.int64)
-        admitted = admit(reading.spec, LIBRARY_LEDGERS.read(self._storage, slots), reading.names, reading.events)
+        ledgers = LIBRARY_LEDGERS.read(self._storage, slots)
+        admitted = admit(reading.spec, ledgers, reading.names, reading.events)
         receipt = write_receipt(reading, admitted, one_stream=stream is not None, shows_reading=not self.spec.settled)
         if "_engine" not in vars(self):  # A core that cannot be used must leave the learner as it was.
             self._engine = Engine(reading.spec, self._storage, **self._options)
         self.spec = reading.spec
         self._slots |= added
         del self._free_slots[max(0, len(self._free_slots) - len(added)) :]
-        self._storage.apply(Changes(writes=LIBRARY_LEDGERS.writes(slots, admitted.ledgers)))
         window, engine = self.spec.training.window_steps, self._engine
-        for streams, part in admitted.events.in_turns(window, engine.rows_at_once, engine.streams_at_once):
-            self._engine.process(slots[streams], part)
-            self._commit_if_full()
+        try:
+            for streams, part in admitted.events.in_turns(window, engine.rows_at_once, engine.streams_at_once):
+                self._engine.process(slots[streams], part)
+                self._commit_if_full()
+        except BaseException:  # Such as Ctrl-C. The ledgers must not vouch for rows that the engine never got.
+            ledgers["clock"] = self._engine.clocks(slots)
+            raise
+        else:
+            ledgers = admitted.ledgers
+        finally:
+            self._storage.apply(Changes(writes=LIBRARY_LEDGERS.writes(slots, ledgers)))
         while self._engine.rebuilding:
             self._engine.catch_up(REBUILT_STEPS_AT_ONCE)
             self._commit_if_full()

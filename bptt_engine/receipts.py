@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from bptt_engine.state.layout import MOST_PLANS
 from bptt_engine.tables.columns import Reading
 from bptt_engine.timeline.admission import Admission
 
@@ -12,14 +11,13 @@ def write_receipt(reading: Reading, admission: Admission, *, one_stream: bool, s
         "accepted": admission.accepted,
         "duplicates": admission.duplicates,
         "late": admission.late,
+        "dropped": sum(admission.dropped.values()),
         "next_offset": int(admission.ledgers["next_offset"][0]) if one_stream else None,
         **reading.notices,
     }
-    notes = list(reading.notes)
+    notes = [*reading.notes, *admission.notes]
     if reading.spec.future_covariates:
         receipt["plans"] = int(admission.plans.sum())
-        if admission.plans.max(initial=0) > MOST_PLANS:
-            notes.append(f"A stream keeps only its nearest {MOST_PLANS:,} plans. Send the others when they are nearer.")
     if notes:
         receipt["notes"] = notes
     if shows_reading:

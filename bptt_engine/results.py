@@ -26,6 +26,7 @@ from bptt_engine.state.records import Fields, Record
 from bptt_engine.state.report import Report
 from bptt_engine.state.storage import Range, Storage
 from bptt_engine.state.tallies import one_step_tallies, quality, skills
+from bptt_engine.state.thresholds import thresholds_at
 from bptt_engine.state.vocabulary import END, OTHER, Vocabulary
 from bptt_engine.timeline import grid
 from bptt_engine.timeline.plans import plans_ahead
@@ -80,9 +81,15 @@ def _zone_of_times(spec: ModelSpec) -> dict[str, str]:
 
 
 def describe_steps(
-    spec: ModelSpec, layout: Layout, vocabulary: Vocabulary, clock: np.void, steps: np.ndarray, stored: np.ndarray
+    spec: ModelSpec,
+    layout: Layout,
+    vocabulary: Vocabulary,
+    clock: np.void,
+    steps: np.ndarray,
+    stored: np.ndarray,
+    thresholds: np.ndarray | None = None,
 ) -> dict[str, Any]:
-    """One stream's stored steps as a page of scores."""
+    """One stream's stored steps as a page of scores. `thresholds` are theirs, if not the spec's."""
 
     def shown(position: int, values: np.ndarray) -> list[Any]:
         name = layout.columns[position]
@@ -98,7 +105,7 @@ def describe_steps(
 
     surprise = stored["surprise"].astype(np.float64)
     scores = np.where(np.isnan(surprise), np.nan, (stored["score"] - 1.0) / SCORE_STEPS).round(5)
-    flagged = (scores >= spec.anomaly_threshold).tolist()
+    flagged = (scores >= (spec.anomaly_threshold if thresholds is None else thresholds)).tolist()
     culprits = layout.predicted[stored["culprit"].sum(axis=1)].tolist()
     columns = {name: {"actual": shown(index, stored["actual"][:, index])} for index, name in enumerate(layout.columns)}
     for index, position in enumerate(layout.predicted.tolist()):
@@ -338,14 +345,19 @@ class Results:
         first = min(end, max(int(position.kept_from[0]), end - limit if from_step is None else from_step))
         steps = np.arange(first, min(end, first + limit))
         ranges = history.page_ranges(layout, slot, first, first + len(steps))
-        later = self._read(slots, [layout.position], [(VOCABULARY_FILE, 0, None), *ranges])
-        labels, *pages = later.more
+        whole: list[Range] = [(VOCABULARY_FILE, 0, None), (PROGRESS_FILE, 0, None)]
+        later = self._read(slots, [layout.position, layout.thresholds], [*whole, *ranges])
+        labels, progress, *pages = later.more
         vocabulary = Vocabulary(self.spec, labels)
         if not position.steps[0]:
             return self._held_scores(vocabulary, clock, reading.record(layout.held_rows).values[0], steps)
+        if any(later.record(layout.position).clock[name] != clock[name] for name in ("shift", "size")):
+            return self.scores(slot, from_step, limit)  # A commit in between has renumbered the steps.
         kept = steps >= later.record(layout.position).kept_from  # A commit in between may have dropped old pages.
         stored = history.decode(history.join_pages(layout, ranges, pages)).steps
-        return describe_steps(self.spec, layout, vocabulary, clock, steps[kept], stored[kept])
+        first_threshold = Progress.decode(progress).first_threshold or self.spec.anomaly_threshold
+        thresholds = thresholds_at(later.record(layout.thresholds), 0, steps[kept], first_threshold)
+        return describe_steps(self.spec, layout, vocabulary, clock, steps[kept], stored[kept], thresholds)
 
     def _held_scores(
         self, vocabulary: Vocabulary, clock: np.void, held: np.ndarray, steps: np.ndarray

@@ -13,10 +13,14 @@ from bptt_engine.timeline.feed import Revised
 
 WARM_UP_STEPS = 4096
 """How far before the first revised step a rebuild begins, to bring trackers and detectors back to where they were."""
+EVENT_WARM_UP_STEPS = 512
+"""The same in a model without numeric targets, which looks back to no seasons."""
 STEPS_REBUILT_A_STEP = 4
 """What each new step pays for."""
 STEPS_PAID_A_VALUE = 8
 """A revised value pays as much as so many new steps, so that many together never wait."""
+SAVED_STEPS = WARM_UP_STEPS // STEPS_REBUILT_A_STEP
+"""What a stream may have paid ahead: one rebuild, so that the last few rows of a backfill do not wait."""
 FREE_CORRECTIONS = 4
 """Streams in each call that are rebuilt for a changed value, whatever they owe."""
 
@@ -33,23 +37,31 @@ def mark(cache: StreamCache, streams: np.ndarray, first: np.ndarray, stop: np.nd
 
 def first_steps(cache: StreamCache, streams: np.ndarray) -> np.ndarray:
     """Where these revised streams' rebuilds begin."""
-    warm_up = max(WARM_UP_STEPS, cache.layout.ring_steps)
+    warm_up = max(WARM_UP_STEPS if cache.layout.lanes else EVENT_WARM_UP_STEPS, cache.layout.ring_steps)
     return np.maximum(cache.revisions.view.first[streams] - warm_up, cache.oldest_steps(streams))
 
 
-def collect(cache: StreamCache, streams: np.ndarray, revised: Sequence[Revised]) -> np.ndarray:
-    """Take in what a call revised, and return those of its streams that are now due for a rebuild."""
+def collect(
+    cache: StreamCache, streams: np.ndarray, revised: Sequence[Revised], *, merged: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Take in what a call revised. Return those of its streams that are due for a rebuild, and the newly stale.
+
+    Late rows that are `merged` into their steps are routine, and no corrections.
+    """
     revisions, steps = cache.revisions.view, cache.position.view.steps
-    corrected = np.zeros(0, np.int64)
+    corrected = labelled = clean = np.zeros(0, np.int64)
     if revised:
-        owners, revised_steps, _, was_known = np.array(revised).T
+        owners, revised_steps, columns, was_known = np.array(revised).T
+        clean = owners[revisions.stop[owners] == 0]
         mark(cache, owners, revised_steps, revised_steps + 1)
         np.subtract.at(cache.revisions.edit(owners).paid_at, owners, STEPS_PAID_A_VALUE)
-        corrected = np.unique(owners[was_known > 0])
+        corrected = np.unique(owners[(was_known > 0) & (not merged)])
+        labelled = owners[np.isin(columns, np.append(cache.layout.numeric_outcomes, cache.layout.categorical_outcomes))]
     if not len(stale := streams[revisions.stop[streams] > 0]):
-        return stale
-    solvent = revisions.paid_at[stale] <= steps[stale]
-    due = np.union1d(stale[solvent], np.setdiff1d(corrected, stale[solvent])[:FREE_CORRECTIONS])
+        return stale, clean
+    due = np.union1d(stale[revisions.paid_at[stale] <= steps[stale]], labelled)
+    due = np.union1d(due, np.setdiff1d(corrected, due)[:FREE_CORRECTIONS])
     cost = steps[due] - first_steps(cache, due)
-    cache.revisions.edit(due).paid_at[due] = steps[due] + cost // STEPS_REBUILT_A_STEP
-    return due
+    paid_up_to = revisions.paid_at[due].clip(steps[due] - SAVED_STEPS, steps[due])
+    cache.revisions.edit(due).paid_at[due] = paid_up_to + cost // STEPS_REBUILT_A_STEP
+    return due, np.setdiff1d(clean, due)

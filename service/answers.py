@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from bptt_engine.spec import ModelSpec
+from bptt_engine.timeline.admission import DropReason
 from service.concerns import Concern
 
 Status = Literal["warming_up", "ready"]
@@ -29,6 +30,8 @@ class Receipt(Answer):
     """Rows that had been sent before, and were skipped."""
     late: int
     """Accepted rows for steps that had already passed."""
+    dropped: int
+    """Rows that cannot be used: some of these, or earlier ones that these have shown up. `notes` says why."""
     plans: int = 0
     """Accepted rows that are plans for steps to come. Only in a model with `future_covariates`."""
     next_offset: int | None
@@ -38,7 +41,7 @@ class Receipt(Answer):
     ignored_columns: list[str] = []
     absent_columns: list[str] = []
     notes: list[str] = []
-    """What was skipped or assumed."""
+    """Why rows were dropped, and what else was skipped or assumed."""
     set_aside: bool = False
     """The events crashed their trainer and were set aside."""
 
@@ -58,12 +61,23 @@ class SetAside(Answer):
     error: str
 
 
+class Dropped(Answer):
+    reason: DropReason
+    events: int
+    detail: str
+    """The cause and the fix."""
+
+
 class ModelStatus(Quality):
     name: str
     spec: ModelSpec
     streams: int
     events_accepted: int
     events_processed: int
+    events_late: int
+    events_dropped: int
+    """Events that could not be used; `dropped` has them by reason."""
+    dropped: list[Dropped]
     backlog: int
     newest_entry: int
     """Requests are queued as entries, numbered from 1."""

@@ -93,3 +93,16 @@ class ClockCheck:
         if (missing := slots - len(self._unchecked)) > 0:
             more = (0, missing + slots // 4)
             self._digests, self._unchecked = np.pad(self._digests, more), np.pad(self._unchecked, more)
+
+
+def forget_sent_rows(log: Log, slots: np.ndarray) -> None:
+    """The engine will never get some rows of these streams, so they must not pass for resent when they come again."""
+    writer = Writer(log.client, NO_LIMITS)
+    draft = writer.open(log.lease.name)
+    while draft.keys.incarnation == log.lease.incarnation:
+        ledgers = draft.ledgers.read(slots)
+        ledgers["sent"] = np.zeros((), ledgers["sent"].dtype)
+        draft.ledgers.write(slots, ledgers)
+        if writer.store(draft):
+            break
+        draft = writer.reopen(draft)

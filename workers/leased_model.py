@@ -21,8 +21,9 @@ from bptt_engine.events import Events
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.shape import Shape
 from bptt_engine.state.storage import Changes, Storage
+from bptt_engine.timeline.admission import ledger_dtype
 from workers.backlog import Backlog, Slice
-from workers.clock_check import ClockCheck
+from workers.clock_check import ClockCheck, forget_sent_rows
 from workers.pace import TOLERATED_EXCESS
 from workers.store.catalog import parse_spec
 from workers.store.leases import Lease
@@ -44,6 +45,8 @@ LEAST_COMMIT_GAP_SECONDS = 0.05
 CAREFUL_SECONDS = 2 * COMMIT_SECONDS
 STRIKES = 3
 DROPPED_AT_ONCE = 1024
+QUIET_SECONDS, LONGEST_STALE_SECONDS = 2.0, 60.0
+"""Streams that have not earned their rebuild get it once their model is this quiet, and otherwise this often."""
 IDLE_ENGINE_BYTES = 2**19
 
 logger = logging.getLogger(__name__)
@@ -76,6 +79,8 @@ class LeasedModel:
         self._is_up_to_date = False
         """Whether the files are known to be laid out for `spec`, and any engine to have been built from it."""
         self._attempt: list[int] = []
+        self._last_event_at = self._spare_due_at = time.monotonic()
+        self._takes_up_stale = False
         self._committed_at, self._uncommitted_since, self._commit_seconds = float("-inf"), 0.0, 0.0
 
         self._suspicion = found = msgspec.json.decode(lease.suspicion or b"{}", type=Suspicion)
@@ -103,6 +108,18 @@ class LeasedModel:
         """When to commit if there is no more work by then."""
         return self._committed_at + LEAST_COMMIT_GAP_SECONDS if self.backlog.outcome else 0.0
 
+    def use_spare_time(self) -> bool:
+        """Take up the rebuild of some stale streams, if it is time. True if there is then work to do."""
+        now, engine = time.monotonic(), self._engine
+        if engine is None or not engine.has_stale_streams:
+            self._spare_due_at = max(self._spare_due_at, now)
+            return False
+        is_quiet = now - self._last_event_at >= QUIET_SECONDS
+        if engine.rebuilding or now < self._spare_due_at + (0 if is_quiet else LONGEST_STALE_SECONDS):
+            return False
+        self._spare_due_at, self._takes_up_stale = now, True
+        return True
+
     def work(self, seconds: float, kills_a_stand_in: Callable[[Lease, int], bool]) -> None:
         """Do about this much of the backlog, and commit if it is time."""
         self._attempt = []
@@ -113,6 +130,9 @@ class LeasedModel:
         if not self._is_up_to_date and self._migrate(seconds):
             return
         self._fetch()
+        if self._takes_up_stale:
+            self._takes_up_stale = False
+            self._open_engine().rebuild_stale_streams()
         if not self.backlog and not self._rebuilding:
             self._careful_seconds = 0.0
             return
@@ -235,6 +255,7 @@ class LeasedModel:
             self._catch_up(seconds)
         elif taken := self.backlog.take(seconds, only_entry, engine.streams_at_once, engine.clocks):
             self._begin(taken.entries, careful)
+            self._last_event_at = time.monotonic()
             work = engine.processing(taken.slots, taken.events) if len(taken.slots) else iter(())
             if only_entry is None:
                 self._underway = _Underway(taken, work, seconds)
@@ -348,6 +369,8 @@ class LeasedModel:
     def _set_aside(self, number: int, error: str) -> None:
         entry = self.backlog.remove(number)
         events = int(entry.progress.clip(0).sum())
+        if events and "sent" in (ledger_dtype(self.spec).names or ()):
+            forget_sent_rows(self._log, entry.head.parts["slot"][entry.progress > 0].astype(np.int64))
         report = SetAside(number, entry.head.kind, events, error, len(self.spec.future_covariates))
         self.backlog.outcome.set_aside.append((entry, report))
         logger.error("Model %r: entry %d (%d events) is set aside. %s", self.lease.name, number, report.events, error)

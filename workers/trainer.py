@@ -278,6 +278,9 @@ class Trainer:
                 self._stir(incarnation)
             else:
                 self._wanted[incarnation] = None
+        for incarnation, seat in self._seats.items():
+            if seat.model.use_spare_time():
+                self._stir(incarnation)
         if pulse.has_trash:
             sweep_trash(self._client, 20)
         self._release([each for each, seat in self._seats.items() if now - seat.last_served > IDLE_SECONDS])

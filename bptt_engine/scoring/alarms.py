@@ -38,7 +38,7 @@ class Alarms:
     def _listed(self) -> list[dict[str, Any]]:
         return msgspec.json.decode(self._storage.read([(ANOMALIES_FILE, 0, None)])[0] or b"[]")
 
-    def note(self, runs: Runs, threshold: float, clocks: np.ndarray, streams: np.ndarray) -> int:
+    def note(self, runs: Runs, threshold: float | np.ndarray, clocks: np.ndarray, streams: np.ndarray) -> int:
         """List the steps that reach the threshold, and count them. `clocks[streams]` are those of the runs."""
         flagged = np.flatnonzero(runs.steps["score"] >= threshold * SCORE_STEPS + 1)
         if len(newest := flagged[-KEPT_ANOMALIES:]):

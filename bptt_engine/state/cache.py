@@ -8,8 +8,9 @@ from typing import Generic, NamedTuple, Self
 import numpy as np
 
 from bptt_engine.events import spans
-from bptt_engine.state.history import History
+from bptt_engine.state.history import History, Runs
 from bptt_engine.state.layout import CoreSizes, EngineRecords, HiddenState, Layout, NetworkRecords, Sensitivity
+from bptt_engine.state.merged_rows import MergedRows
 from bptt_engine.state.records import Fields, Record
 from bptt_engine.state.storage import Changes, MemoryStorage, RecordFile, Storage
 
@@ -96,6 +97,7 @@ class StreamCache:
     def __init__(self, layout: Layout, cores: dict[str, CoreSizes], storage: Storage, budget_bytes: int) -> None:
         self.layout, self._cores, self._storage = layout, cores, storage
         self.history = History(layout, storage)
+        self.merged_rows = MergedRows(layout, storage)
         self._files: dict[str, _CachedFile] = {}
         self._records: list[Cached] = []
         private = EngineRecords(layout, cores)
@@ -103,6 +105,7 @@ class StreamCache:
         self.position = self._hold(layout.position)
         self.open_step = self._hold(layout.open_step)
         self.held_rows = self._hold(layout.held_rows)
+        self.thresholds = self._hold(layout.thresholds)
         self.revisions = self._hold(private.revisions)
         self.learned = self._hold(private.learned)
         self.hidden_norm = self._hold(layout.hidden_norm)
@@ -239,6 +242,26 @@ class StreamCache:
             for cached in state:
                 cached.reset(streams)
 
+    def lay_out(self, stream: int, kept: Runs, *, first: int, sequence_start: int, stop: int) -> None:
+        """Replace a stream's history. What follows from it is out of date until a rebuild."""
+        streams = np.array([stream])
+        self.history.forget(self.slots[streams], self._stored_steps[streams])
+        self._stored_steps[stream] = 0
+        position = self.position.edit(streams)
+        position.kept_from[stream], position.sequence_start[stream], position.steps[stream] = (
+            first,
+            sequence_start,
+            stop,
+        )
+        if len(kept.steps):
+            self.history.append(kept)
+            self._load_values(streams)
+        else:
+            for cached in self._records:
+                if cached.record.derived:
+                    cached.reset(streams)
+            self.start_sequences(streams, np.array([stop]))
+
     def count_open(self, streams: np.ndarray) -> int:
         """How many of these streams are in a sequence that has steps."""
         position = self.position.view
@@ -262,6 +285,7 @@ class StreamCache:
     def clear(self, streams: np.ndarray) -> None:
         """Make these streams as if they had never been."""
         self.history.forget(self.slots[streams], self._stored_steps[streams])
+        self.merged_rows.forget(self.slots[streams])
         self._stored_steps[streams] = 0
         for cached in self._records:
             cached.reset(streams)
@@ -274,6 +298,7 @@ class StreamCache:
         kept = np.stack([position.kept_from[streams], position.steps[streams]], axis=1)
         self.history.export(changes, self.slots[streams], self._stored_steps[streams], kept)
         self._stored_steps[streams] = kept
+        self.merged_rows.export(changes)
         for file in self._files.values():
             file.export(changes, self.slots)
         if self.over_budget:

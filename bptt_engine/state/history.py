@@ -54,6 +54,13 @@ def mark_openings(steps: np.ndarray, openings: np.ndarray) -> None:
     bits[openings] = np.maximum(bits[openings] | _SIGN, _SIGN + 1)
 
 
+def encode(steps: np.ndarray, opens: np.ndarray) -> np.ndarray:
+    """Undo, in place, what `decode` did."""
+    steps["actual"][(steps["score"] == 0)[:, None] & (steps["actual"] == 0)] = -0.0
+    mark_openings(steps, np.flatnonzero(opens))
+    return steps
+
+
 def decode(steps: np.ndarray) -> Stretch:
     """Undo, in place, what storing did to these steps."""
     bits = steps["surprise"].view(np.uint16)

@@ -47,7 +47,10 @@ HELD_ROWS = 16
 """Rows that wait until a stream's interval can be told."""
 MOST_PLANS = 2**16
 """A stream keeps the plans of so many times: the nearest."""
+SUSPECT_ROWS = 5
+"""Rows that can wait once it is, to show whether the stream has jumped ahead or slowed down."""
 REMEMBERED_CHUNKS = 16
+REMEMBERED_THRESHOLDS = 8
 LEAST_LOOKBACK = 3000
 PAGE_BYTES = 4080  # With Redis's own header, a page then fills a 4 KiB allocation.
 LEAST_PAGE_STEPS = 64
@@ -60,7 +63,7 @@ CLOCK = np.dtype(
         ("month_day", "<i8"),
         ("shift", "<i8"),  # step minus index
         ("next_step", "<i8"),
-        ("first_step", "<i8"),  # earlier steps had another shift, so times no longer find them
+        ("first_step", "<i8"),  # above 0, earlier steps had another shift; below, older rows were only learned
         ("sequence_start", "<i8"),
         ("in_sequence", "<i8"),
         ("newest_time", "<i8"),
@@ -72,6 +75,25 @@ CLOCK = np.dtype(
     ]
 )
 
+COURSE = np.dtype(
+    [
+        ("clock", "u1", (CLOCK.itemsize - 8 * (HELD_ROWS - SUSPECT_ROWS),)),
+        ("oldest", "<i8"),  # the history surely reaches back to this index
+        ("gap_from", "<i8"),  # no row lies between these two, the second of which ended the last far jump
+        ("gap_to", "<i8"),
+        ("ahead_first", "<i8"),  # the indexes of the rows that wait ahead of the stream
+        ("ahead_last", "<i8"),
+        ("unseen_first", "<i8", (2,)),  # the widest spans that have had no row
+        ("unseen_stop", "<i8", (2,)),
+        ("gap_rows", "<i4"),  # that have filled the gap in order, with no new step between them
+        ("rows", "<i4"),
+        ("stride", "<f4"),  # the steps between the newest rows, and how many have kept to it
+        ("strides", "<i2"),
+        ("mark", "<i2"),
+    ]
+)
+"""Another view of a settled `CLOCK`, which needs only `SUSPECT_ROWS` of its held times."""
+
 _SENT = np.dtype(
     [
         ("chunks", "<u8", (REMEMBERED_CHUNKS,)),  # digests, the newest first
@@ -82,6 +104,7 @@ _SENT = np.dtype(
     ]
 )
 _COUNTS = [("next_offset", "<i8"), ("sequence_rows", "<i8")]
+"""On a grid, where the clock knows a sequence's length, `sequence_rows` is how far a resent stream has come."""
 _GRID = [("recent_rows", "<f4"), ("recent_shared", "<f4"), ("clock", CLOCK)]
 LEDGER = np.dtype([*_COUNTS, *_GRID, ("sent", _SENT)])
 """What admission remembers of a stream; all zeros when it is new. The service stores just the parts in use."""
@@ -166,6 +189,10 @@ class Progress(msgspec.Struct):
     repeating: int = 0
     """The request whose epochs were begun last."""
     repeated_sequences: int = 0
+    stale: list[int] = []
+    """Those whose revisions have yet to earn one."""
+    first_threshold: float = 0.0
+    """The `anomaly_threshold` of steps that a stream's `Thresholds` say nothing of; zero if it is the spec's."""
 
     @staticmethod
     def decode(data: bytes) -> "Progress":
@@ -206,6 +233,14 @@ class Revisions(NamedTuple):
     """The step by which new events will have made up for the cost of earlier rebuilds."""
     keeps_scores: Annotated[ndarray, "?"]
     """The steps are only to be learned again, as by a new network."""
+
+
+class Thresholds(NamedTuple):
+    """The `anomaly_threshold` that a stream's steps were scored under: each from its first step on, the newest last."""
+
+    first: Annotated[ndarray, "i8", REMEMBERED_THRESHOLDS]
+    values: Annotated[ndarray, "f8", REMEMBERED_THRESHOLDS]
+    """Zero in a free place."""
 
 
 class Outlook(NamedTuple):
@@ -302,6 +337,21 @@ class Learned(NamedTuple):
     """The step before which the training state stands; earlier than `until` if gradients reach back."""
 
 
+def _training_lag(spec: ModelSpec, forecasts: bool) -> int:
+    return spec.training.longest_pass + spec.training.window_steps + spec.horizon * forecasts + 2
+
+
+def _ring_steps(spec: ModelSpec, forecasts: bool) -> int:
+    wanted_lookback = max(LEAST_LOOKBACK, 2 * max(spec.seasons or [0])) if forecasts else 1
+    return 1 << (_training_lag(spec, forecasts) + wanted_lookback - 1).bit_length()
+
+
+def kept_steps(spec: ModelSpec) -> int:
+    """How many of a stream's newest steps stay in its history."""
+    forecasts = any(name not in (spec.categorical or []) for name in spec.targets or [])
+    return max(spec.history_steps, _ring_steps(spec, forecasts))
+
+
 class Layout:
     """Column groups, sizes and records that follow from a settled spec. It is all that reading results needs."""
 
@@ -342,6 +392,9 @@ class Layout:
         self.predicted = np.concatenate(
             [self.numeric_targets, self.categorical_targets, self.categorical_outcomes, self.numeric_outcomes]
         )
+        numbers = positions(self.columns, categorical=False).tolist()
+        self.averaged = {column: self.columns[column] for column in numbers if spec.aggregate == "mean"}
+        """The names of the columns whose steps count their `MERGED_ROWS`, by position."""
         self.lanes = len(self.numeric_targets)
         """Numeric targets of a stream; the other predicted columns share one more lane."""
         # Where a step's time does not follow from its number, it travels as a last column.
@@ -353,12 +406,10 @@ class Layout:
     def _size_rings(self, spec: ModelSpec) -> None:
         self.lookahead = spec.horizon if self.lanes else 0
         """Steps after a window that its loss needs."""
-        training_lag = spec.training.longest_pass + spec.training.window_steps + self.lookahead + 2
-        wanted_lookback = max(LEAST_LOOKBACK, 2 * max(spec.seasons or [0])) if self.lanes else 1
-        self.ring_steps = 1 << (training_lag + wanted_lookback - 1).bit_length()
+        self.ring_steps = _ring_steps(spec, bool(self.lanes))
         """Recent steps that an engine holds in memory."""
-        self.lookback = self.ring_steps - training_lag
-        self.kept_steps = max(spec.history_steps, self.ring_steps)
+        self.lookback = self.ring_steps - _training_lag(spec, bool(self.lanes))
+        self.kept_steps = kept_steps(spec)
 
     def _lay_out_files(self) -> None:
         self.step = np.dtype(
@@ -388,6 +439,9 @@ class Layout:
 
         self.held_rows = Record(HeldRows, self.sizes)
         store_together("streams/held", self.held_rows)
+
+        self.thresholds = Record(Thresholds, self.sizes)
+        store_together("streams/thresholds", self.thresholds)
 
         self.seasons = Record(Seasons, self.sizes, derived=True)
         self.forecast_quality = Record(ForecastQuality, self.sizes)
@@ -441,6 +495,19 @@ class EngineRecords:
 def history_page(slot: int, page: int) -> str:
     """The file that holds `Layout.page_steps` of a stream's steps."""
     return f"history/{slot}/{page}"
+
+
+def ahead_file(slot: int) -> str:
+    """The file that holds the rows that wait ahead of a stream, if any do, in the form of `StoredPlans`."""
+    return f"ahead/{slot}"
+
+
+MERGED_ROWS = np.dtype("<u4")
+
+
+def merged_rows_file(slot: int, column: str) -> str:
+    """Under the aggregate `mean`, a ring of `Layout.kept_steps` counts of `MERGED_ROWS`, by index on the grid."""
+    return f"merged/{slot}/{column}"
 
 
 def plans_file(slot: int) -> str:

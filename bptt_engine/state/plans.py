@@ -1,6 +1,6 @@
 """Each stream's plans: values for times whose steps are still to come."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -8,7 +8,7 @@ import numpy as np
 
 from bptt_engine.events import starts
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state.layout import StoredPlans, plans_file
+from bptt_engine.state.layout import StoredPlans, ahead_file, plans_file
 from bptt_engine.state.storage import Changes, Range, Storage
 
 _decoder = msgspec.msgpack.Decoder(StoredPlans)
@@ -42,13 +42,17 @@ def decode_plans(spec: ModelSpec, files: Sequence[bytes]) -> Plans:
 class PlanFiles:
     """The plans of a model's streams, with what has not been exported yet."""
 
-    def __init__(self, spec: ModelSpec, storage: Storage) -> None:
+    def __init__(self, spec: ModelSpec, storage: Storage, *, whole_rows: bool = False) -> None:
+        """With `whole_rows`, these are the rows that wait ahead of their streams, targets and all."""
         self._spec, self._storage = spec, storage
+        self._file: Callable[[int], str] = ahead_file if whole_rows else plans_file
+        self._left_out = [] if whole_rows else spec.targets or []
+        self._in_use = spec.on_grid if whole_rows else bool(spec.future_covariates)
         self._changed: dict[str, bytes] = {}
         self.unexported_bytes = 0
 
     def read(self, slots: np.ndarray) -> Plans:
-        ranges = plan_ranges(slots)
+        ranges: list[Range] = [(self._file(slot), 0, None) for slot in slots.tolist()]
         unchanged = [each for each in ranges if each[0] not in self._changed]
         stored = iter(self._storage.read(unchanged) if unchanged else [])
         files = [self._changed[name] if name in self._changed else next(stored) for name, _, _ in ranges]
@@ -59,17 +63,17 @@ class PlanFiles:
         columns = {
             name: np.ascontiguousarray(values).data
             for name, values in zip(self._spec.columns, plans.values.T, strict=True)
-            if name not in (self._spec.targets or [])
+            if name not in self._left_out
         }
         times, spans = plans.times.data, np.stack([slots, starts(plans.counts), np.cumsum(plans.counts)], axis=1)
         for slot, first, stop in spans[changed].tolist():
             stored = StoredPlans(times[first:stop], {name: values[first:stop] for name, values in columns.items()})
-            file = self._changed[plans_file(slot)] = msgspec.msgpack.encode(stored) if stop > first else b""
+            file = self._changed[self._file(slot)] = msgspec.msgpack.encode(stored) if stop > first else b""
             self.unexported_bytes += len(file)
 
     def forget(self, slots: np.ndarray) -> None:
-        if self._spec.future_covariates:
-            self._changed |= dict.fromkeys(map(plans_file, slots.tolist()), b"")
+        if self._in_use:
+            self._changed |= dict.fromkeys(map(self._file, slots.tolist()), b"")
 
     def export(self, changes: Changes) -> None:
         changes.deletes += self._changed

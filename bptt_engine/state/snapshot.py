@@ -124,6 +124,22 @@ def check_fit(saved: ModelSpec, spec: ModelSpec) -> None:
             )
 
 
+def settled_by(saved: ModelSpec, spec: ModelSpec, first_spec: ModelSpec) -> ModelSpec:
+    """A snapshot's spec, but for what was asked of a model when it was created as `first_spec`, or changed since."""
+    fields, ours = saved.model_dump(), spec.model_dump()
+    for asked in (first_spec.model_dump(exclude_unset=True), spec.model_dump(exclude_defaults=True)):
+        for name, value in asked.items():
+            if name in ("network", "training"):
+                fields[name] |= {part: ours[name][part] for part in value}
+            elif ours[name] is not None:
+                fields[name] = ours[name]
+    settled = ModelSpec.parse(fields)
+    check_fit(saved, settled)
+    if not settled.settled:
+        raise DataError("The model aggregates, and neither it nor the snapshot has an interval. Create it with one.")
+    return settled
+
+
 def merged_vocabulary(snapshot: Snapshot, spec: ModelSpec, vocabulary: Vocabulary) -> Vocabulary:
     """One that serves both the snapshot's weights and the model's history."""
     saved = Vocabulary(spec, bytes(snapshot.files.get(VOCABULARY_FILE, b"")))

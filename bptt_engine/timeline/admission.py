@@ -1,24 +1,41 @@
 """Decide what a request adds to its streams: skip what was sent before, count late rows, and refuse gaps."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from bptt_engine.errors import ConflictError, DataError, TooLargeError
 from bptt_engine.events import Events, starts
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state.layout import EVENT_LEDGER, GRID_LEDGER, LEDGER, UNTIMED_LEDGER
-from bptt_engine.timeline.grid import Placement, describe_interval, place, plan_like
-from bptt_engine.timeline.placement import PLAN
+from bptt_engine.state.layout import EVENT_LEDGER, GRID_LEDGER, LEDGER, MOST_PLANS, UNTIMED_LEDGER
+from bptt_engine.timeline.grid import Placement, describe_interval, place, plan_like, steps_at
+from bptt_engine.timeline.placement import ASIDE, PLAN
 from bptt_engine.timeline.resends import count_resent
 
 FEW_REPEATS = 8
 """Rows that may share steps however short the stream is."""
-CROWDED_SHARE = 0.25
+CROWDED_SHARE, CROWDED_SHARE_OF_PAIRS = 0.25, 0.6
 CROWDING_MEMORY_ROWS = 512
 MOST_EPOCHS = 1000
 MOST_PREDICTED_STREAMS = 10_000
+CROWDED_STRETCH_ROWS = 32
+"""If over half of so many rows in a row replace another, the stream has changed its interval."""
+LARGE_PART_ROWS = 4096
+FEW_OLD_ROWS, WIDEST_OLD_STRIDE = 16, 16
+"""More rows than these from before a stream began, and typically further apart, are of another interval."""
+
+DropReason = Literal["too_old", "wrong_time", "shared_step", "too_many_plans", "out_of_order", "wrong_type", "no_step"]
+WHY_DROPPED: dict[DropReason, str] = {
+    "too_old": "Their steps are no longer in the history, and may have had rows before. "
+    "To revise older steps, create the model with more history_steps.",
+    "wrong_time": "They lay far ahead of the rows that followed. Check the sender's clock, and send them again.",
+    "shared_step": "Rows of other times took their steps. To keep all, create the model with an aggregate.",
+    "too_many_plans": f"A stream keeps only its nearest {MOST_PLANS:,} plans. Send the others when they are nearer.",
+    "no_step": "They are labels from before the first step in their stream's history. Send them sooner.",
+    "out_of_order": "Later samples of their series had come first. Have the sender keep each series in order.",
+    "wrong_type": "They came before the metric's type was known, and its name suggested another. The model began anew.",
+}
 
 
 class Admission(NamedTuple):
@@ -29,6 +46,9 @@ class Admission(NamedTuple):
     """The rows of `events`, late ones included."""
     duplicates: int
     late: int
+    dropped: dict[DropReason, int]
+    """Rows that cannot be used: accepted ones, or earlier ones that these have shown up. No count is zero."""
+    notes: list[str]
     plans: np.ndarray
     """(streams,): the accepted rows that are plans, and are not followed by a row with a target."""
 
@@ -41,23 +61,47 @@ def ledger_dtype(spec: ModelSpec) -> np.dtype:
 
 
 def admit(
-    spec: ModelSpec, ledgers: np.ndarray, names: list[str], events: Events, *, offset: int | None = None
+    spec: ModelSpec,
+    ledgers: np.ndarray,
+    names: list[str],
+    events: Events,
+    *,
+    offset: int | None = None,
+    is_new: bool = False,
+    in_pairs: bool = False,
 ) -> Admission:
-    """Admit events against their streams' ledgers, changing neither."""
+    """Admit events against their streams' ledgers, changing neither.
+
+    `is_new` rules out that they were sent before. With `in_pairs`, two senders may each give every step a row.
+    """
     offered, ledgers, late, plans = len(events), _copy(ledgers), 0, np.zeros_like(events.counts)
+    dropped: dict[DropReason, int] = {}
+    notes: list[str] = []
     if offset is not None:
         events = _from_offset(spec, ledgers, names, events, offset)
-    elif events.times is not None and (spec.aggregate or not spec.on_grid):
+    elif events.times is not None and not is_new and (spec.aggregate or not spec.on_grid):
         events = _without_resent_rows(spec, ledgers, events)
+        if len(events) < offered:
+            notes.append(
+                f"Skipped {offered - len(events):,} rows that look like ones sent before. If they are new, send them "
+                "with an Idempotency-Key or an offset."
+            )
     if spec.on_grid:
         clocks = ledgers["clock"]
         if offset is None and events.ends.any():
             events = replace(events, ends=events.ends & ~_is_stale(clocks, _without_plans(spec, events)))
         placement = place(spec, clocks, events)
-        late = int(placement.late.sum())
-        _refuse_crowding(spec, ledgers, names, events, placement if late or placement.shared.any() else None)
+        _refuse_crowding(spec, ledgers, names, events, None if placement.is_plain else placement, in_pairs)
+        if not placement.is_plain:
+            _refuse_coarser_history(spec, clocks, names, placement)
+            late = int(placement.late.sum())
+            dropped, remarks = _account_for(spec, ledgers, events, placement)
+            notes += remarks
         if spec.future_covariates:
             plans = _count_plans(spec, events, placement)
+            if surplus := int((plans - MOST_PLANS).clip(0).sum()):
+                dropped["too_many_plans"] = surplus
+        notes += [f"Dropped {count:,} rows. {WHY_DROPPED[reason]}" for reason, count in dropped.items()]
     if spec.training.method == "full":
         _refuse_long_sequences(spec, ledgers, names, events)
     if offset is None:
@@ -65,7 +109,60 @@ def admit(
         ledgers["next_offset"] += events.counts - plans
     else:
         ledgers["next_offset"] = np.maximum(ledgers["next_offset"], offset + offered)
-    return Admission(events, ledgers, len(events), offered - len(events), late, plans)
+    return Admission(events, ledgers, len(events), offered - len(events), late, dropped, notes, plans)
+
+
+def _account_for(
+    spec: ModelSpec, ledgers: np.ndarray, events: Events, placement: Placement
+) -> tuple[dict[DropReason, int], list[str]]:
+    """The rows that were dropped, and notes on others that did not simply take their steps."""
+    notes, too_old = [], placement.too_old.copy()
+    firsts, stops = starts(events.counts), np.cumsum(events.counts)
+    for stream in np.flatnonzero(too_old).tolist():
+        if _is_sent_again(spec, ledgers[stream], events, firsts[stream], stops[stream]):
+            notes = ["A stream was sent again from its start. Rows before its kept history were taken to be unchanged."]
+            too_old[stream] = 0
+    if ahead := int(placement.ahead.sum()):
+        notes.append(f"The rows of {ahead:,} steps lie ahead of those that followed, and wait until their time comes.")
+    counts: dict[DropReason, np.ndarray] = {
+        "too_old": too_old,
+        "wrong_time": placement.far_ahead,
+        "shared_step": placement.replaced,
+    }
+    return {reason: int(count.sum()) for reason, count in counts.items() if count.any()}, notes
+
+
+def _is_sent_again(spec: ModelSpec, ledger: np.void, events: Events, first: int, stop: int) -> bool:
+    """Whether these rows are a stream from its first step to its newest, or the next large part of that.
+
+    So a growing file can be posted again. On a grid, a ledger's `sequence_rows` is the step where the last part ended.
+    """
+    assert events.times is not None
+    clock = ledger["clock"]
+    if spec.aggregate or not clock["unit"] or first == stop:
+        return False
+    opening, closing = steps_at(spec, clock, events.times[[first, stop - 1]]) - clock["first_step"]
+    goes_on = opening <= 0 or 0 < ledger["sequence_rows"] <= opening
+    is_last_part = closing + clock["first_step"] >= clock["next_step"] - 1
+    is_sent_again = bool(goes_on and (is_last_part or len(events) >= LARGE_PART_ROWS))
+    ledger["sequence_rows"] = closing if is_sent_again and not is_last_part else 0
+    return is_sent_again
+
+
+def _refuse_coarser_history(spec: ModelSpec, clocks: np.ndarray, names: list[str], placement: Placement) -> None:
+    """Newer rows can lengthen an inferred interval. Older ones cannot, and would be learned as lone values."""
+    if spec.interval:
+        return
+    firsts = starts(placement.counts)
+    for stream in np.flatnonzero(placement.detours > FEW_OLD_ROWS).tolist():
+        own = np.s_[firsts[stream] : firsts[stream] + placement.counts[stream]]
+        strides = np.diff(steps_at(spec, clocks[stream], placement.times[own][placement.steps[own] == ASIDE]))
+        if len(strides) >= FEW_OLD_ROWS and np.quantile(strides, 0.1) > WIDEST_OLD_STRIDE:
+            raise DataError(
+                f"Stream {names[stream]!r} has an interval of {describe_interval(spec, clocks[stream])}, but these "
+                f"older rows lie about {np.median(strides):,.0f} steps apart. If its rows so far were a trial, delete "
+                "the stream. Otherwise send these to another."
+            )
 
 
 def check_epochs(spec: ModelSpec, names: list[str], events: Events, epochs: int, *, end_sequence: bool) -> None:
@@ -175,7 +272,7 @@ def _is_stale(clocks: np.ndarray, events: Events) -> np.ndarray:
 
 
 def _refuse_crowding(
-    spec: ModelSpec, ledgers: np.ndarray, names: list[str], events: Events, placement: Placement | None
+    spec: ModelSpec, ledgers: np.ndarray, names: list[str], events: Events, placement: Placement | None, in_pairs: bool
 ) -> None:
     rows, shared = ledgers["recent_rows"], ledgers["recent_shared"]
     rows += events.counts
@@ -186,7 +283,10 @@ def _refuse_crowding(
     kept = CROWDING_MEMORY_ROWS / np.maximum(earlier, CROWDING_MEMORY_ROWS)
     rows[:] = earlier * kept + events.counts
     shared[:] = shared * kept + placement.shared
-    crowded = (placement.shared > 0) & (shared > FEW_REPEATS) & (shared > CROWDED_SHARE * rows)
+    share = CROWDED_SHARE_OF_PAIRS if in_pairs else CROWDED_SHARE
+    crowded = (placement.shared > 0) & (shared > FEW_REPEATS) & (shared > share * rows)
+    if not in_pairs:
+        crowded |= _has_crowded_stretch(placement)
     if crowded.any():
         stream = int(crowded.argmax())
         interval = describe_interval(spec, ledgers["clock"][stream])
@@ -196,6 +296,18 @@ def _refuse_crowding(
             'aggregate and an interval, such as {"aggregate": "sum", "interval": "1d"}, to combine them, or with '
             '{"interval": "event"} to make each row a step. If clocks went back, give it a timezone.'
         )
+
+
+def _has_crowded_stretch(placement: Placement) -> np.ndarray:
+    """(streams,): however many sound rows a request has, they do not excuse a stretch at a shorter interval."""
+    crowded = np.zeros(len(placement.counts), bool)
+    firsts, most = starts(placement.counts), CROWDED_STRETCH_ROWS // 2
+    for stream in np.flatnonzero(placement.replaced > most).tolist():
+        own = np.s_[firsts[stream] : firsts[stream] + placement.counts[stream]]
+        steps = placement.steps[own]
+        replacing = np.flatnonzero((np.diff(steps) == 0) & (np.diff(placement.times[own]) != 0) & (steps[1:] >= 0))
+        crowded[stream] = (replacing[most:] - replacing[:-most] < CROWDED_STRETCH_ROWS).any()
+    return crowded
 
 
 def _refuse_long_sequences(spec: ModelSpec, ledgers: np.ndarray, names: list[str], events: Events) -> None:

@@ -32,22 +32,43 @@ def merge_rules(spec: ModelSpec, layout: Layout) -> np.ndarray:
     return rules
 
 
+def blank_step(spec: ModelSpec, layout: Layout) -> np.ndarray:
+    """The values of a step that has no row. Nothing sums to zero, but an outcome stays unknown."""
+    blank = np.full(layout.width, np.nan)
+    if spec.aggregate in ("sum", "count"):
+        blank[merge_rules(spec, layout) == _BY_NAME[spec.aggregate]] = 0
+    if spec.aggregate == "sum":
+        blank[layout.numeric_outcomes] = np.nan
+    return blank
+
+
+class Merged(NamedTuple):
+    rows: PlacedRows
+    """One for each step that was completed, and each late row as it came."""
+    is_new: np.ndarray
+    """(rows,) which are the first of their step."""
+    weights: np.ndarray
+    """(rows, columns): how many went into each value of those."""
+
+
 @kernel
 def aggregate(
     rows: PlacedRows,
     only_fills: np.ndarray,
     rules: np.ndarray,
+    blank: np.ndarray,
     streams: np.ndarray,
     next_steps: np.ndarray,
     open_step: OpenStep,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return counts, steps and values. A step stays open until a later row, or the end, shows that it is complete.
+) -> Merged:
+    """A step stays open until a later row, or the end, shows that it is complete.
 
     A row that `only_fills` gives its step just the values that no other row did.
     """
     counts = np.zeros_like(rows.counts)
     steps = np.empty(len(rows.steps) + len(streams), np.int64)
-    values = np.empty((len(steps), len(rules)))
+    values, weights = np.empty((len(steps), len(rules))), np.empty((len(steps), len(rules)))
+    is_new = np.ones(len(steps), np.bool_)
     row = out = 0
     for index, stream in enumerate(streams):
         begin, closed = out, next_steps[stream]
@@ -58,31 +79,36 @@ def aggregate(
                 steps[out] = closed - 1
                 for column in range(len(rules)):
                     values[out, column] = open_step.values[stream, column]
+                    weights[out, column] = open_step.counts[stream, column]
                 open_step.stop[stream] = 0
                 out += 1
             if ending:
                 break
-            if rows.steps[row] < max(closed, open_step.stop[stream] - 1):  # Late: it may still fill a missing step.
-                steps[out] = rows.steps[row]
+            if rows.steps[row] < max(closed, open_step.stop[stream] - 1):
+                steps[out], is_new[out] = rows.steps[row], rows.steps[row] >= closed
                 closed = max(closed, rows.steps[row] + 1)
                 for column, rule in enumerate(rules):
                     value = rows.values[row, column]
-                    values[out, column] = (0.0 if np.isnan(value) else 1.0) if rule == COUNT else value
+                    is_blank = np.isnan(value) and (rule == COUNT or only_fills[row])
+                    values[out, column] = blank[column] if is_blank else value
+                    weights[out, column] = not np.isnan(value)
                 out += 1
             else:
-                _add_row(open_step, stream, rows.values[row], rules, only_fills[row])
+                _add_row(open_step, stream, rows.values[row], rules, blank, only_fills[row])
                 open_step.stop[stream] = rows.steps[row] + 1
             row += 1
         counts[index] = out - begin
-    return counts, steps[:out], values[:out]
+    return Merged(PlacedRows(counts, rows.ends, steps[:out], values[:out]), is_new[:out], weights[:out])
 
 
 @kernel
-def _add_row(open_step: OpenStep, stream: int, row: np.ndarray, rules: np.ndarray, only_fills: bool) -> None:
+def _add_row(
+    open_step: OpenStep, stream: int, row: np.ndarray, rules: np.ndarray, blank: np.ndarray, only_fills: bool
+) -> None:
     values, counts = open_step.values[stream], open_step.counts[stream]
     for column, rule in enumerate(rules):
         if not open_step.stop[stream]:
-            values[column] = 0 if rule == COUNT else np.nan
+            values[column] = blank[column] if rule == COUNT or only_fills else np.nan
             counts[column] = 0
         if only_fills and not counts[column] and not np.isnan(row[column]):
             values[column], counts[column] = row[column], 1
@@ -96,17 +122,16 @@ def merge_into(values: np.ndarray, counts: np.ndarray, row: np.ndarray, rules: n
     for column in range(len(rules)):
         if not np.isnan(row[column]):
             counts[column] += 1
-            values[column] = _merge(rules[column], values[column], row[column], counts[column])
+            values[column] = merge(rules[column], values[column], row[column], counts[column])
 
 
 @kernel
-def _merge(rule: int, so_far: float, value: float, count: float) -> float:
-    if rule == COUNT:
-        return count
+def merge(rule: int, so_far: float, value: float, count: float) -> float:
+    """`count` includes the new value. Under `COUNT`, that is how many rows it stands for."""
     if count == 1 or rule == LAST:
         return value
     if rule == MEAN:
         return so_far + (value - so_far) / count
-    if rule == SUM:
+    if rule in (SUM, COUNT):
         return so_far + value
     return min(so_far, value) if rule == MIN else max(so_far, value)

@@ -26,6 +26,8 @@ _ROUND_LENGTHS = np.array(
 )
 _ROUNDING = 0.09
 """How far a measured interval may lie from a round one, as a share of it."""
+_LONGEST_SCRAPE = 2 * MINUTE
+_PAIR_ROWS, _PAIR_JITTER = 8, 0.01
 
 
 @exact
@@ -64,6 +66,18 @@ def _typical_gap(gaps: np.ndarray) -> int:
 
 
 @exact
+def _period_of_a_pair(gaps: np.ndarray) -> int:
+    """The interval of two scrapers that take turns with unlike gaps, as a redundant pair does; else zero."""
+    if len(gaps) < _PAIR_ROWS or gaps[0] + gaps[1] > _LONGEST_SCRAPE:
+        return 0
+    period = gaps[0] + gaps[1]
+    for position in range(2, _PAIR_ROWS):  # The newest samples of one may still be on their way.
+        if abs(gaps[position] - gaps[position % 2]) > _PAIR_JITTER * period:
+            return 0
+    return period if abs(gaps[0] - gaps[1]) > 4 * _PAIR_JITTER * period else 0
+
+
+@exact
 def _day_of_month(wall: int) -> tuple[int, bool]:
     """The day's number in its month, and whether it is the last."""
     day = wall // DAY
@@ -89,6 +103,9 @@ def infer_interval(times: np.ndarray, zone: Zone) -> tuple[int, int]:
     gaps = np.empty(len(times) - 1, np.int64)
     for position in range(len(gaps)):
         gaps[position] = times[position + 1] - times[position]
+    period = _period_of_a_pair(gaps)
+    if period > 0:
+        return MICROSECONDS, _round_length(period)
     typical = _typical_gap(gaps)
 
     # Neighbouring gaps share their jitter with opposite signs, so their sum measures better than any one.

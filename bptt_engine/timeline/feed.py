@@ -12,7 +12,7 @@ from bptt_engine.state.layout import HELD_ROWS, Position
 from bptt_engine.state.plans import PlanFiles
 from bptt_engine.state.vocabulary import END
 from bptt_engine.timeline import grid
-from bptt_engine.timeline.aggregation import COUNT, PlacedRows, aggregate, merge_rules
+from bptt_engine.timeline.aggregation import COUNT, MEAN, PlacedRows, aggregate, blank_step, merge, merge_rules
 from bptt_engine.timeline.plans import join_plans
 
 GOES_ON, ENDED, GAP = range(3)
@@ -37,7 +37,7 @@ class _Rules(NamedTuple):
     end_row: np.ndarray
     """Those of the step that ends a sequence; empty if that takes no step."""
     replaces: bool
-    """Whether a late row may change a value, and not just fill a hole."""
+    """Whether a late row takes the place of its step's values. Otherwise it is merged with them."""
     kept_steps: int
 
 
@@ -49,10 +49,20 @@ class _Unread(NamedTuple):
     stop: np.ndarray
 
 
+class Arrivals(NamedTuple):
+    """A call's rows with their steps, before plans join them and they are merged."""
+
+    rows: PlacedRows
+    times: np.ndarray
+    clocks_before: np.ndarray
+    detours: np.ndarray
+    """(streams,), as in `grid.Placement`."""
+
+
 def place_events(
-    spec: ModelSpec, cache: StreamCache, plans: PlanFiles, streams: np.ndarray, events: Events, values: np.ndarray
-) -> PlacedRows:
-    """Give each row its step, and keep those that are plans. `values` are the events', with categories as ids."""
+    spec: ModelSpec, cache: StreamCache, streams: np.ndarray, events: Events, values: np.ndarray
+) -> Arrivals:
+    """Give each row its step. `values` are the events', with categories as ids."""
     if cache.layout.stores_times:
         values = np.column_stack([values, np.full(len(values), np.nan) if events.times is None else events.times])
     position = cache.position.edit(streams)
@@ -63,20 +73,41 @@ def place_events(
         values = _exchange_held(cache, streams, holding, placed, values)
     else:
         values = values.take(placed.sources, axis=0)
-
+    if spec.aggregate == "count":
+        values = np.where((merge_rules(spec, cache.layout) == COUNT) & ~np.isnan(values), 1.0, values)
     rows = PlacedRows(placed.counts.copy(), events.ends.copy(), placed.steps, values)
-    only_fills = np.zeros(len(values), bool)
+    return Arrivals(rows, placed.times, before, placed.detours)
+
+
+def rows_to_feed(
+    spec: ModelSpec, cache: StreamCache, plans: PlanFiles, streams: np.ndarray, arrivals: Arrivals
+) -> PlacedRows:
+    """Keep the rows that are plans, and fill in those whose steps have come."""
+    rows, only_fills = arrivals.rows, np.zeros(len(arrivals.times), bool)
     if spec.future_covariates:
-        slots = cache.slots[streams]
+        slots, clocks = cache.slots[streams], (arrivals.clocks_before, cache.position.view.clock.take(streams))
         rows, only_fills, waiting, changed = join_plans(
-            spec, cache.layout, rows, placed.times, plans.read(slots), (before, clocks)
+            spec, cache.layout, rows, arrivals.times, plans.read(slots), clocks
         )
         plans.write(slots, waiting, changed)
+    return merge_rows(spec, cache, streams, rows, only_fills)
+
+
+def merge_rows(
+    spec: ModelSpec, cache: StreamCache, streams: np.ndarray, rows: PlacedRows, only_fills: np.ndarray
+) -> PlacedRows:
     if not spec.aggregate:
         return rows
-    rules, open_step = merge_rules(spec, cache.layout), cache.open_step.edit(streams)
-    counts, steps, values = aggregate(rows, only_fills, rules, streams, position.steps, open_step)
-    return PlacedRows(counts, rows.ends, steps, values)
+    layout, position, open_step = cache.layout, cache.position.view, cache.open_step.edit(streams)
+    rules, blank = merge_rules(spec, layout), blank_step(spec, layout)
+    rows, is_new, weights = aggregate(rows, only_fills, rules, blank, streams, position.steps, open_step)
+    if layout.averaged and len(new := np.flatnonzero(is_new)):
+        owners = streams.repeat(rows.counts)[new]
+        for own in np.split(np.arange(len(new)), np.flatnonzero(np.diff(owners)) + 1):
+            stream = owners[own[0]]
+            indexes = rows.steps[new[own]] - position.clock["shift"][stream]
+            cache.merged_rows.write(int(cache.slots[stream]), indexes, weights[new[own]])
+    return rows
 
 
 def _exchange_held(
@@ -111,10 +142,8 @@ class Feed:
         end_row = np.full(layout.width if adds_ends and spec.ends_take_a_step else 0, np.nan)
         if len(end_row):
             end_row[layout.categorical_targets] = END
-        blank = np.full(layout.width, np.nan)
-        if spec.aggregate:
-            blank[merge_rules(spec, layout) == COUNT] = 0
-        self._rules = _Rules(blank, end_row, spec.aggregate is None, layout.kept_steps)
+        self._spec = spec
+        self._rules = _Rules(blank_step(spec, layout), end_row, spec.aggregate is None, layout.kept_steps)
 
     def waiting(self) -> np.ndarray:
         """The indexes, in `streams`, of those that have more to give."""
@@ -135,17 +164,29 @@ class Feed:
 
     def _revise(self, late: list[tuple[int, int, int, bool, float]]) -> None:
         """Store the values that change a step. A row that comes again changes nothing."""
-        slots, steps = self._cache.slots, self._rows.steps
+        cache, steps, replaces = self._cache, self._rows.steps, self._rules.replaces
         stored = self._stored_values([(stream, row) for stream, row, _, in_ring, _ in late if not in_ring])
+        rules = merge_rules(self._spec, cache.layout).tolist()
         for stream, row, column, in_ring, old in late:
             step, new = int(steps[row]), self._rows.values[row, column]
-            if not in_ring:
-                old = stored[stream, step][column]
-                if not (np.isnan(old) or (self._rules.replaces and new != old)):
+            if not (in_ring and replaces):
+                values = cache.ring[stream, :, step % cache.layout.ring_steps] if in_ring else stored[stream, step]
+                old = values[column]
+                new = values[column] = new if replaces else self._merged(stream, step, column, rules[column], old, new)
+                if new == old:
                     continue
-                stored[stream, step][column] = new
-            self._cache.history.revise(int(slots[stream]), step, column, new)
+            cache.history.revise(int(cache.slots[stream]), step, column, new)
             self.revised.append(Revised(stream, step, column, not np.isnan(old)))
+
+    def _merged(self, stream: int, step: int, column: int, rule: int, old: float, new: float) -> float:
+        cache, had_value = self._cache, not np.isnan(old)
+        count = 1 + had_value
+        if column in cache.layout.averaged:
+            index = step - int(cache.position.view.clock["shift"][stream])
+            count = cache.merged_rows.add_one(int(cache.slots[stream]), column, index, had_value)
+        elif rule == MEAN and had_value:  # A future covariate beside sums, which was known for the whole step.
+            return old
+        return merge(rule, old, new, count)
 
     def _stored_values(self, rows: list[tuple[int, int]]) -> dict[tuple[int, int], np.ndarray]:
         """By stream and step, the values that the history has for the steps of these streams' rows."""
@@ -184,6 +225,7 @@ def _fill(
     for at, index in enumerate(indexes):
         stream, row, stop = unread.streams[index], unread.first[index], unread.stop[index]
         first = step = position.steps[stream]
+        earlier_late = len(late)
         while row < stop:
             target = steps[row]
             if target < step:
@@ -193,11 +235,13 @@ def _fill(
                     in_ring = target >= max(position.sequence_start[stream], step - size)
                     for column in range(width):
                         new, old = values[row, column], ring[stream, column, target & (size - 1)]
-                        if not np.isnan(new) and (not in_ring or np.isnan(old) or (rules.replaces and new != old)):
+                        if not np.isnan(new) and (not in_ring or new != old or not rules.replaces):
                             late.append((stream, row, column, in_ring, old))
-                            if in_ring:
+                            if in_ring and rules.replaces:
                                 ring[stream, column, target & (size - 1)] = new
                 row += 1
+            elif len(late) > earlier_late and not rules.replaces:
+                break  # They are merged before the ring moves on.
             elif target - step > max(size, min(rules.kept_steps, LONGEST_FILLED_GAP)):
                 reasons[at] = GAP
                 break
@@ -208,7 +252,7 @@ def _fill(
                     ring[stream, column, step & (size - 1)] = values[row, column] if target == step else blank[column]
                 row += target == step
                 step += 1
-        if row == stop and rows.ends[index]:
+        if row == stop and rows.ends[index] and (rules.replaces or len(late) == earlier_late):
             needs_step = len(rules.end_row) > 0 and step > position.sequence_start[stream]
             if not needs_step or step < limits[at]:
                 if needs_step:

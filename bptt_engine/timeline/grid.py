@@ -21,11 +21,12 @@ from bptt_engine.intervals import (
     Interval,
     parse_interval,
 )
+from bptt_engine.jit import kernel
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state.layout import CLOCK, HELD_ROWS
+from bptt_engine.state.layout import CLOCK, COURSE, HELD_ROWS, kept_steps
 from bptt_engine.timeline.cadence import infer_interval
-from bptt_engine.timeline.clock import FIRST_MONDAY, Clock, times_at, zone_table
-from bptt_engine.timeline.placement import LATE, PLACED, SHARED, place_rows
+from bptt_engine.timeline.clock import FIRST_MONDAY, Clock, Zone, index_at, times_at, zone_table
+from bptt_engine.timeline.placement import PLACED, place_rows
 from bptt_engine.timeline.upcoming import upcoming_steps
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "plan_like",
     "regular_interval",
     "step_times",
+    "steps_at",
     "sub_day_grid",
     "utc_offsets",
     "warm_up",
@@ -63,26 +65,46 @@ class Placement(NamedTuple):
     """(placed,), on a grid."""
     held_sources: np.ndarray
     """(streams, HELD_ROWS): the first `clock["held"]` are the rows that wait after this call."""
+    is_plain: bool
+    """Whether all the counts below are zero."""
     late: np.ndarray
-    """(streams,): rows for a step that had one, and rows left out."""
+    """(streams,), as are all that follow: rows for a step that had passed."""
     shared: np.ndarray
-    """(streams,): rows that crowd into their neighbour's step, as opposed to resent or delayed ones."""
+    """Rows that crowd into their neighbour's step, as opposed to resent or delayed ones."""
+    detours: np.ndarray
+    """Above zero where rows were set `ASIDE` or the clock was moved. Then `steps` may be out of date."""
+    ahead: np.ndarray
+    """Steps' worth of rows that were found to lie ahead of their stream, and now wait for it."""
+    too_old: np.ndarray
+    """Rows left out for lying before the kept history, in steps that may have had one."""
+    far_ahead: np.ndarray
+    """Rows given up for a time that their stream contradicted."""
+    replaced: np.ndarray
+    """Rows whose step was taken by one of another time."""
 
 
 def place(spec: ModelSpec, clocks: np.ndarray, events: Events) -> Placement:
     """Give rows their steps, and move `clocks`, one for each stream of `events`, in place."""
-    rules = _rules(spec.on_grid, spec.interval, spec.aggregate is not None, spec.ends_take_a_step)
+    rules = _rules(spec.on_grid, spec.interval, spec.aggregate is not None, spec.ends_take_a_step, kept_steps(spec))
     times = events.times if events.times is not None else _NO_TIMES
     if len(clocks) != len(events.counts) or (spec.on_grid and len(times) != len(events)):
         raise ValueError("each stream needs a clock, and on a grid each row needs a time")
     packed, counts, ends, times = map(_plain, (clocks, events.counts, events.ends, times))
     placed, held_sources, tallies = place_rows(
-        packed, zone_table(spec.timezone), counts, ends, times, plan_like(spec, events.values), rules
+        packed,
+        packed.view(COURSE),
+        zone_table(spec.timezone),
+        counts,
+        ends,
+        times,
+        plan_like(spec, events.values),
+        rules,
     )
     if packed is not clocks:
         clocks[:] = packed
     sources, steps, times = placed
-    return Placement(tallies[:, PLACED], sources, steps, times, held_sources, tallies[:, LATE], tallies[:, SHARED])
+    counts, *others = tallies.T
+    return Placement(counts, sources, steps, times, held_sources, not tallies[:, PLACED + 1 :].any(), *others)
 
 
 def plan_like(spec: ModelSpec, values: np.ndarray) -> np.ndarray:
@@ -95,9 +117,9 @@ def plan_like(spec: ModelSpec, values: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(maxsize=1024)
-def _rules(on_grid: bool, interval: str | None, aggregate: bool, ends_take_a_step: bool) -> np.ndarray:
+def _rules(on_grid: bool, interval: str | None, aggregate: bool, ends_take_a_step: bool, kept: int) -> np.ndarray:
     unit, size = parse_interval(interval) if on_grid and interval else (UNKNOWN, 0)
-    return np.array([on_grid, unit, size, aggregate, ends_take_a_step], np.int64)
+    return np.array([on_grid, unit, size, aggregate, ends_take_a_step, kept], np.int64)
 
 
 def _plain(array: np.ndarray) -> np.ndarray:
@@ -113,6 +135,20 @@ def step_times(spec: ModelSpec, clock: Clock, steps: np.ndarray) -> np.ndarray:
     """The times of one stream's steps, past or future. Those before `clock["first_step"]` may have had others."""
     clock = _record(clock)
     return times_at(clock, zone_table(spec.timezone), np.asarray(steps, np.int64) - clock["shift"])
+
+
+def steps_at(spec: ModelSpec, clock: Clock, times: np.ndarray) -> np.ndarray:
+    """The steps of one stream that these times belong to."""
+    clock, zone = _record(clock), zone_table(spec.timezone)
+    return _indexes_at(clock, zone, np.array(times, np.int64), spec.aggregate is not None) + clock["shift"]
+
+
+@kernel
+def _indexes_at(clock: Clock, zone: Zone, times: np.ndarray, floor: bool) -> np.ndarray:
+    indexes = np.empty_like(times)
+    for position in range(len(times)):
+        indexes[position] = index_at(clock, zone, times[position], floor)
+    return indexes
 
 
 def regular_interval(times: np.ndarray, spec: ModelSpec) -> str | None:

@@ -48,6 +48,12 @@ groups:
         annotations:
           summary: "{{ $labels.model }} has found anomalies. The dashboard names their streams."
 
+      - alert: BpttEventsDropped
+        expr: max by (model, reason) (increase(bptt_events_dropped_total[1h])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Events of {{ $labels.model }} could not be used: {{ $labels.reason }}. Its status has the fix."
+
       - alert: BpttEventsSetAside
         expr: max by (model) (increase(bptt_events_set_aside_total[1h])) > 0
         labels: {severity: warning}

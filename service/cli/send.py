@@ -244,6 +244,7 @@ def _upload(client: Client, delivery: Delivery, source: Source, again: bool, pro
                 end_sequence=ends,
                 epochs=delivery.epochs,
                 idempotency_key=f"{upload.key}:{start}",
+                skip_resent=True,
             )
         except BpttError as error:
             if start:

@@ -38,5 +38,7 @@ def _print_details(status: dict[str, Any], gradients: dict[str, Any]) -> None:
         if names := status["spec"][role]:
             print(f"{role}: {cell(', '.join(names))}")
     print(f"gradients: norm {cell(gradients['norm'])}, {cell(gradients['diagnosis'])}. {cell(gradients['advice'])}")
+    for dropped in status.get("dropped", []):
+        print(f"dropped: {cell(dropped['events'])} events. {cell(dropped['detail'])}")
     for entry in status.get("set_aside", []):
         print(f"set aside: {cell(entry['events'])} events, after {cell(entry['error'])}")

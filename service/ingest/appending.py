@@ -27,9 +27,9 @@ class Admitted(NamedTuple):
 
 
 def admit_events(
-    draft: Draft, spec: ModelSpec, names: list[str], events: Events, offset: int | None = None
+    draft: Draft, spec: ModelSpec, names: list[str], events: Events, offset: int | None = None, **options: bool
 ) -> Admitted:
-    """Find what of the events is new, under a settled spec. Changes nothing."""
+    """Find what of the events is new, under a settled spec. Changes nothing. The options are `admit`'s."""
     slots = draft.roster.find(names)
     new_streams = np.count_nonzero(slots == NO_SLOT)
     total = draft.roster.count + new_streams
@@ -42,7 +42,7 @@ def admit_events(
     if not draft.is_settled:
         check_affordable(spec)
     ledgers = draft.ledgers.read(slots) if draft.is_settled else np.zeros(len(names), ledger_dtype(spec))
-    admission = admit(spec, ledgers, names, events, offset=offset)
+    admission = admit(spec, ledgers, names, events, offset=offset, **options)
     return Admitted(spec, names, slots, admission, Growth.between(spec, ledgers, admission, slots == NO_SLOT))
 
 
@@ -72,6 +72,7 @@ def append_events(draft: Draft, admitted: Admitted, *, awaited: bool = False, sh
         draft.define(spec)
     draft.add_streams(names, slots)
     draft.ledgers.write(slots, admission.ledgers)
+    draft.count_rows(admission.late, admission.dropped)
     if spec.expire_after_seconds:
         draft.note_seen(slots, time.time())
     return draft.log_events(slots, pieces, growth, awaited=awaited, shared=shared)

@@ -8,7 +8,7 @@ import numpy as np
 
 from bptt_engine.errors import BpttError, ConflictError, NotFoundError, TooLargeError
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state.snapshot import check_restorable, take_snapshot
+from bptt_engine.state.snapshot import check_restorable, settled_by, take_snapshot
 from workers.store import set_aside, snapshots
 from workers.store.catalog import Model, unknown_stream
 from workers.store.charges import MOST_VALUE_BYTES, check_affordable
@@ -115,9 +115,13 @@ class ExpireStreams:
             raise NotFoundError(f"The streams of model {draft.name!r} do not expire.")
         now = time.time()
         seen = draft.last_seen()
-        idle = (seen > 0) & (seen <= now - lifetime)
-        if idle.any():
-            draft.drop_streams(np.flatnonzero(idle))
+        idle = np.flatnonzero((seen > 0) & (seen <= now - lifetime))
+        is_queued = draft.queued(idle)
+        if is_queued.any():  # They are not idle, but behind.
+            seen[idle[is_queued]] = now
+            draft.note_seen(idle[is_queued], now)
+        if not is_queued.all():
+            draft.drop_streams(idle[~is_queued])
         return float(seen[seen > now - lifetime].min(initial=now)) + lifetime
 
 
@@ -157,8 +161,10 @@ class RestoreSnapshot:
     def apply(self, draft: Draft) -> Ticket:
         if draft.is_settled:
             check_restorable(self.data, draft.existing_spec(), draft.files)
-        else:
+        elif draft.spec is None:
             draft.define(self.spec)
+        else:
+            draft.define(settled_by(self.spec, draft.spec, draft.first_spec or draft.spec))
         return draft.log_restore(self.data)
 
 

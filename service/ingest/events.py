@@ -31,7 +31,9 @@ def _add(draft: Draft, submission: Submission) -> Accepted:
     if first_answer := receipts.recall(draft, submission):
         return first_answer
     reading = submission.read_with(draft.spec)
-    admitted = admit_events(draft, reading.spec, reading.names, reading.events, submission.offset)
+    admitted = admit_events(
+        draft, reading.spec, reading.names, reading.events, submission.offset, is_new=submission.is_new
+    )
     receipt = receipts.describe(submission, reading, admitted.admission, settles=not draft.is_settled)
     if submission.dry_run:
         return Accepted(receipt, Ticket(draft.keys.incarnation, []))

@@ -63,8 +63,8 @@ def _add_as_one_table(draft: Draft, spec: ModelSpec, submissions: list[Submissio
         names = list(numbers)
         admitted = admit_events(draft, spec, [names[number] for number in order], reading.events)
         admission = admitted.admission
-        is_plain = admission.accepted == len(rows) and not (admission.late or admission.plans.any() or reading.notes)
-        if not is_plain or reading.spec != spec:
+        is_plain = admission.accepted == len(rows) and not (admission.late or admission.plans.any())
+        if not is_plain or reading.notes or admission.notes or reading.spec != spec:
             return {}
         awaited = any(submission.wait for submission in submissions)
         ticket = append_events(draft, admitted, awaited=awaited, shared=True)

@@ -31,6 +31,8 @@ class Submission:
     idempotency_key: str | None = None
     digest: bytes = b""
     """Of all that makes a request the same as the first one with its key."""
+    is_new: bool = False
+    """Whether its key vouches that the events were not sent before, however like earlier ones they are."""
     row: dict[str, Any] | None = None
     """The same event as plain values, if it is just one. Those of many requests are read together."""
     reading: Reading | None = field(default=None, init=False)

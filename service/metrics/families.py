@@ -20,6 +20,7 @@ from workers.store.catalog import ModelState, Survey
 COUNTERS = {
     "events_accepted": ("events_accepted", "Events that were stored."),
     "events_processed": ("events_processed", "Events that a trainer has scored and committed."),
+    "events_late": ("events_late", "Events for steps that had passed."),
     "events_set_aside": ("events_set_aside", "Events that crashed their trainer and were set aside."),
     "steps_trained": ("report.steps_trained", "Fresh steps that were learned from."),
     "updates": ("report.updates", "Updates of the weights."),
@@ -51,6 +52,12 @@ def model_families(models: Sequence[ModelState]) -> Iterator[Metric]:
                 if value is not None:
                     family.add_metric([model.name], value)
             yield family
+
+    dropped = CounterMetricFamily("bptt_events_dropped", "Events that could not be used.", labels=["model", "reason"])
+    for model in models:
+        for reason, count in model.dropped.items():
+            dropped.add_metric([model.name, reason], count)
+    yield dropped
 
     commits = SummaryMetricFamily("bptt_commit_duration_seconds", "Time that commits took.", labels=["model"])
     for model in models:

@@ -8,10 +8,11 @@ import numpy as np
 from bptt_engine.errors import ConflictError, DataError
 from bptt_engine.events import Events
 from bptt_engine.spec import ModelSpec
-from bptt_engine.tables.formats.prometheus import COUNTER_SUFFIXES, RATE, VALUE
+from bptt_engine.tables.formats.prometheus import RATE, VALUE
 from service.ingest.appending import admit_events, append_events
 from service.remote_write.rates import advance, unseen
-from service.remote_write.wire import Refusal, Samples
+from service.remote_write.wire import Refusal, Samples, guessed_column
+from workers.store import metric_types
 from workers.store import samples as stored
 from workers.store.draft import Draft
 from workers.store.roster import NO_SLOT
@@ -29,7 +30,8 @@ class AddSamples:
         names, events = self.samples
         slots = draft.roster.find(names)
         last = stored.read_last(draft, slots)
-        events = unseen(events, last)
+        is_counter = spec.columns == [RATE]
+        events, older = unseen(events, last, is_counter=is_counter, takes_older=spec.on_grid and not spec.aggregate)
 
         # A series begins with a value: the stale marker of one that was never seen creates nothing.
         has_value = np.zeros(len(names), bool)
@@ -41,11 +43,16 @@ class AddSamples:
         wanted = (slots != NO_SLOT) & (events.counts > 0)
         wanted[new[:room]] = True
         if wanted.any():
-            is_new_model = not draft.roster.count
-            events = advance(events, last, is_counter=spec.columns == [RATE])
+            is_new_model, is_created = not draft.roster.count, draft.spec is None
+            events, backwards = advance(events, last, is_counter=is_counter)
+            older += backwards
             refusals += _append(draft, spec, names, events, last, np.flatnonzero(wanted))
             if is_new_model and draft.spec:
                 stored.confirm(draft)
+            if is_created and draft.spec:
+                metric_types.note_creation(draft, is_guessed=self.default_spec.targets is None)
+        if older and draft.spec:
+            draft.count_rows(0, {"out_of_order": older})
         return refusals
 
     def _why_full(self, draft: Draft) -> str:
@@ -64,22 +71,22 @@ def _append(
         names, last = [names[index] for index in chosen.tolist()], last[chosen]
         events = events.select(chosen, np.zeros_like(chosen), events.counts[chosen])
     try:
-        admitted = admit_events(draft, spec, names, events)
+        admitted = admit_events(draft, spec, names, events, is_new=True, in_pairs=True)
     except DataError as error:
         if len(names) == 1:
             return [Refusal(1, f"In model {draft.name!r}: {error}")]
         halves = np.array_split(np.arange(len(names)), 2)
         return [refusal for half in halves for refusal in _append(draft, spec, names, events, last, half)]
     append_events(draft, admitted)
-    if admitted.admission.accepted:
-        stored.write_last(draft, admitted.slots, last)
+    if len(existing := np.flatnonzero(admitted.slots != NO_SLOT)):
+        stored.write_last(draft, admitted.slots[existing], last[existing])
     return []
 
 
 def _settled_spec(draft: Draft, default_spec: ModelSpec) -> ModelSpec:
     spec = draft.spec or default_spec
     if not spec.settled:
-        spec = _settle(spec.model_dump_json(), RATE if draft.name.endswith(COUNTER_SUFFIXES) else VALUE)
+        spec = _settle(spec.model_dump_json(), metric_types.declared_column(draft) or guessed_column(draft.name))
     if not (spec.settled and spec.time_column and spec.columns in ([RATE], [VALUE])) or spec.categorical:
         raise ConflictError(
             f"Model {draft.name!r} cannot take samples: its one column must be the numeric target {VALUE!r} or "

@@ -1,5 +1,6 @@
 """From a request's snappy and protobuf to each metric's samples."""
 
+import contextlib
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -14,17 +15,22 @@ from google.protobuf.message_factory import GetMessages
 
 from bptt_engine.errors import DataError, TooLargeError
 from bptt_engine.events import Events
-from bptt_engine.intervals import DAY, MILLISECOND
-from bptt_engine.tables.formats.prometheus import spelled_label, stream_name
+from bptt_engine.intervals import MILLISECOND, MINUTE
+from bptt_engine.tables.formats.prometheus import COUNTER_SUFFIXES, RATE, VALUE, spelled_label, stream_name
 from service.names import check_model_name
 
 MAX_REQUEST_BYTES = 32 * 2**20
 MAX_REQUEST_SAMPLES = 500_000
+MOST_AHEAD = 10 * MINUTE
+"""As in Prometheus itself."""
+_COLUMNS_OF_TYPES = {1: RATE, 2: VALUE}
+"""By the numbers that metadata gives counters and gauges."""
 
 # Series and labels are left as bytes: a series that does not parse then costs only itself, and a label that many
 # series share is read once.
 _SCHEMA = {
-    "WriteRequest": [(1, "timeseries", "repeated bytes")],
+    "WriteRequest": [(1, "timeseries", "repeated bytes"), (3, "metadata", "repeated Metadata")],
+    "Metadata": [(1, "type", "optional int32"), (2, "family", "optional bytes")],
     "TimeSeries": [
         (1, "labels", "repeated bytes"),
         (2, "samples", "repeated Sample"),
@@ -91,10 +97,22 @@ class _Labels(dict[bytes, tuple[str, str]]):
         return name, value
 
 
-def decode(body: bytes, max_decoded_bytes: int) -> tuple[dict[str, Samples], list[Refusal]]:
+class Decoded(NamedTuple):
+    metrics: dict[str, Samples]
+    refusals: list[Refusal]
+    columns: dict[str, str]
+    """Of the metrics that the request declares to be of another type than their names suggest."""
+
+
+def guessed_column(metric: str) -> str:
+    return RATE if metric.endswith(COUNTER_SUFFIXES) else VALUE
+
+
+def decode(body: bytes, max_decoded_bytes: int) -> Decoded:
+    request = _parse(body, min(max_decoded_bytes, MAX_REQUEST_BYTES))
     metrics: defaultdict[str, _Metric] = defaultdict(_Metric)
-    refusals, known, latest_ms, total = [], _Labels(), (time.time_ns() // 1000 + DAY) // MILLISECOND, 0
-    for packed in _packed_series(body, min(max_decoded_bytes, MAX_REQUEST_BYTES)):
+    refusals, known, latest_ms, total = [], _Labels(), (time.time_ns() // 1000 + MOST_AHEAD) // MILLISECOND, 0
+    for packed in request.timeseries:
         try:
             series = TimeSeries.FromString(packed)
             samples = series.samples
@@ -114,7 +132,7 @@ def decode(body: bytes, max_decoded_bytes: int) -> tuple[dict[str, Samples], lis
             times = [sample.timestamp for sample in samples]
             if min(times) <= 0 or max(times) > latest_ms:
                 raise DataError(
-                    f"A sample of {name!r} is from before 1970 or over a day ahead. Check the sender's clock."
+                    f"A sample of {name!r} is from before 1970 or over 10 minutes ahead. Check the sender's clock."
                 )
         except DecodeError:
             refusals.append(Refusal(1, "A series is not valid protobuf, or its labels are not UTF-8."))
@@ -125,14 +143,25 @@ def decode(body: bytes, max_decoded_bytes: int) -> tuple[dict[str, Samples], lis
             metric.owners += [metric.streams.setdefault(stream, len(metric.streams))] * len(times)
             metric.times += times
             metric.values += [sample.value for sample in samples]
-    return {name: metric.grouped() for name, metric in metrics.items()}, refusals
+    return Decoded({name: metric.grouped() for name, metric in metrics.items()}, refusals, _misleading(request))
 
 
-def _packed_series(body: bytes, most_bytes: int) -> Any:
+def _misleading(request: Any) -> dict[str, str]:
+    columns = {}
+    for entry in request.metadata:
+        name, column = entry.family.decode(errors="replace"), _COLUMNS_OF_TYPES.get(entry.type)
+        if column and column != guessed_column(name):
+            with contextlib.suppress(DataError):
+                check_model_name(name)
+                columns[name] = column
+    return columns
+
+
+def _parse(body: bytes, most_bytes: int) -> Any:
     try:
         if cramjam.snappy.decompress_raw_len(body) > most_bytes:
             raise TooLargeError(f"A request has at most {most_bytes:,} bytes once decoded: lower max_samples_per_send.")
-        return WriteRequest.FromString(bytes(cramjam.snappy.decompress_raw(body))).timeseries
+        return WriteRequest.FromString(bytes(cramjam.snappy.decompress_raw(body)))
     except (cramjam.DecompressionError, DecodeError):
         raise DataError(
             "The body is not a remote write 1.0 request: a WriteRequest in snappy's block format."

@@ -60,6 +60,8 @@ class Options(BaseModel):
     """With `end_sequence`: learn these sequences so many times, shuffled. They count once."""
     dry_run: bool = False
     """Store nothing, and show how the body was read."""
+    skip_resent: bool = False
+    """Skip rows that look like ones sent before, even though the request has an Idempotency-Key of its own."""
     streaming: bool = False
     """Store a CSV or NDJSON body batch by batch as it arrives, however long it is."""
 
@@ -162,6 +164,7 @@ async def _submission(gateway: Gateway, request: Request, stream: str | None, op
 
     size = len(body) * (COMPRESSION_GUESS if encoding or body.startswith(COMPRESSED_STARTS) else 1)
     submission = Submission(read, stream, size, options.offset, options.wait, options.dry_run, options.epochs)
+    submission.is_new = bool(key) and not options.skip_resent
     if key and not options.dry_run:
         digest = sha256(msgspec.msgpack.encode((stream, options.offset, options.end_sequence)))
         if options.epochs > 1:

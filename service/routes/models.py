@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from bptt_engine.spec import ModelSpec
+from bptt_engine.timeline.admission import WHY_DROPPED
 from service import answers
 from service.bodies import Json, read_document
 from service.concerns import concerns, gravest_first
@@ -28,6 +29,13 @@ def describe(model: ModelState) -> dict[str, Any]:
         "streams": model.streams,
         "events_accepted": model.events_accepted,
         "events_processed": model.events_processed,
+        "events_late": model.events_late,
+        "events_dropped": model.events_dropped,
+        "dropped": [
+            {"reason": reason, "events": count, "detail": WHY_DROPPED[reason]}
+            for reason, count in model.dropped.items()
+            if count
+        ],
         "backlog": model.backlog,
         "newest_entry": max(0, model.next_entry - 1),
         "oldest_waiting_entry": model.oldest_waiting_entry,

@@ -11,6 +11,7 @@ from service.gateway import Gateway, GatewayDependency
 from service.problems import problem
 from service.remote_write.feed import AddSamples
 from service.remote_write.wire import Refusal, Samples, decode
+from workers.store import metric_types
 from workers.store.catalog import parse_spec
 from workers.store.errors import BacklogFullError, StoreFullError
 from workers.store.samples import enlist
@@ -48,7 +49,9 @@ async def remote_write(request: Request, gateway: GatewayDependency) -> Response
 
 def _decode_within_cap(gateway: Gateway, body: bytes) -> tuple[dict[str, Samples], list[Refusal]]:
     settings = gateway.settings
-    metrics, refusals = decode(body, settings.max_decoded_bytes)
+    metrics, refusals, columns = decode(body, settings.max_decoded_bytes)
+    if columns:
+        metric_types.declare(gateway.catalog, columns)
     places = enlist(gateway.catalog.client, list(metrics), settings.remote_write_max_models)
     if surplus := [name for name, has_place in zip(metrics, places, strict=True) if not has_place]:
         reason = (

@@ -31,7 +31,7 @@ def test_history_and_plans_give_the_same_bits_together_apart_and_from_a_file(tmp
     assert receipt["read"]["columns"]["promo"] == "categorical future covariate"
     learners[1].observe("s", rows[:50])
     receipt = learners[1].observe("s", rows[50:].drop("sales"))
-    assert receipt == {"accepted": 74, "duplicates": 0, "late": 0, "next_offset": 50, "plans": 74}
+    assert receipt == {"accepted": 74, "duplicates": 0, "late": 0, "dropped": 0, "next_offset": 50, "plans": 74}
     learners[1].save(tmp_path / "saved")
     learners[1] = Learner.load(tmp_path / "saved")
     learners[1].observe("s", rows[50:120].drop("promo"))

@@ -72,6 +72,15 @@ tests:
       - {expr: *firing, eval_time: 25m, exp_samples: [{labels: '{alertname="BpttEventsSetAside", model="ill"}', value: 1}]}
       - {expr: *firing, eval_time: 90m, exp_samples: []}
 
+  - name: dropped events
+    interval: 1m
+    input_series:
+      - {series: 'bptt_events_dropped_total{model="ill", reason="too_old"}', values: 0x4 3x90}
+      - {series: 'bptt_events_dropped_total{model="well", reason="too_old"}', values: 9x95}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 6m, exp_samples: [{labels: '{alertname="BpttEventsDropped", model="ill"}', value: 1}]}
+      - {expr: *firing, eval_time: 90m, exp_samples: []}
+
   - name: the service
     interval: 1m
     input_series:

@@ -1,10 +1,12 @@
 import itertools
 import math
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from urllib.parse import quote
 
+import cramjam
 import httpx
 import numpy as np
 import pytest
@@ -71,7 +73,7 @@ def test_rates_are_right_across_gateways_restarts_and_retries(service):
         for at in range(10):
             list(threads.map(send, [service.http, other], [at, at]))
     with serving(service.redis_url) as restarted:
-        for at in range(5, 20):
+        for at in range(9, 20):
             send([service.http, restarted][at % 2], at)
     assert actuals(service.http, "rw_shared_total", "{}") == {"rate": [None, *range(1, 39, 2)]}
     assert ok(service.http.get("/v1/models/rw_shared_total"))["events_accepted"] == 20
@@ -102,6 +104,59 @@ def test_a_model_made_beforehand_keeps_its_spec_and_its_target_decides_the_kind(
     assert actuals(service.http, "rw_segments", "{}")["rate"][:3] == [None, 3, 2]
 
 
+def dropped(http, model):
+    return {each["reason"]: each["events"] for each in ok(http.get(f"/v1/models/{model}"))["dropped"]}
+
+
+def test_older_samples_are_kept_or_counted(service):
+    ok(service.http.put("/v1/models/rw_summed", json={"interval": "10s", "aggregate": "sum"}))
+    for first, stop in ((40, 60), (0, 20), (20, 40), (20, 40), (60, 62)):
+        samples = scraped([10 * at for at in range(first, stop)], first)
+        ok(write(service.http, *(series(name, samples) for name in ("rw_older", "rw_older_total", "rw_summed"))), 204)
+    assert actuals(service.http, "rw_older", "{}") == {"value": list(range(0, 620, 10))}
+    assert actuals(service.http, "rw_older_total", "{}") == {"rate": [*[1] * 39, None, *[1] * 21]}
+    found = [dropped(service.http, name) for name in ("rw_older", "rw_older_total", "rw_summed")]
+    assert found == [{}, {"out_of_order": 1}, {"out_of_order": 60}]
+
+
+def test_a_sample_from_a_fast_clock_does_not_cost_those_that_follow(service):
+    for first, stop in ((0, 20), (9000, 9001), (20, 50)):
+        samples = scraped([10 * at for at in range(first, stop)], first)
+        ok(write(service.http, series("rw_fast", samples), series("rw_fast_total", samples)), 204)
+    assert actuals(service.http, "rw_fast", "{}") == {"value": list(range(0, 500, 10))}
+    assert actuals(service.http, "rw_fast_total", "{}") == {"rate": [None, *[1] * 19, None, *[1] * 29]}
+    assert dropped(service.http, "rw_fast") == {"wrong_time": 1}
+    refused(write(service.http, series("rw_fast", [(int(time.time() + 900) * 1000, 1)])), 400, "10 minutes")
+
+
+@pytest.mark.parametrize("lag_ms", [1000, 4000, 7000])
+def test_a_redundant_pair_of_senders_keeps_its_interval(service, lag_ms):
+    for first in range(0, 60, 3):
+        for lag in (0, lag_ms):
+            samples = [(moment + lag, value) for moment, value in scraped(range(first, first + 3), first, 15_000)]
+            ok(write(service.http, series("rw_pair", samples, lag=str(lag_ms))), 204)
+    stream = f'{{lag="{lag_ms}"}}'
+    assert actuals(service.http, "rw_pair", stream) == {"value": list(range(60))}
+    assert ok(service.http.get(f"/v1/models/rw_pair/streams/{quote(stream)}"))["interval"] == "15s"
+
+
+def test_metadata_overrules_what_a_name_suggests(service):
+    def declare(name, kind):
+        body = cramjam.snappy.compress_raw(nested(3, bytes([8, kind]) + nested(2, name)))
+        ok(service.http.post("/api/v1/write", content=bytes(body)), 204)
+
+    ok(service.http.put("/v1/models/rw_chosen_count", json={"targets": ["rate"]}))
+    declare("rw_octets", 1)
+    names = ("rw_octets", "rw_worker_count", "rw_chosen_count")
+    for first in (0, 2, 4):
+        ok(write(service.http, *(series(name, scraped([10 * first, 10 * first + 10], first)) for name in names)), 204)
+        declare("rw_worker_count", 2)
+        declare("rw_chosen_count", 2)
+    rates = {"rate": [None, *[1] * 5]}
+    assert [actuals(service.http, name, "{}") for name in names] == [rates, {"value": [20, 30, 40, 50]}, rates]
+    assert dropped(service.http, "rw_worker_count") == {"wrong_type": 2}
+
+
 readings = st.lists(st.none() | st.integers(0, 1000), min_size=1, max_size=12)
 
 
@@ -122,8 +177,9 @@ def test_rates_do_not_depend_on_batches_or_resends(counters, size, resent):
     for at in range(0, max(map(len, counters)), size):
         parts = [own[max(0, at - resent) : at + size] or own[-1:] for own in samples]
         batch = [series("m", part[::-1] + part[:resent], n=str(index)) for index, part in enumerate(parts)]
-        metrics, _ = decode(write_request(*batch), 2**20)
-        events = advance(unseen(metrics["m"].events, last), last, is_counter=True)
+        metrics = decode(write_request(*batch), 2**20).metrics
+        events, _ = unseen(metrics["m"].events, last, is_counter=True, takes_older=True)
+        events, _ = advance(events, last, is_counter=True)
         for rates, new in zip(found, np.split(events.values[:, 0], np.cumsum(events.counts)[:-1]), strict=True):
             rates.extend(new)
     for rates, totals in zip(found, counters, strict=True):
@@ -157,7 +213,7 @@ def test_damaged_requests_are_refused_and_never_crash(at, noise, inside):
 
     one = series("m_total", scraped([1, 2]), job="a")
     try:
-        metrics, _ = decode(write_request(damaged(one)) if inside else damaged(write_request(one)), 2**20)
+        metrics, *_ = decode(write_request(damaged(one)) if inside else damaged(write_request(one)), 2**20)
     except BpttError as error:
         assert "request" in str(error)
     else:

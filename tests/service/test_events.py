@@ -29,7 +29,7 @@ def test_the_first_events_create_the_model_and_say_how_they_were_read(http):
     first = ok(http.send_events("m", "s", {"time": hours(20), "y": list(range(100, 120))}), 202)
     assert counts(first) == [20, 0, 0, 20] and "y" in str(first["read"])
     later = ok(http.send_events("m", "s", f"time,y\n{hours(5)[4]},7\n".encode()), 202)
-    assert later == {"accepted": 1, "duplicates": 0, "late": 1, "next_offset": 21}
+    assert later == {"accepted": 1, "duplicates": 0, "late": 1, "dropped": 0, "next_offset": 21}
     model = http.read("m")
     assert (model["spec"]["targets"], model["streams"], model["events_accepted"], model["backlog"]) == (
         ["y"],

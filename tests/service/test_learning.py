@@ -130,3 +130,17 @@ def test_snapshots_are_saved_moved_and_restored_while_events_arrive(http, store,
     for model in ("m", "copy", "other"):
         ok(http.delete(f"/v1/models/{model}"))
     assert store.model_keys() == set()
+
+
+def test_a_restore_keeps_what_was_asked_of_a_new_model(http, trainer):
+    ok(http.put("/v1/models/m", json=SMALL))
+    http.learn("m", "s", {"y": wave(100)})
+    saved = ok(http.post("/v1/models/m/snapshots"), 201)["id"]
+    data = http.get(f"/v1/models/m/snapshots/{saved}").content
+
+    ok(http.put("/v1/models/asked", json={"horizon": 24, "quantiles": [0.2, 0.8]}))
+    spec = ok(http.post("/v1/models/asked/restore", content=data, headers=FILE), 200)["spec"]
+    assert spec == http.read("m")["spec"] | {"horizon": 24, "quantiles": [0.2, 0.8]}
+    ok(http.put("/v1/models/larger", json={"network": {"hidden_size": 128}}))
+    refused(http.post("/v1/models/larger/restore", content=data, headers=FILE), 422, "hidden_size")
+    assert http.read("larger")["spec"]["network"]["hidden_size"] == 128

@@ -5,9 +5,11 @@ import gzip
 import numpy as np
 import pytest
 
+from tests.monitoring.prometheus import scrape
 from tests.service.harness import ok, refused, serving
 from tests.support.processes import wait_until
 from tests.workers.harness import training
+from workers.store.files import LAST_SEEN
 
 
 def test_put_is_idempotent_even_after_the_columns_settle(http):
@@ -93,6 +95,36 @@ def test_idle_streams_expire_and_busy_ones_stay(http, store, recorder):
     assert len(store.client.keys("*history*")) == 1
     ok(http.delete("/v1/models/m"))
     assert store.model_keys() == set()
+
+
+def test_a_stream_does_not_expire_while_its_events_are_queued(http, store):
+    ok(http.put("/v1/models/m", json={"expire_after_seconds": 1}))
+    ok(http.send_events("m", "s", {"y": [1.5, 2.5]}))
+    files, slots = store.catalog.open("m").files, np.array([0])
+    (sent_at,) = LAST_SEEN.read(files, slots)
+    wait_until(lambda: LAST_SEEN.read(files, slots) != sent_at, 20)
+    assert (http.read("m")["streams"], http.read("m")["backlog"]) == (1, 2)
+
+
+def test_dropped_rows_show_in_the_receipt_the_status_and_the_metrics(http):
+    times = 1_700_000_000 + 60 * np.arange(40)
+    ok(http.send_events("m", "s", {"time": [*times[:20].tolist(), 1_710_000_000], "y": [1.5] * 21}))
+    receipt = ok(http.send_events("m", "s", {"time": times[18:].tolist(), "y": [1.5] * 22}))
+    assert (receipt["late"], receipt["dropped"]) == (2, 1) and "clock" in receipt["notes"][0]
+    status, metrics = http.read("m"), scrape(http)
+    assert (status["events_late"], status["events_dropped"], status["concerns"]) == (2, 1, ["dropped"])
+    assert [(each["reason"], each["events"]) for each in status["dropped"]] == [("wrong_time", 1)]
+    assert (metrics["bptt_events_late_total", "m"], metrics["bptt_events_dropped_total", "m", "wrong_time"]) == (2, 1)
+
+
+def test_like_rows_under_their_own_keys_all_count(http):
+    ok(http.put("/v1/models/m", json={"interval": "1m", "aggregate": "count"}))
+
+    def accepted(key, **options):
+        body, path = {"time": [1_700_000_001, 1_700_000_002]}, "/v1/models/m/streams/s/events"
+        return ok(http.post(path, json=body, headers={"idempotency-key": key}, params=options))["accepted"]
+
+    assert [accepted("a", skip_resent=True), accepted("b"), accepted("c", skip_resent=True)] == [2, 2, 0]
 
 
 def test_each_limit_is_refused_by_name(store):

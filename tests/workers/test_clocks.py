@@ -9,6 +9,7 @@ import pytest
 from bptt_engine.engine import Engine
 from bptt_engine.errors import DataError, NotFoundError
 from bptt_engine.intervals import DAY, HOUR, MINUTE
+from bptt_engine.results import Results
 from service.ingest.changes import DeleteStream, PatchSpec
 from tests.workers.recorder import RAISES
 from tests.workers.world import SMALL, START, World, hourly
@@ -172,3 +173,30 @@ def test_clocks_that_agree_cost_no_look_at_the_ledgers(redis_url, monkeypatch):
     for hour in range(20):
         world.send({"s": hourly(hour, hour + 1)})
         world.assert_clocks_agree()
+
+
+def test_rows_that_were_set_aside_are_not_taken_for_resent(redis_url):
+    world = World(redis_url, SPECS["aggregate"])
+    for _ in range(2):
+        world.send({"s": hourly(0, 20)}, value=RAISES)
+        world.drain()
+    assert world.store.catalog.state("m").events_accepted == 40
+
+
+def test_a_stream_that_falls_quiet_is_rebuilt_in_spare_time(redis_url, monkeypatch):
+    world, times = World(redis_url, {}), hourly(0, 1500)
+    world.send({"s": np.delete(times, [1400, 1410, 1420, 1430, 1440]).tolist()})
+    for hour in (1400, 1410, 1420, 1430, 1440):
+        world.send({"s": [times[hour]]})
+        world.drain()
+
+    def surprise():
+        model = world.store.catalog.open("m")
+        return Results(model.spec, model.files).scores(0, 1440, 1)["surprise"][0]
+
+    assert surprise() is None and not world.trainer.use_spare_time()
+    monkeypatch.setattr("workers.leased_model.QUIET_SECONDS", 0)
+    assert world.trainer.use_spare_time()
+    world.work()
+    world.trainer.commit()
+    assert surprise() is not None and not world.trainer.use_spare_time()

@@ -15,6 +15,7 @@ from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import ANOMALIES_FILE, FORMAT_FILE, REPORT_FILE, WEIGHTS_FILE
 from bptt_engine.state.report import Report
 from bptt_engine.state.shape import Shape
+from bptt_engine.timeline.admission import WHY_DROPPED, DropReason
 from workers.store.connection import run_script
 from workers.store.errors import MigratingError
 from workers.store.files import BIRTHS, Files, ledger_file
@@ -53,18 +54,27 @@ class ModelState:
     """At most 100 of the entries that were set aside."""
     oldest_waiting_entry: int | None
     commit_seconds: float
+    dropped: dict[DropReason, int]
+    """Accepted events that could not be used."""
     events_accepted: int
     events_processed: int
-    events_dropped: int
+    events_deleted: int
     """Accepted for streams that were deleted before their turn."""
     events_set_aside: int
     backlog_bytes: int
     commits: int
     next_entry: int
+    events_late: int
+    dropped_at: int
+    """When an event was last dropped, in seconds since 1970."""
+
+    @property
+    def events_dropped(self) -> int:
+        return sum(self.dropped.values())
 
     @property
     def backlog(self) -> int:
-        return self.events_accepted - self.events_processed - self.events_dropped - self.events_set_aside
+        return self.events_accepted - self.events_processed - self.events_deleted - self.events_set_aside
 
 
 @dataclass(frozen=True)
@@ -159,7 +169,8 @@ class Catalog:
     def states(self, names: Sequence[str]) -> Iterator[ModelState]:
         """Of those that still exist. They are read a few at a time, so that Redis goes on serving others."""
         for first in range(0, len(names), SURVEYED_AT_ONCE):
-            replies = run_script(self.client, "survey", REPORT_FILE, *names[first : first + SURVEYED_AT_ONCE])
+            some = names[first : first + SURVEYED_AT_ONCE]
+            replies = run_script(self.client, "survey", REPORT_FILE, " ".join(WHY_DROPPED), *some)
             yield from map(_model_state, replies)
 
     def state(self, name: str) -> ModelState:
@@ -210,16 +221,20 @@ class Catalog:
 
 
 def _model_state(reply: list[Any]) -> ModelState:
-    name, report, trainer, streams, set_aside, oldest, spec, commit_seconds, *counters = reply
+    name, report, trainer, streams, set_aside, oldest, dropped, spec, commit_seconds, *counters = reply
     reports = [msgspec.json.decode(text, type=SetAside) for text in set_aside[1::2]]
+    by_reason = {reason: int(count or 0) for reason, count in zip(WHY_DROPPED, dropped, strict=True)}
+    report = Report.decode(report)
+    by_reason["no_step"] = report.labels_unmatched  # Only the engine can tell.
     return ModelState(
         name.decode(),
         parse_spec(spec),
-        Report.decode(report),
+        report,
         trainer and trainer.decode(),
         streams,
         sorted(reports, key=lambda report: report.entry),
         oldest and int(oldest),
         float(commit_seconds or 0),
+        by_reason,
         *(int(counter or 0) for counter in counters),
     )

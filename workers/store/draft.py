@@ -7,7 +7,7 @@ until `Writer` has confirmed that the model's version is still the one that the 
 import secrets
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -17,6 +17,7 @@ import redis
 
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.storage import Changes, RecordFile
+from bptt_engine.timeline.admission import DropReason
 from workers.store import charges, entries
 from workers.store.catalog import Model, parse_spec, unknown_model
 from workers.store.connection import Commands
@@ -28,6 +29,7 @@ from workers.store.progress import Ticket
 from workers.store.roster import NO_SLOT, Roster
 
 EMPTY_DRAFT_BYTES = 10_000
+HEADS_AT_ONCE = 1000
 
 
 @dataclass(frozen=True)
@@ -108,7 +110,8 @@ class Draft:
         commands, text = self.pending.commands, spec.model_dump_json()
         if self.spec is None:
             self.first_spec, self.pending.needs_room = spec, True
-            commands.add("HSET", self.keys.meta, "name", self.name, "first_spec", text)
+            asked = spec.model_dump_json(exclude_unset=True)  # A restore must know which defaults were chosen.
+            commands.add("HSET", self.keys.meta, "name", self.name, "first_spec", asked)
         commands.add("HSET", self.keys.meta, "spec", text, *(("trained_spec", text) if spec.settled else ()))
         commands.add("SADD" if spec.expire_after_seconds else "SREM", EXPIRING, self.name)
         self.spec = spec
@@ -133,6 +136,24 @@ class Draft:
 
     def note_seen(self, slots: np.ndarray, moment: float | np.ndarray) -> None:
         self._fill(LAST_SEEN, slots, moment)
+
+    def count_rows(self, late: int, dropped: Mapping[DropReason, int]) -> None:
+        commands, meta = self.pending.commands, self.keys.meta
+        if late:
+            commands.add("HINCRBY", meta, "late", late)
+        for reason, count in dropped.items():
+            commands.add("HINCRBY", meta, f"dropped:{reason}", count)
+        if dropped:
+            commands.add("HSET", meta, "dropped_at", int(time.time()))
+
+    def queued(self, slots: np.ndarray) -> np.ndarray:
+        """Which of these streams are in an entry that is still in the log."""
+        found, first = np.zeros(len(slots), bool), 0
+        while not found.all() and (page := cast(list, self.client.xrange(self.keys.log, first, count=HEADS_AT_ONCE))):
+            heads = [msgspec.msgpack.decode(fields[b"head"], type=Head) for _, fields in page]
+            found |= np.isin(slots, np.concatenate([head.parts["slot"] for head in heads]))
+            first = int(page[-1][0].partition(b"-")[0]) + 1
+        return found
 
     def log_events(
         self, slots: np.ndarray, pieces: list[Piece], growth: charges.Growth, *, awaited: bool, shared: bool

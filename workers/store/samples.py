@@ -13,7 +13,10 @@ ENLISTED = "bptt:remote_write"
 RESERVATION_MS = 30_000
 
 LAST_SAMPLE = np.dtype([("time", "<i8"), ("total_time", "<i8"), ("total", "<f8")])
-"""The newest sample's time, and a counter's newest reading that was not missing. All zeros for a new series."""
+"""The newest sample's time, and a counter's newest reading that was not missing. All zeros for a new series.
+
+"Newest" is by arrival. A gauge has no such reading, and `total_time` is the first time in its last request.
+"""
 _LAST_SAMPLES = RecordFile("store/last_samples", LAST_SAMPLE)
 
 

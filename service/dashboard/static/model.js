@@ -58,16 +58,18 @@ function showTitle(model) {
 function explain(concern, model, gradients) {
   const explanations = {
     set_aside: `Some events crashed their trainer. ${model.set_aside[0]?.error}`,
+    dropped: model.dropped.map(({ events, detail }) => `${count(events)} events. ${detail}`).join(" "),
     worse_than_naive: "A naive guess would do better. Check the worst streams, and the gradients.",
   };
   return element("li", "", element("b", "", `${words(concern)}: `), explanations[concern] ?? gradients.advice);
 }
 
 function showFigures(model) {
+  const dropped = model.events_dropped > 0 && `${count(model.events_dropped)} dropped`;
   const figures = [
     ["Skill", signed(model.skill), "above 0 beats naive", skillTone(model.skill)],
     ["Coverage", percent(model.coverage), "in the 80% band"],
-    ["Events", count(model.events_processed), "processed"],
+    ["Events", count(model.events_processed), facts("processed", dropped)],
     ["Backlog", count(model.backlog), "events waiting"],
     ["Updates", count(model.updates), "of the weights"],
     ["Streams", count(model.streams), "share them"],

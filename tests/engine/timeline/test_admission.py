@@ -119,3 +119,18 @@ def test_method_full_bounds_each_sequence(fields):
     gate.send(when[10:20])
     with pytest.raises(DataError, match=r"11 steps.*max_sequence_steps"):
         gate.send(when[20:], end=True)
+
+
+def test_rows_with_a_key_are_new_and_a_guess_by_content_is_noted():
+    spec, events = timed(interval="1m", aggregate="count"), events_at(moments("2024-01-01", 3, "1s"), False)
+    ledgers = admit(spec, np.zeros(1, ledger_dtype(spec)), ["s"], events).ledgers
+    guessed, keyed = (admit(spec, ledgers, ["s"], events, is_new=is_new) for is_new in (False, True))
+    assert (guessed.duplicates, keyed.duplicates, keyed.notes) == (3, 0, [])
+    assert "Idempotency-Key" in guessed.notes[0]
+
+
+def test_a_long_file_that_is_posted_again_in_parts_drops_nothing():
+    gate, when = Gate(timed()), moments("2020-01-01", 15_000)
+    gate.send(when[:-10])
+    assert [gate.send(part) and gate.last.dropped for part in np.split(when, 3)] == [{}] * 3
+    assert gate.send(when[:50]) and gate.last.dropped == {"too_old": 50}

@@ -107,7 +107,7 @@ def test_a_backfill_reaches_a_gap_that_began_a_new_sequence():
     ("aggregate", "steps"),
     [
         ("mean", [3, None, 5, None, 8]),
-        ("sum", [9, None, 5, None, 16]),
+        ("sum", [9, 0, 5, 0, 16]),
         ("min", [1, None, 5, None, 7]),
         ("max", [6, None, 5, None, 9]),
         ("last", [2, None, 5, None, 7]),
@@ -125,7 +125,7 @@ def test_rows_of_one_step_are_aggregated(aggregate, steps, cuts):
     assert actual(learner) == steps
 
 
-@pytest.mark.parametrize(("aggregate", "steps"), [("sum", [1, 2, 3, None, 5]), ("count", [1, 1, 1, 0, 1])])
+@pytest.mark.parametrize(("aggregate", "steps"), [("sum", [1, 2, 3, 0, 5]), ("count", [1, 1, 1, 0, 1])])
 def test_a_late_row_fills_a_hole_just_behind_the_open_step(aggregate, steps):
     learner = small(targets=["y"], aggregate=aggregate, interval="1h")
     for hours in ([0, 1, 4], [2], [5]):

@@ -104,7 +104,7 @@ def test_rows_wait_for_sixteen_distinct_times():
 def test_an_end_settles_with_what_there_is():
     when = moments("2024-01-01", 6, "15m")
     stream = Stream().send(when[:1], end=True).send(when[:1], end=True).send(when[1:], end=True)
-    assert (stream.steps, stream.interval, stream.late) == (list(range(6)), "15m", 1)
+    assert (stream.steps, stream.interval, stream.late) == ([0, *range(6)], "15m", 1)
 
 
 def test_days_follow_local_time_across_daylight_saving():
@@ -142,20 +142,21 @@ def test_one_mistyped_date_makes_no_later_row_late(position, interval):
 def test_a_mistyped_date_that_ends_a_sequence_is_survived():
     when = moments("2014-01-01", 40)
     stream = Stream().send([*when[:20], *moments("2024-01-01", 1)], end=True).send(when[20:])
-    assert np.diff(stream.steps[-21:]).tolist() == [1] * 20 and stream.late == 0
+    assert stream.steps[-20:] == list(range(20, 40)) and stream.late == 0
 
 
-def test_a_second_row_confirms_a_gap():
-    later = moments("2024-01-01", 2, "1m")
-    stream = Stream().send(moments("2015-01-01", 20, "1m")).send(later[:1])
-    assert (len(stream.steps), stream.held) == (20, [later[0]])
-    assert stream.send(later[1:]).time_of(stream.steps[-1]) == "2024-01-01T00:01:00Z"
+@pytest.mark.parametrize(("start", "rows"), [("2023-12-31", 2), ("2015-01-01", 5)])
+def test_a_second_row_confirms_a_gap_unless_it_would_cost_the_history(start, rows):
+    later = moments("2024-01-01", rows, "1m")
+    stream = Stream().send(moments(start, 20, "1m")).send(later[:-1])
+    assert (len(stream.steps), stream.held) == (20, later[:-1].tolist())
+    assert stream.send(later[-1:]).time_of(stream.steps[-1]) == f"2024-01-01T00:0{rows - 1}:00Z"
 
 
-def test_late_rows_keep_their_step_and_earlier_ones_are_left_out():
+def test_a_row_before_the_first_step_renumbers_the_stream():
     when = moments("2024-01-01", 30)
     stream = Stream().send(np.delete(when[1:], 20)).send(when[[0, 21]])
-    assert (stream.steps[-2:], stream.late) == ([28, 20], 2)
+    assert (stream.steps[-3:], stream.late, stream.time_of(0)) == ([28, 0, 21], 2, "2024-01-01T00:00:00Z")
 
 
 def test_aggregate_floors_to_round_local_boundaries():

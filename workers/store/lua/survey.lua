@@ -1,6 +1,7 @@
 #!lua flags=no-writes
 -- The state of each named model that exists.
-local report_file = ARGV[1]
+local report_file, dropped = ARGV[1], {}
+for reason in string.gmatch(ARGV[2], '%S+') do dropped[#dropped + 1] = 'dropped:' .. reason end
 
 local function describe(name, incarnation)
   local trainer, alive = holder(incarnation)
@@ -13,14 +14,15 @@ local function describe(name, incarnation)
     redis.call('ZCARD', key(incarnation, 'streams')),
     redis.call('HRANDFIELD', set_aside, 100, 'WITHVALUES'),
     oldest and string.match(oldest[1], '%d+') or false,
+    redis.call('HMGET', key(incarnation, 'meta'), unpack(dropped)),
     unpack(redis.call('HMGET', key(incarnation, 'meta'),
       'spec', 'commit_seconds', 'accepted', 'processed', 'dropped', 'events_set_aside', 'backlog_bytes', 'commits',
-      'next_entry')),
+      'next_entry', 'late', 'dropped_at')),
   }
 end
 
 local models = {}
-for at = 2, #ARGV do
+for at = 3, #ARGV do
   local incarnation = redis.call('HGET', MODELS, ARGV[at])
   if incarnation then models[#models + 1] = describe(ARGV[at], incarnation) end
 end

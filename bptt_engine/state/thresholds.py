@@ -1,0 +1,28 @@
+"""A step stays an anomaly, or none, by the threshold that it was scored under."""
+
+import numpy as np
+
+from bptt_engine.state.layout import Thresholds
+
+
+def thresholds_at(known: Thresholds, stream: int, steps: np.ndarray, first_threshold: float) -> np.ndarray:
+    in_use = known.values[stream] > 0
+    values = np.append(first_threshold, known.values[stream, in_use])
+    return values[np.searchsorted(known.first[stream, in_use], steps, side="right")]
+
+
+def under_another(known: Thresholds, streams: np.ndarray, threshold: float, first_threshold: float) -> np.ndarray:
+    """Which of these streams' newest steps had another threshold."""
+    newest = known.values[streams, -1]
+    return np.where(newest > 0, newest, first_threshold) != threshold
+
+
+def hold_from(known: Thresholds, stream: int, step: int, threshold: float) -> None:
+    """When all places are taken, the oldest threshold's steps go to the next."""
+    first, values = known.first[stream], known.values[stream]
+    earlier = (values > 0) & (first < step)
+    new_first, new_values = np.append(first[earlier], step), np.append(values[earlier], threshold)
+    if len(new_first) > len(first):
+        new_first, new_values = np.delete(new_first, 1), new_values[1:]
+    first[:] = values[:] = 0
+    first[-len(new_first) :], values[-len(new_values) :] = new_first, new_values

@@ -1,0 +1,224 @@
+"""In whatever order rows come, each is kept, learned or counted as dropped."""
+
+import json
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from bptt_engine import Learner, ModelSpec
+from bptt_engine.engine import Engine
+from bptt_engine.errors import DataError
+from bptt_engine.state.layout import ANOMALIES_FILE
+from tests.engine.driver import Driver
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+START, HOUR = 1_500_001_200, 3600
+ROLES = {
+    "outcomes": {"targets": [], "covariates": ["x"], "outcomes": ["y"]},
+    "numbers": {"targets": ["y"], "covariates": ["x"], "horizon": 2},
+}
+
+
+class Stream:
+    def __init__(self, roles, every=HOUR, **fields):
+        small = {"network": {"hidden_size": 4}, "training": {"replay": 0}, "time_column": "time"}
+        self.learner, self.every = Learner(ModelSpec(**ROLES[roles] | small | fields), cache_bytes=1), every
+        self.accepted = self.dropped = 0
+
+    def send(self, steps, values=None, **options):
+        steps = np.asarray(steps)
+        values = np.asarray(steps if values is None else values, float)
+        table = {"time": START + (steps * self.every).round().astype(int), "x": values, "y": values}
+        receipt = self.learner.observe("s", table, **options)
+        self.accepted += receipt["accepted"]
+        self.dropped += receipt["dropped"]
+        return receipt
+
+    @property
+    def scores(self):
+        return self.learner.scores("s", 0, 100_000)
+
+    @property
+    def history(self):
+        return (scores := self.scores)["time"], scores["columns"]["x"]["actual"]
+
+    @property
+    def values(self):
+        return self.history[1]
+
+    @property
+    def trained(self):
+        return self.learner.status()["steps_trained"]
+
+
+@pytest.fixture(params=ROLES)
+def roles(request):
+    return request.param
+
+
+@pytest.mark.parametrize("roles", ROLES)
+@pytest.mark.parametrize("aggregate", [None, "sum", "mean", "max", "count"])
+@settings(max_examples=6)
+@given(seed=st.integers(0, 10**6), pieces=st.sampled_from([2, 5, 25]), mixed=st.booleans())
+def test_rows_in_any_order_leave_the_history_of_the_sorted_upload(roles, aggregate, seed, pieces, mixed):
+    random = np.random.default_rng(seed)
+    steps = np.flatnonzero(random.random(300) < 0.95)
+    if aggregate:
+        steps = np.sort(np.concatenate([steps, random.choice(steps, 100) + random.uniform(0, 0.9, 100)]))
+    values = random.integers(0, 100, len(steps))
+    clean, shuffled = (Stream(roles, interval="1h", aggregate=aggregate, learning=False) for _ in range(2))
+    clean.send(steps, values, end_sequence=True)
+
+    rows = random.permutation(len(steps)) if mixed else np.arange(len(steps))
+    chunks = np.split(rows, np.sort(random.choice(np.arange(1, len(rows)), pieces, replace=False)))
+    wrong = np.zeros(len(rows), bool) if aggregate else random.random(len(rows)) < 0.02
+    for chunk in (chunks[number] for number in random.permutation(len(chunks))):
+        shuffled.send(steps[chunk], values[chunk] + 1000 * wrong[chunk])
+        if random.random() < 0.3:
+            shuffled.learner.status("s")  # This commits, and evicts the stream.
+    if wrong.any():
+        shuffled.send(steps[wrong], values[wrong])
+    shuffled.learner.observe("s", {}, end_sequence=True)
+
+    assert (shuffled.accepted, shuffled.dropped) == (len(steps) + wrong.sum(), 0)
+    assert shuffled.history[0] == clean.history[0]
+    # A mean that had to wait ahead of its stream counts as one row.
+    assert aggregate == "mean" or shuffled.values == clean.values
+
+
+@pytest.mark.parametrize("live", [3, 20])
+def test_history_after_live_rows_is_kept_scored_and_learned(roles, live):
+    stream = Stream(roles)
+    stream.send(range(500, 500 + live))
+    assert stream.send(range(500))["dropped"] == 0
+    assert stream.values == list(range(500 + live)) and stream.scores["step"][0] == 0
+    assert None not in stream.scores["columns"]["y"]["expected"][64:]
+    assert 460 < stream.trained <= 520
+
+
+@pytest.mark.parametrize("order", [[5, 4, 3, 2, 1, 0], [5, 0, 1, 2, 3, 4], [5, 2, 0, 3, 1, 4]])
+def test_history_from_before_the_kept_span_is_learned_once(order):
+    stream, pages = Stream("outcomes", history_steps=256), np.arange(1200).reshape(6, -1)
+    for page in order:
+        stream.send(pages[page])
+    assert stream.values == list(range(1200 - 256, 1200)) and stream.dropped == 0
+    assert 1150 < (trained := stream.trained) <= 1200
+    receipt = stream.send(pages[1])
+    assert (receipt["late"], receipt["dropped"], stream.trained) == (200, 200, trained)
+    assert "history_steps" in receipt["notes"][0]
+    assert (stream.send(range(1201))["dropped"], stream.values[-1]) == (0, 1200)
+
+
+@pytest.mark.parametrize("aggregate", [None, "sum"])
+@pytest.mark.parametrize(("fast_rows", "ahead", "dropped"), [(2, 5000, 2), (2, 1000, 0), (20, 1000, 0)])
+@pytest.mark.parametrize("rows_a_request", [1, 30])
+def test_a_stream_outlives_a_fast_clock(roles, aggregate, fast_rows, ahead, dropped, rows_a_request):
+    stream = Stream(roles, interval="1h", aggregate=aggregate)
+    stream.send(range(1, 100))
+    stream.send(np.arange(100, 100 + fast_rows) + ahead)
+    for steps in np.arange(120, 150).reshape(-1, rows_a_request):
+        stream.send(steps)
+    gap = [0 if aggregate else None] * 20
+    assert stream.values == [*range(1, 100), *gap, *range(120, 149 if aggregate else 150)]
+    assert stream.dropped == dropped
+    if not dropped:
+        stream.send(range(150, 1096), end_sequence=True)
+        assert stream.values[-fast_rows:] == list(range(1100, 1100 + fast_rows))
+
+
+def test_a_gap_longer_than_the_history_can_be_filled_from_its_end():
+    stream = Stream("outcomes", history_steps=256)
+    for steps in (range(20), range(1000, 1100), range(900, 1000)):
+        stream.send(steps)
+    assert (stream.values, stream.dropped) == (list(range(900, 1100)), 0)
+
+
+@pytest.mark.parametrize(("seconds", "interval"), [(10, "10s"), (60, "1m"), (HOUR, "1h"), (24 * HOUR, "1d")])
+@pytest.mark.parametrize("rows_a_request", [1, 24])
+def test_an_interval_that_trial_rows_gave_is_outgrown(roles, seconds, interval, rows_a_request):
+    stream, later = Stream(roles, every=1), 2 * seconds + seconds * np.arange(1, 25)
+    stream.send(range(16))
+    for steps in later.reshape(-1, rows_a_request):
+        stream.send(steps)
+    assert stream.learner.status("s")["interval"] == interval
+    assert stream.values[-24:] == later.tolist()
+
+
+def test_a_slow_spell_of_an_old_stream_keeps_its_interval():
+    stream = Stream("outcomes")
+    for steps in (range(500), range(500, 700, 10), range(700, 750)):
+        stream.send(steps)
+    assert (stream.learner.status("s")["interval"], len(stream.values)) == ("1h", 750)
+
+
+def test_rows_of_another_interval_that_cannot_be_followed_are_refused():
+    stream = Stream("outcomes", every=60)
+    with pytest.raises(DataError, match="aggregate"):
+        stream.send([*range(0, 10_000, 10), *range(10_000, 10_040)])
+    stream.send(range(16))
+    with pytest.raises(DataError, match=r"interval of 1m.*about 60 steps apart"):
+        stream.send(range(-12_000, 0, 60))
+
+
+def test_a_row_that_loses_its_step_is_counted():
+    stream = Stream("outcomes")
+    receipt = stream.send([*range(30), 29.2])
+    assert (receipt["dropped"], stream.values[-1]) == (1, 29.2) and "aggregate" in receipt["notes"][0]
+
+
+@pytest.mark.parametrize(("aggregate", "step"), [("sum", 12), ("count", 4), ("mean", 3), ("min", 1), ("max", 6)])
+@pytest.mark.parametrize("commits", [False, True])
+def test_late_rows_are_merged_into_their_steps(aggregate, step, commits):
+    stream = Stream("outcomes", interval="1h", aggregate=aggregate)
+    for part, value in enumerate([2, 3, 6, 1]):
+        stream.send(np.arange(200) + part / 10, [value] * 200)
+        assert not commits or stream.values
+    assert stream.values == pytest.approx([step] * 199)
+
+
+def spiky_driver():
+    driver, values = Driver(time_column="time", interval="1h", training={"replay": 0}), np.sin(np.arange(900) / 4)
+    values += np.random.default_rng(0).normal(0, 0.05, 900)
+    values[700] = 50
+    driver.send(0, values[50:], np.arange(50, 900))
+    driver.commit()
+    return driver, values
+
+
+def test_numbers_keep_their_alarms_and_what_was_expected_when_renumbered():
+    driver, values = spiky_driver()
+    issued = driver.results.scores(0)["columns"]["y"]["expected"]
+    driver.send(0, values[:50], np.arange(50))
+    driver.catch_up()
+    driver.commit()
+    assert driver.results.scores(0)["columns"]["y"]["expected"][51:] == issued[1:]
+    alarms = json.loads(driver.storage.files[ANOMALIES_FILE])
+    assert [alarm["step"] for alarm in alarms if alarm["actual"] == 50] == [700]
+
+
+def test_a_new_threshold_leaves_past_steps_as_they_were():
+    stream = Stream("outcomes")
+    noise = np.random.default_rng(0).normal(size=1400)
+    stream.send(range(1000), noise[:1000])
+    before = stream.scores["is_anomaly"]
+    stream.learner.revise(stream.learner.spec.patched({"anomaly_threshold": 1e-4}))
+    assert stream.scores["is_anomaly"] == before
+    stream.send(range(1000, 1400), 5 * noise[1000:])
+    flags, scores = stream.scores["is_anomaly"], stream.scores["anomaly_score"]
+    assert flags == before + [score >= 1e-4 for score in scores[1000:]]
+    assert before != [score is not None and score >= 1e-4 for score in scores[:1000]]
+
+
+def test_rows_that_an_interrupt_kept_from_the_engine_can_be_sent_again(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    stream = Stream("outcomes", interval="1h", aggregate="sum")
+    stream.send(range(20))
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Engine, "process", interrupt)
+        stream.send(range(20, 40))
+    assert stream.send(range(20, 40))["late"] == 0 and stream.values == list(range(39))
