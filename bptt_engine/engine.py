@@ -138,7 +138,7 @@ class Engine:
     def _place(self, streams: np.ndarray, events: Events) -> Generator[None, None, PlacedRows]:
         cache, spec, values = self._cache, self.model.spec, self._vocabulary.number(events)
         labels = None
-        if spec.outcomes and (chosen := label_rows(spec, cache.position.view.clock[streams], events)).any():
+        if spec.outcomes and (chosen := label_rows(spec, cache, streams, events)).any():
             labels, events, values = take_labels(events, values, chosen), events.where(~chosen), values[~chosen]
         arrivals = place_events(spec, cache, streams, events, values)
         if arrivals.detours.any():
@@ -236,16 +236,20 @@ class Engine:
         self._note_threshold(self._cache.fetch(slots), rebuild.first_rescored, rescored=True)
         return rebuild
 
-    def repeat(self, request: int, slots: np.ndarray, passes: int, most_steps: int) -> bool:
+    def repeat(
+        self, request: int, slots: np.ndarray, passes: int, most_steps: int, deleted: np.ndarray | None = None
+    ) -> bool:
         """Do about so many steps of further passes over these streams' last sequences. False once all are done.
 
-        Call it with the same `request` until then, also after a restart.
+        Call it with the same `request` until then, also after a restart. The `deleted` slots are passed over.
         """
         if self._progress.repeating != request:
             self._progress.repeating, self._progress.repeated_sequences, self._epochs = request, 0, None
         self._epochs = self._epochs or Epochs(
             self.model, self._cache, self._progress, self._training, self._checker, slots, passes
         )
+        if deleted is not None:
+            self._epochs.deleted = deleted
         if self._epochs.done:
             self._progress.repeating, self._epochs = 0, None
             return False

@@ -26,10 +26,11 @@ def try_epochs(spec: ModelSpec, table: pl.DataFrame) -> dict[int, dict[str, floa
     tested = names.gather_every(ONE_TESTED_IN)
     is_tested = table[column].is_in(tested.implode())
     learned = table.filter(table[column].is_in(names.implode()) & ~is_tested)
-    learner, errors, done = Learner(spec), {}, 0
+    errors = {}
     for epochs in TRIED_EPOCHS:
-        learner.observe(None, learned, end_sequence=True, epochs=epochs - done)
-        errors[epochs], done = dict(_test(learner, table.filter(is_tested), tested.to_list())), epochs
+        learner = Learner(spec)
+        learner.observe(None, learned, end_sequence=True, epochs=epochs)
+        errors[epochs] = dict(_test(learner, table.filter(is_tested), tested.to_list()))
     return errors
 
 
@@ -38,9 +39,6 @@ def _test(learner: Learner, table: pl.DataFrame, names: list[str]) -> Iterator[t
     learner.revise(spec.patched({"learning": False}))
     learner.observe(None, table, end_sequence=True)
     scores = [learner.scores(name, limit=spec.history_steps)["columns"] for name in names]
-    for name in names:
-        learner.delete(name)
-    learner.revise(spec)
     for outcome in spec.outcomes:
         pairs = [
             pair for each in scores for pair in zip(each[outcome]["actual"], each[outcome]["expected"], strict=True)

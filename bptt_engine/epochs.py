@@ -23,6 +23,8 @@ from bptt_engine.training.loop import TrainingLoop
 from bptt_engine.training.model import Model
 
 ONE_TESTED_IN, MOST_TESTED = 8, 1024
+LEAST_TESTED_LABELS, COUNTED_STEPS = 24, 64
+"""A column's figures come from a test that has so many labels, within the last so many steps of its sequences."""
 LAST_PASSES_SHARE = 0.25
 """The tested sequences take part in these."""
 FIRST_SEARCH_STEPS, SEARCH_GROWTH = 256, 8
@@ -70,6 +72,9 @@ class Epochs:
         last_passes = int(LAST_PASSES_SHARE * passes)
         tested = min(len(slots) // ONE_TESTED_IN, MOST_TESTED) if last_passes and not cache.layout.lanes else 0
         slots = np.random.default_rng(model.spec.seed).permutation(slots)
+        self._tested_columns = _count_labels(cache, slots[:tested]) >= LEAST_TESTED_LABELS
+        tested *= bool(self._tested_columns.any())
+        self.deleted = slots[:0]
         self._test_pass = passes - last_passes if tested else None
         self._passes = (
             [slots[tested:]] * (passes - last_passes) + [slots[:tested]] * bool(tested) + [slots] * last_passes
@@ -88,7 +93,7 @@ class Epochs:
     def go_on(self) -> int:
         """Take a window of each sequence that is under way. Those that end make room, so that phases are mixed."""
         self._start_sequences()
-        steps = self._learning.go_on() if len(self._learning.slots) else self._testing.go_on()
+        steps = sum(lanes.go_on() for lanes in (self._learning, self._testing) if len(lanes.slots))
         self._progress.repeated_sequences = self._started - len(self._learning.slots) - len(self._testing.slots)
         return steps
 
@@ -101,10 +106,10 @@ class Epochs:
         if len(others.slots):
             return
         if is_test and not place:
-            self._checker.begin_test()
+            self._checker.begin_test(self._tested_columns)
         slots = self._shuffled(number)[place : place + self._most_lanes - len(lanes.slots)]
         slots = slots[np.cumsum(np.isin(slots, lanes.slots)) == 0]  # One may still be under way from the pass before.
-        lanes.start(slots)
+        lanes.start(slots[~np.isin(slots, self.deleted)])
         self._started += len(slots)
 
     def _shuffle(self, number: int) -> np.ndarray:
@@ -141,6 +146,15 @@ class _Lanes:
         self._scratch.release(places[ends])
         self.slots, self._stops = self.slots[~ends], self._stops[~ends]
         return int(counts.sum())
+
+
+def _count_labels(cache: StreamCache, slots: np.ndarray) -> np.ndarray:
+    """For each predicted column, its values near the ends of these streams' last sequences."""
+    streams = cache.fetch(slots)
+    stop = cache.position.view.steps[streams]
+    first = np.maximum(_last_openings(cache, streams), stop - COUNTED_STEPS)
+    values = cache.history.read(slots, first, stop - first).steps["actual"]
+    return np.count_nonzero(~np.isnan(values[:, cache.layout.predicted]), axis=0)
 
 
 def _last_openings(cache: StreamCache, streams: np.ndarray) -> np.ndarray:

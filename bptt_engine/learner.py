@@ -84,7 +84,9 @@ class Learner:
         slots = np.array([self._slots.get(name, added.get(name)) for name in reading.names], np.int64)
         ledgers = LIBRARY_LEDGERS.read(self._storage, slots)
         admitted = admit(reading.spec, ledgers, reading.names, reading.events)
-        receipt = write_receipt(reading, admitted, one_stream=stream is not None, shows_reading=not self.spec.settled)
+        receipt = write_receipt(
+            reading, admitted, one_stream=stream is not None, shows_reading=not self.spec.settled, epochs=epochs
+        )
         if "_engine" not in vars(self):  # A core that cannot be used must leave the learner as it was.
             self._engine = Engine(reading.spec, self._storage, **self._options)
         self.spec = reading.spec
@@ -105,7 +107,7 @@ class Learner:
         while self._engine.rebuilding:
             self._engine.catch_up(REBUILT_STEPS_AT_ONCE)
             self._commit_if_full()
-        ended = slots[admitted.events.ends]
+        ended = slots[admitted.repeated]
         while epochs > 1 and self._engine.repeat(1, ended, epochs - 1, REBUILT_STEPS_AT_ONCE):
             self._commit_if_full()
         return receipt

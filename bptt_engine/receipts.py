@@ -6,7 +6,9 @@ from bptt_engine.tables.columns import Reading
 from bptt_engine.timeline.admission import Admission
 
 
-def write_receipt(reading: Reading, admission: Admission, *, one_stream: bool, shows_reading: bool) -> dict[str, Any]:
+def write_receipt(
+    reading: Reading, admission: Admission, *, one_stream: bool, shows_reading: bool, epochs: int
+) -> dict[str, Any]:
     receipt: dict[str, Any] = {
         "accepted": admission.accepted,
         "duplicates": admission.duplicates,
@@ -18,6 +20,8 @@ def write_receipt(reading: Reading, admission: Admission, *, one_stream: bool, s
     notes = [*reading.notes, *admission.notes]
     if reading.spec.future_covariates:
         receipt["plans"] = int(admission.plans.sum())
+    if epochs > 1 and not admission.repeated.any():
+        notes.append("These rows were sent before, so no epochs were run. Delete their streams and send them again.")
     if notes:
         receipt["notes"] = notes
     if shows_reading:

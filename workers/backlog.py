@@ -11,7 +11,7 @@ import numpy as np
 from bptt_engine.events import Events, spans, starts
 from bptt_engine.spec import ModelSpec
 from workers.pace import Pace
-from workers.store.entries import FINISHED, share_labels, unpack_rows
+from workers.store.entries import FINISHED, Kind, share_labels, unpack_rows
 from workers.store.log import Entry, Outcome
 
 MOST_RUNS = 500_000
@@ -68,6 +68,10 @@ class Backlog:
     def cached_bytes(self) -> int:
         bodies = sum(self._entries[number].head.size for number in self._bodies)
         return bodies + 2 * self._runs.nbytes + 20 * self._behind_runs + 1000 * (len(self._entries) + len(self._behind))
+
+    def queued(self, kind: Kind) -> list[Entry]:
+        """The orders of this kind that wait."""
+        return [entry for entry in self._behind if entry.head.kind == kind]
 
     def queued_slots(self) -> np.ndarray:
         """The streams that have anything left here, some more than once."""

@@ -222,7 +222,8 @@ class LeasedModel:
         engine = self._open_engine()
         on_start()
         while number in self.backlog and self._step(COMMIT_SECONDS, number, careful=False):
-            pass
+            if (order := self.backlog.due_order()) and order.head.kind == "epochs":
+                break  # They may take hours, and all their passes are alike.
         engine.export()
 
     def _open_engine(self) -> "Engine":
@@ -328,10 +329,14 @@ class LeasedModel:
         self.backlog.finish_order()
 
     def _repeat(self, order: Entry, seconds: float) -> bool:
-        """Do about this much of an entry's epochs. False once they are done."""
+        """Do about this much of an entry's epochs. False once they are done, or learning has been turned off."""
         slots, passes = order.head.parts["slot"].astype(int), int(self._log.bodies([order.number])[0])
         engine, deadline = self._open_engine(), time.monotonic() + seconds
-        while engine.repeat(order.number, slots, passes, most_steps=1):
+        patches = self._log.bodies([entry.number for entry in self.backlog.queued("patch")])
+        if not all(parse_spec(patch).learning for patch in patches):
+            return False
+        deleted = np.concatenate([slots[:0], *(entry.head.parts["slot"] for entry in self.backlog.queued("drop"))])
+        while engine.repeat(order.number, slots, passes, most_steps=1, deleted=deleted):
             self.backlog.outcome.rebuilt = True
             if time.monotonic() >= deadline or engine.needs_export:
                 return True

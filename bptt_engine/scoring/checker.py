@@ -46,10 +46,10 @@ class Checker:
         self._outcomes = decode_outcomes(stored_outcomes, len(model.spec.outcomes))
         self._exported = self._outcomes.tobytes()
 
-    def begin_test(self) -> None:
-        """Forget all errors so far: those that follow are of other weights."""
-        self._measures[:] = 0
-        self._outcomes["labels"] = 0
+    def begin_test(self, columns: np.ndarray) -> None:
+        """Forget the errors of the chosen predicted columns: those that follow are of other weights."""
+        self._measures[columns] = 0
+        self._outcomes["labels"][columns[len(columns) - len(self._outcomes) :]] = 0
 
     def check(
         self, cache: StreamCache, streams: np.ndarray, counts: np.ndarray, actual: np.ndarray, predictions: Predictions

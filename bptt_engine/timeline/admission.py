@@ -52,6 +52,12 @@ class Admission(NamedTuple):
     plans: np.ndarray
     """(streams,): the accepted rows that are plans, and are not followed by a row with a target."""
 
+    @property
+    def repeated(self) -> np.ndarray:
+        """Which streams' sequences further epochs learn: those that end here, unless all rows had come before."""
+        is_resend = self.accepted <= self.late and self.duplicates + self.late > 0
+        return self.events.ends & (not is_resend)
+
 
 def ledger_dtype(spec: ModelSpec) -> np.dtype:
     """The smallest ledger that serves a settled model."""

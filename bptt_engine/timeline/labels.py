@@ -20,21 +20,35 @@ class Labels(NamedTuple):
     times: np.ndarray | None
 
 
-def label_rows(spec: ModelSpec, clocks: np.ndarray, events: Events) -> np.ndarray:
-    """Which rows label an earlier step: those with outcomes alone that have a time, or that follow an end."""
-    if spec.on_grid or not spec.outcomes:
-        return np.zeros(len(events), bool)
-    known = ~np.isnan(events.values)
-    inputs = len(spec.columns) - len(spec.outcomes)
+def label_rows(spec: ModelSpec, cache: StreamCache, streams: np.ndarray, events: Events) -> np.ndarray:
+    """Which rows label an earlier step. One with outcomes alone may also be a new step whose inputs are missing."""
+    known, inputs = ~np.isnan(events.values), len(spec.columns) - len(spec.outcomes)
     alone = known[:, inputs:].any(axis=1) & ~known[:, :inputs].any(axis=1)
-    if not alone.any():
-        return alone
+    if spec.on_grid or not alone.any():
+        return np.zeros(len(events), bool)
     others = np.append(0, np.cumsum(~alone))
     first, stop = starts(events.counts), np.cumsum(events.counts)
+    other_counts, clocks = others[stop] - others[first], cache.position.view.clock[streams]
+    is_asked = (other_counts < events.counts) & (clocks["next_step"] > 0)
+    has_ended = is_asked & (clocks["in_sequence"] == 0)
+    newest = np.full((len(streams), cache.layout.width), np.nan)
+    steps = (clocks["next_step"] - 1 - has_ended * spec.ends_take_a_step)[is_asked]
+    newest[is_asked] = cache.history.read(cache.slots[streams[is_asked]], steps, np.ones_like(steps)).steps["actual"]
+
+    is_labelled = ~np.isnan(newest[:, inputs : len(spec.columns)]).all(axis=1)
+    awaits_label = has_ended & ~(is_labelled & (other_counts > 0))
+    chosen = np.repeat(awaits_label, events.counts) & (others[1:] == np.repeat(others[first], events.counts))
     if events.times is not None:
-        return alone & np.repeat((clocks["next_step"] > 0) | (others[stop] > others[first]), events.counts)
-    has_ended = (clocks["next_step"] > 0) & (clocks["in_sequence"] == 0)
-    return np.repeat(has_ended, events.counts) & (others[1:] == np.repeat(others[first], events.counts))
+        for index in np.flatnonzero(other_counts < events.counts).tolist():
+            own = np.s_[first[index] : stop[index]]
+            chosen[own] |= alone[own] & _is_past(events.times[own], ~alone[own], newest[index, -1])
+    return chosen
+
+
+def _is_past(times: np.ndarray, has_inputs: np.ndarray, newest_time: float) -> np.ndarray:
+    """Whether each of a stream's rows has the time of a step, or lies before one that came earlier."""
+    reached = np.fmax.accumulate(np.append(newest_time, times))[:-1]
+    return (times <= reached) | np.isin(times, times[has_inputs])
 
 
 def take_labels(events: Events, values: np.ndarray, chosen: np.ndarray) -> Labels:
@@ -53,7 +67,9 @@ def with_labels(
         owners, begins, counts = np.unique(labels.owners, return_index=True, return_counts=True)
         for owner, begin, count in zip(owners.tolist(), begins.tolist(), counts.tolist(), strict=True):
             own, new = np.s_[begin : begin + count], np.s_[first[owner] : first[owner] + rows.counts[owner]]
-            steps[own] = _steps_at(cache, streams[owner], labels.times[own], rows.steps[new], rows.values[new, -1])
+            steps[own] = _steps_at(
+                cache, streams[owner], labels.times[own], labels.values[own], rows.steps[new], rows.values[new]
+            )
     found = steps != NO_STEP
     values = np.full((np.count_nonzero(found), cache.layout.width), np.nan)  # The step keeps its own time.
     values[:, : len(spec.columns)] = labels.values[found]
@@ -68,15 +84,20 @@ def with_labels(
     return joined, int(np.count_nonzero(~found))
 
 
-def _steps_at(cache: StreamCache, stream: int, wanted: np.ndarray, steps: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """For each time, the newest step that is not later. `steps` and `times` are those not yet in the history."""
+def _steps_at(
+    cache: StreamCache, stream: int, times: np.ndarray, labels: np.ndarray, steps: np.ndarray, values: np.ndarray
+) -> np.ndarray:
+    """For each label, the newest step that is not later. `steps` and `values` are those not yet in the history."""
     one = np.array([stream])
     stop, oldest, size = cache.position.view.steps[stream], cache.oldest_steps(one)[0], FIRST_SEARCH_STEPS
-    while stop > oldest and not (times <= wanted.min()).any():
+    while stop > oldest and not (values[:, -1] <= times.min()).any():
         first = max(oldest, stop - size)
         stored = cache.history.read(cache.slots[one], np.array([first]), np.array([stop - first])).steps
-        steps, times = np.append(np.arange(first, stop), steps), np.append(stored["actual"][:, -1], times)
+        steps, values = np.append(np.arange(first, stop), steps), np.concatenate([stored["actual"], values])
         stop, size = first, size * SEARCH_GROWTH
-    order = np.argsort(times, kind="stable")  # The step of an end has no time, and so comes last.
-    places = np.searchsorted(times[order], wanted, side="right")
-    return np.append(NO_STEP, steps[order])[places]
+    order = np.argsort(values[:, -1], kind="stable")  # The step of an end has no time, and so comes last.
+    places = np.searchsorted(values[order, -1], times, side="right") - 1
+    found = values[order[places]]
+    # Only a label with the very time of a step may replace the one that it has.
+    clashes = ((found[:, :-1] < labels) | (found[:, :-1] > labels)).any(axis=1) & (found[:, -1] != times)
+    return np.where((places < 0) | clashes, NO_STEP, steps[order[places]])

@@ -37,10 +37,9 @@ def _add(draft: Draft, submission: Submission) -> Accepted:
     receipt = receipts.describe(submission, reading, admitted.admission, settles=not draft.is_settled)
     if submission.dry_run:
         return Accepted(receipt, Ticket(draft.keys.incarnation, []))
-    ticket, events = append_events(draft, admitted, awaited=submission.wait), admitted.admission.events
-    is_resend = admitted.admission.duplicates and not len(events)
-    if submission.epochs > 1 and events.ends.any() and not is_resend:
-        ticket.entries.append(draft.log_epochs(admitted.slots[events.ends], submission.epochs - 1))
+    ticket = append_events(draft, admitted, awaited=submission.wait)
+    if submission.epochs > 1 and len(slots := admitted.slots[admitted.admission.repeated]):
+        ticket.entries.append(draft.log_epochs(slots, submission.epochs - 1))
     accepted = Accepted(receipt, ticket)
     receipts.remember(draft, submission, accepted)
     return accepted

@@ -16,7 +16,13 @@ from workers.store.progress import Ticket
 def describe(submission: Submission, reading: Reading, admission: Admission, *, settles: bool) -> dict[str, Any]:
     """`settles` says that these events settle the model's columns."""
     is_one_stream = submission.stream is not None and len(admission.ledgers) == 1
-    return write_receipt(reading, admission, one_stream=is_one_stream, shows_reading=settles or submission.dry_run)
+    return write_receipt(
+        reading,
+        admission,
+        one_stream=is_one_stream,
+        shows_reading=settles or submission.dry_run,
+        epochs=submission.epochs,
+    )
 
 
 def remember(draft: Draft, submission: Submission, accepted: Accepted) -> None:

@@ -49,12 +49,35 @@ def test_a_timed_label_goes_to_the_newest_event_that_is_not_later(gaps, moments)
     learner = Learner(outcome_spec(time_column="time", interval="event", learning=False))
     times, wanted = np.cumsum(gaps), [None] * len(gaps)
     learner.observe("s", {"time": START + times, "x": np.ones(len(gaps))})
-    for label, moment in enumerate(moments):
+    unmatched = 0
+    for label, moment in enumerate(min(moment, times[-1]) for moment in moments):
         learner.observe("s", {"time": [START + moment], "y": [label]})
-        if moment >= times[0]:
-            wanted[np.flatnonzero(times <= moment)[-1]] = label
+        step = np.searchsorted(times, moment, side="right") - 1
+        if step >= 0 and (wanted[step] is None or times[step] == moment):
+            wanted[step] = label
+        else:
+            unmatched += 1
     assert learner.scores("s")["columns"]["y"]["actual"] == wanted
-    assert learner.status()["labels_unmatched"] == sum(moment < times[0] for moment in moments)
+    assert learner.status()["labels_unmatched"] == unmatched
+
+
+@pytest.mark.parametrize("timed", [False, True])
+def test_a_row_whose_input_is_missing_keeps_its_own_step(timed):
+    learner = Learner(outcome_spec(time_column="time" if timed else None, interval="event"))
+    for turn, x in enumerate(([1, None, 3], [None, 2, None])):
+        times = {"time": START + 100 * turn + np.array([0, 7, 30])} if timed else {}
+        learner.observe("s", {**times, "x": x, "y": 3 * turn + np.arange(3)}, end_sequence=True)
+    assert learner.scores("s")["columns"]["y"]["actual"] == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("interval", ["1s", "event"])
+def test_resent_sequences_are_not_repeated_and_the_receipt_says_so(interval):
+    learner = Learner(outcome_spec(time_column="time", interval=interval))
+    rows = sums(4) | {"time": START + np.tile(np.arange(6), 4)}
+    learner.observe(None, rows, end_sequence=True, epochs=3)
+    updates = learner.status()["updates"]
+    assert "no epochs" in learner.observe(None, rows, end_sequence=True, epochs=3)["notes"][-1]
+    assert learner.status()["updates"] == updates
 
 
 @pytest.mark.parametrize("reads_events", [False, True])
@@ -115,10 +138,10 @@ def test_epochs_learn_more_and_count_once():
 
 
 def test_epochs_do_not_pass_memorizing_off_as_skill():
-    learner, x = Learner(outcome_spec(network={"hidden_size": 64})), noise((64, 8))
-    labels = np.full((64, 8), np.nan)
-    labels[:, -1] = noise(64, 1)
-    learner.observe(None, sums(64, steps=8) | {"x": x.ravel(), "y": labels.ravel()}, end_sequence=True, epochs=100)
+    learner, x = Learner(outcome_spec(network={"hidden_size": 64})), noise((192, 8))
+    labels = np.full((192, 8), np.nan)
+    labels[:, -1] = noise(192, 1)
+    learner.observe(None, sums(192, steps=8) | {"x": x.ravel(), "y": labels.ravel()}, end_sequence=True, epochs=40)
     assert learner.status()["skill"] < 0.2
 
 

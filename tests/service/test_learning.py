@@ -53,6 +53,19 @@ def test_epochs_run_before_a_waiting_request_is_answered_and_a_prediction_change
     refused(http.post("/v1/models/m/predict", json={"stream": ["a"], "x": ["much"]}), 422, "much")
 
 
+def test_turning_learning_off_ends_the_epochs_and_a_deleted_stream_drops_out(http, store):
+    for model in ("stopped", "emptied"):
+        ok(http.put(f"/v1/models/{model}", json={"targets": [], "covariates": ["x"], "outcomes": ["y"]}), 201)
+        path = f"/v1/models/{model}/streams/s/events?end_sequence=true&epochs=1000"
+        ok(http.post(path, json={"x": [1, 2], "y": [3, 4]}))
+    ok(http.patch("/v1/models/stopped", json={"learning": False}))
+    ok(http.delete("/v1/models/emptied/streams/s"))
+    with training(store.url, make_engine=None, lease_seconds=4):
+        for model in ("stopped", "emptied"):
+            http.learn(model, "other", {"x": [1]})
+            assert http.read(model)["updates"] < 100
+
+
 def test_later_values_do_not_change_earlier_forecasts(http, trainer):
     for model, future in (("a", wave(100)), ("b", [50.0] * 100)):
         http.learn(model, "s", {"y": wave(300) + future})
