@@ -18,6 +18,8 @@ from bptt_engine.state.vocabulary import MISSING, OTHER
 
 Weights = Mapping[str, np.ndarray]
 """The decoder's, and `head`, `head_bias`, `echo`, `label_pushes` and `label_ranges`."""
+HEAD_DOUBT, TRUST_POWER = 1.15, 6
+"""At equal widths the head has about 30% of the first step: on public series it was a tenth worse than the decoder."""
 
 
 class Newest(NamedTuple):
@@ -67,7 +69,7 @@ def forecast(
         answer = decode(NUMPY, weights, described, Lanes(newest.readouts, newest.targets, pushes))
         knots, mean = (array.astype(np.float64) for array in (answer.quantiles, answer.mean))
         if not len(columns.known.columns):
-            _follow_head(knots, mean, described, frame, newest.band)
+            _join_head(knots, mean, described, frame, newest.band)
     knots, mean = (np.nan_to_num(array, copy=False).clip(-VALUE_BOUND, VALUE_BOUND) for array in (knots, mean))
     return Distributions(
         knots, mean, np.nan_to_num(answer.coherence), frame.centre, frame.unit, frame.limits
@@ -92,13 +94,18 @@ def truths(history: History, steps: np.ndarray, horizons: np.ndarray, frame: Fra
     return np.where((due < lanes["stop"]) & (frame.unit > 0), distances, np.nan)
 
 
-def _follow_head(knots: np.ndarray, mean: np.ndarray, described: Origins, frame: Frame, band: np.ndarray) -> None:
-    """The first step has the head's median and width, and the decoder's shape."""
-    lanes, places = np.nonzero((described.horizons == 1) & (frame.unit > 0) & ~np.isnan(band[:, :1]))
+def _join_head(knots: np.ndarray, mean: np.ndarray, described: Origins, frame: Frame, band: np.ndarray) -> None:
+    """The head and the decoder both forecast the first step, and the one with the narrower band counts for more.
+
+    The head learns dynamics fastest, and the decoder sees seasons and dates best.
+    """
+    lanes, places = np.nonzero((described.horizons == 1) & (frame.unit > 0) & (band[:, 2:] > band[:, :1]))
     own, scale = knots[lanes, places], described.scale[lanes, places]
     low, median, high = (band[lanes].T - frame.centre[lanes, places]) / frame.unit[lanes, places]
     width = own[:, HIGH] - own[:, LOW]
     slack = np.maximum(scale - width, 0)  # A band that is nil, as a slow seller's is, says nothing of the tails.
     ratio = (high - low + slack) / (width + slack)
-    knots[lanes, places] = median[:, None] + ratio[:, None] * (own - own[:, MEDIAN, None])
-    mean[lanes, places] = median + ratio * (mean[lanes, places] - own[:, MEDIAN])
+    share = 1 / (1 + (HEAD_DOUBT * ratio) ** TRUST_POWER)
+    joined, stretch = own[:, MEDIAN] + share * (median - own[:, MEDIAN]), 1 + share * (ratio - 1)
+    knots[lanes, places] = joined[:, None] + stretch[:, None] * (own - own[:, MEDIAN, None])
+    mean[lanes, places] = joined + stretch * (mean[lanes, places] - own[:, MEDIAN])

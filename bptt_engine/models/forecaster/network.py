@@ -25,8 +25,16 @@ from bptt_engine.spec import ModelSpec, NetworkSpec
 PRETRAINED_FILE = "pretrained.safetensors"
 PRETRAINED_CORE = NetworkSpec(cell="lstm", hidden_size=64, layers=1)
 
-# Shares of the learning rate. These and the decay were chosen on public series and on generated ones with covariates.
-DECODER_PACE, CORE_PACE, PHASE_PACE, OWN_PACE, ECHO_PACE = 0.1, 0.25, 0.3, 1.0, 5.0
+# These and the decay were chosen on public series, and on generated ones with covariates.
+PACES = {
+    ("echo.", "label_pushes."): 5.0,
+    ("decoder.lag_keys", "decoder.query", "decoder.scores"): 0.02,  # Or attention forgets how to follow a change.
+    ("decoder.output", "decoder.phases", "decoder.targets", "decoder.echo_gates", "plans."): 0.2,
+    ("decoder.",): 0.06,
+}
+"""Shares of the learning rate, by how a parameter's name begins. The first that fits counts."""
+PRETRAINED_PACE = 0.25
+"""Of the core and the head, as far as they are pretrained."""
 RETURN_RATE, OWN_RETURN_RATE = 1.5, 0.3
 """Weight decay, which here leads back to the first weights."""
 SIDE_FEATURES = [others.STANDING, others.SURPRISES]
@@ -173,13 +181,10 @@ class Forecaster(Network):
 
     def paces(self) -> dict[str, float]:
         def pace(name: str) -> float:
-            if name.startswith(("echo.", "label_pushes.")):
-                return ECHO_PACE
-            if name.startswith(("decoder.phases", "decoder.targets", "decoder.echo_gates", "plans.")):
-                return PHASE_PACE
-            if name.startswith("decoder."):
-                return DECODER_PACE if name in self._pretrained else PHASE_PACE
-            return CORE_PACE if name in self._pretrained else OWN_PACE
+            if name == "decoder.link" and name not in self._pretrained:
+                return PRETRAINED_PACE
+            otherwise = PRETRAINED_PACE if name in self._pretrained else 1.0
+            return next((share for beginnings, share in PACES.items() if name.startswith(beginnings)), otherwise)
 
         return {name: pace(name) for name, _ in self.named_parameters()}
 

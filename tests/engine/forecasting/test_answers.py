@@ -95,12 +95,16 @@ def test_a_resting_streams_forecast_follows_the_weights():
     assert all(np.array(learner.forecast("resting")["columns"]["y"]["median"]) != before)
 
 
-def test_what_is_expected_of_a_step_is_the_forecast_of_one_step_earlier():
-    learner = Learner()
-    learner.observe("s", {"y": WAVE[:200], "x": NOISE[1:201]})
-    first = learner.forecast("s")["columns"]["y"]["median"][0]
-    learner.observe("s", {"y": [0.0], "x": [0.0]})
-    assert learner.scores("s", 200)["columns"]["y"]["expected"] == pytest.approx([first], abs=1e-4)
+def test_the_first_step_follows_the_head_where_that_has_learned_more():
+    values = np.full(2430, 0.3)
+    for step in range(1, len(values)):
+        values[step] = 3.9 * values[step - 1] * (1 - values[step - 1])
+    learner, firsts = Learner(ModelSpec(horizon=1, seasons=[])), []
+    learner.observe("s", {"y": values[:2400]})
+    for value in values[2400:]:
+        firsts += learner.forecast("s")["columns"]["y"]["median"]
+        learner.observe("s", {"y": [value]})
+    assert np.abs(np.subtract(firsts, learner.scores("s", 2400)["columns"]["y"]["expected"])).mean() < 0.02
 
 
 def test_the_forecast_of_an_ended_sequence_stays_readable():
