@@ -43,7 +43,7 @@ class _Repeating:
 
     def learn(self, cache: StreamCache, streams: np.ndarray, due: np.ndarray, closing: np.ndarray) -> Iterator[None]:
         for batch, stops in self._training.batches(cache, streams, due, closing):
-            self._training.take_windows(cache, batch, stops, most_replay=MOST_REPLAY)
+            self._training.take_windows(cache, batch, stops, most_replay=MOST_REPLAY, repeated=True)
             yield
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 from torch import nn
 
-from bptt_engine import migrations
+from bptt_engine import diagnosis, migrations
 from bptt_engine.engine import DEFAULT_CACHE_BYTES, Engine
 from bptt_engine.errors import ConflictError, NotFoundError
 from bptt_engine.forecast_table import forecast_table, streams_at_once
@@ -205,7 +205,7 @@ class Learner:
 
     def gradients(self) -> dict[str, Any]:
         """Gradient norms by layer and by lag, with a diagnosis."""
-        return self._report.gradients(self.spec)
+        return diagnosis.gradients(self._report, self.spec)
 
     @property
     def _report(self) -> Report:

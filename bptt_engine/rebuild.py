@@ -28,9 +28,12 @@ STREAMS_AT_ONCE = 64
 class _Relearning:
     """Pass over the windows before the revised steps, learn those that have them, and keep later ones for replay."""
 
-    def __init__(self, model: Model, training: TrainingLoop, resume: np.ndarray, stop: np.ndarray) -> None:
-        """`resume` and `stop` have a step for each stream of the scratch cache."""
-        self._model, self._training, self._resume, self._stop = model, training, resume, stop
+    def __init__(
+        self, model: Model, training: TrainingLoop, resume: np.ndarray, first: np.ndarray, stop: np.ndarray
+    ) -> None:
+        """Each has a step for each stream of the scratch cache. From `resume` to `first`, windows only lead up."""
+        self._model, self._training = model, training
+        self._resume, self._first, self._stop = resume, first, stop
 
     def due_at(self, cache: StreamCache, streams: np.ndarray) -> np.ndarray:
         waiting = cache.learned.view.until[streams] < self._resume[streams]
@@ -41,7 +44,7 @@ class _Relearning:
         passing = (until[streams] < self._resume[streams]) | (not self._model.spec.learning)
         training.skip(cache, streams[passing & due])
         for batch, stops in training.batches(cache, streams, due & ~passing, closing & ~passing):
-            revised = until[batch] < self._stop[batch]
+            revised = (stops > self._first[batch]) & (until[batch] < self._stop[batch])
             for chosen, update in ((revised, True), (~revised, False)):
                 if chosen.any():
                     training.take_windows(cache, batch[chosen], stops[chosen], update=update)
@@ -76,14 +79,22 @@ class Rebuild:
         # These steps were counted when they first came, so what scoring them adds to any count is thrown away.
         counts = msgspec.structs.replace(progress)
         scorer = Scorer(model, self._scratch, counts, Report(), lambda _, runs: self._scored.append(runs))
-        relearning = _Relearning(model, training, self._resume, revised.stop[streams])
+        first_changed = self._first_revised - cache.layout.lookahead
+        relearning = _Relearning(model, training, self._resume, first_changed, revised.stop[streams])
         self._advance = Advance(model, self._scratch, counts, scorer, relearning)
 
+    @property
+    def _steps_borne_on(self) -> int:
+        """Before a revised step: those that forecast it, and those that a late label's gradient has to reach."""
+        spec = self._model.spec
+        reaches_back = spec.outcomes and spec.training.method == "truncated"
+        return self._cache.layout.lookahead + (spec.training.longest_pass - 1 if reaches_back else 0)
+
     def _resume_steps(self, streams: np.ndarray) -> np.ndarray:
-        """Where training takes up again: the edge of the first window that can hold a revised value."""
+        """Where training takes up again: the edge of the first window that a revised value can bear on."""
         cache, window = self._cache, self._model.method.window_steps
         until = cache.learned.view.until[streams]
-        reach = self._first_revised - cache.layout.lookahead
+        reach = self._first_revised - self._steps_borne_on
         edge = until - np.maximum(-((reach - until) // window), 0) * window
         start = self._sequence_start
         edge = np.where(self._first_revised >= start, np.maximum(edge, start), self._earlier_edges(edge))
@@ -98,7 +109,7 @@ class Rebuild:
                 self.slots[one], self._next[one], (self._first_revised + 1 - self._next)[one]
             )
             opening = self._next[index] + np.flatnonzero(found.opens).max(initial=0)
-            reach = max(self._first_revised[index] - self._cache.layout.lookahead, opening)
+            reach = max(self._first_revised[index] - self._steps_borne_on, opening)
             edges[index] = reach - (reach - opening) % window
         return edges
 

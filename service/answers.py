@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from bptt_engine.diagnosis import Diagnosis
 from bptt_engine.spec import ModelSpec
 from bptt_engine.timeline.admission import DropReason
 from service.concerns import Concern
@@ -211,7 +212,7 @@ class Gradients(Answer):
     hidden_norm: float | None
     by_layer: dict[str, float | None]
     by_lag: list[float | None]
-    diagnosis: Literal["healthy", "vanishing", "exploding", "window_too_short"]
+    diagnosis: Diagnosis
     advice: str
     history: list[dict[str, float | None]]
 

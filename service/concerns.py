@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from typing import Literal, get_args
 
+from bptt_engine.diagnosis import diagnose
 from workers.store.catalog import ModelState
 
 Concern = Literal[
@@ -20,7 +21,7 @@ DROPPED_SECONDS = 24 * 3600
 
 def concerns(model: ModelState) -> list[Concern]:
     report = model.report
-    found: set[str] = {report.diagnosis(model.spec)}
+    found: set[str] = {diagnose(report, model.spec).diagnosis}
     if model.set_aside:
         found.add("set_aside")
     if time.time() - model.dropped_at < DROPPED_SECONDS:

@@ -108,6 +108,7 @@ class StreamCache:
         self.thresholds = self._hold(layout.thresholds)
         self.revisions = self._hold(private.revisions)
         self.learned = self._hold(private.learned)
+        self.previous_window = self._hold(private.previous_window)
         self.hidden_norm = self._hold(layout.hidden_norm)
         self.detectors = self._hold(private.detectors)
         self.networks = {name: self._hold_state(private.networks[name]) for name in cores}
@@ -238,6 +239,7 @@ class StreamCache:
         position.kept_from[streams[outlived]] = starts[outlived]
         position.steps[streams] = position.sequence_start[streams] = starts
         learned.until[streams] = learned.cursor[streams] = starts
+        self.previous_window.reset(streams)
         for state in self.networks.values():
             for cached in state:
                 cached.reset(streams)

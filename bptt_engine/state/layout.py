@@ -337,6 +337,14 @@ class Learned(NamedTuple):
     """The step before which the training state stands; earlier than `until` if gradients reach back."""
 
 
+class PreviousWindow(NamedTuple):
+    """Where the event network's last window began."""
+
+    stride: Annotated[ndarray, "i8"]
+    """Steps before the cursor; zero if this sequence has no such window."""
+    state: Annotated[ndarray, "f4", "state_size"]
+
+
 def _training_lag(spec: ModelSpec, forecasts: bool) -> int:
     return spec.training.longest_pass + spec.training.window_steps + spec.horizon * forecasts + 2
 
@@ -483,7 +491,8 @@ class EngineRecords:
         self.learned = Record(Learned, layout.sizes, derived=True)
         self.training_trackers = Record(Trackers, layout.sizes, derived=True)
         each_window = series.training, self.training_trackers, series.sensitivity, events.training, events.sensitivity
-        store_together("streams/learning", self.learned, *each_window)
+        self.previous_window = Record(PreviousWindow, cores.get("events", CoreSizes())._asdict(), derived=True)
+        store_together("streams/learning", self.learned, *each_window, self.previous_window)
 
         self.audits = Record(Audits, layout.sizes, derived=True)
         store_together("streams/audits", self.audits)

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -16,20 +16,8 @@ HISTORY_POINTS = 128
 SMOOTHING = 0.02
 READY_AFTER_UPDATES = 16
 OVERFLOW_LOG_NORM = 88.0
-
-Diagnosis = Literal["healthy", "vanishing", "exploding", "window_too_short"]
-ADVICE: dict[Diagnosis, str] = {
-    "healthy": "Gradients stay a usable size, and nothing shows that they are cut short. Nothing to change.",
-    "vanishing": "Almost no gradient reaches earlier steps, so the network cannot learn from the past. "
-    "Use cell 'lru' for long memories (lstm and gru keep more than elman), or fewer layers. "
-    "If you raised training.learning_rate, lower it: the state may have saturated.",
-    "exploding": "Gradients grow as they travel back or far exceed clip_norm, or training has made the model worse "
-    "than a new one. Lower training.learning_rate and restore a snapshot, or use cell lstm, gru or lru.",
-    "window_too_short": "Gradient is still travelling where backpropagation stops, so older causes get no credit. "
-    "Raise training.backprop_steps (under 'auto', window_steps), or use method 'rtrl' with cell 'lru'.",
-}
-PATIENCE_UPDATES = 400
-"""How long a model may learn nothing before that counts against it."""
+USUAL_RATES = {"adamw": 0.003, "sgd": 0.03}
+"""Learning rates that suit most problems."""
 LEAST_USUAL_LOSS = 0.5
 """Of an untrained model, as losses are scaled. A flat stretch of a series costs less, and is no yardstick."""
 
@@ -42,6 +30,25 @@ class Point(msgspec.Struct):
     update: int
     norm: float
     loss: float
+
+
+class Trial(msgspec.Struct):
+    """The event network against the best constant, under one learning rate, on labels before they are learned."""
+
+    learning_rate: float
+    practice: float
+    """All the weights' updates, where one at a lowered rate counts for its share of a usual one."""
+    updates: int = 0
+    labels: int = 0
+    loss: float = 0.0
+    constant_loss: float = 0.0
+    repeated: bool = False
+    """The newest labels came from further epochs, so they flatter the network."""
+    inputs_vary: bool = False
+    class_counts: list[bytes] = []
+    """The constant of each categorical column, in float32."""
+    levels: list[tuple[float, int]] = []
+    """That of each numeric outcome, with the labels that it rests on."""
 
 
 class Report(msgspec.Struct):
@@ -64,8 +71,11 @@ class Report(msgspec.Struct):
     by_lag: list[float] = []
     share_cut: float | None = None
     """Of the profiled lanes, those whose gradient stopped short of their sequence's beginning."""
-    sampled_losses: list[float] = []
-    """On profiled steps not yet learned: of the network, of a constant in its place, and of an untrained model."""
+    profiled_losses: list[float] = []
+    """On profiled steps not yet learned: of the network, and of an untrained model."""
+    trial: Trial | None = None
+    longest_sequence: int = 0
+    """Steps of the longest that has ended."""
     history: list[Point] = []
     tally_sums: list[list[float]] = []
     skill: float | None = None
@@ -108,7 +118,7 @@ class Report(msgspec.Struct):
     def note_restore(self, updates: int) -> None:
         """Weights arrived that have had this many updates. The counters go on; what described the old ones goes."""
         self.maturity, self.typical_log_norm = updates, None
-        self.by_lag, self.sampled_losses = [], []
+        self.by_lag, self.profiled_losses, self.trial = [], [], None
 
     def note_quality(self, tally: np.ndarray, decay: float, horizon: int) -> None:
         total = tally + decay * np.array(self.tally_sums) if self.tally_sums else tally
@@ -131,51 +141,3 @@ class Report(msgspec.Struct):
         labels = {"labels_unmatched": self.labels_unmatched} if spec.outcomes else {}
         metrics = describe_measures(spec, self.measures)
         return {name: getattr(self, name) for name in names} | labels | {"metrics": metrics}
-
-    def gradients(self, spec: ModelSpec) -> dict[str, Any]:
-        diagnosis = self.diagnosis(spec)
-        return {
-            "norm": self.norm,
-            "clip_norm": spec.training.clip_norm,
-            "share_clipped": self.share_clipped,
-            "hidden_norm": self.hidden_norm,
-            "by_layer": self.by_layer,
-            "by_lag": self.by_lag,
-            "diagnosis": diagnosis,
-            "advice": ADVICE[diagnosis],
-            "history": msgspec.to_builtins(self.history),
-        }
-
-    def diagnosis(self, spec: ModelSpec) -> Diagnosis:
-        """Read the typical norm and the profile by lag, in the light of what the model has learned.
-
-        A profile alone proves little: gradient rightly fades where the past does not matter, and rightly peaks at
-        the window's edge where the cause lies there.
-        """
-        if (self.typical_log_norm or 0) > math.log(100 * max(1, spec.training.clip_norm)):
-            return "exploding"
-        if self.status != "ready" or not self.sampled_losses:
-            return "healthy"
-        loss, constant_loss, untrained_loss = self.sampled_losses
-        mature = self.maturity >= PATIENCE_UPDATES
-        # A series may be pure chance, but whoever names outcomes expects the inputs to explain them.
-        stuck = not spec.targets and mature and loss > 0.98 * constant_loss
-        # One bad sample must not raise an alarm, so the loss of all recent updates has to agree.
-        loss = min(loss, self.loss or loss)
-        if loss > (1.15 if stuck else 2 if mature else 3) * max(untrained_loss, LEAST_USUAL_LOSS):
-            return "exploding"
-        if loss < 0.25 * untrained_loss or spec.network.cell == "reservoir":
-            return "healthy"
-
-        profile = np.array(self.by_lag)
-        quarter = max(1, len(profile) // 4)
-        near, far = profile[:quarter].max(), profile[-quarter:].mean()
-        if far > 10 * near:
-            return "exploding"
-        forgets_at_once = len(profile) > 8 and profile[8:].max() < 1e-7 * near
-        if forgets_at_once or (stuck and far < 1e-3 * near):
-            return "vanishing"
-        is_cut = spec.training.method == "truncated" and (self.share_cut or 0) > 0.1
-        # Over a long reach, a sound forecaster's memory of the level can keep most of the gradient alive.
-        tolerated = 1 / 3 if len(profile) < 16 else 0.9 if spec.targets else 0.5
-        return "window_too_short" if is_cut and (stuck or far > tolerated * near) else "healthy"

@@ -30,8 +30,6 @@ class Profile(NamedTuple):
     share_cut: float
     """Of the lanes, those whose sequence began before the oldest step that their gradient reaches."""
     loss: float
-    constant_loss: float
-    """What the same steps would cost if the network's output never changed."""
     untrained_loss: float
 
 
@@ -103,7 +101,7 @@ def take_profile(network: Network, window: Window, state: Tensor, targets: np.nd
     (gradient,) = torch.autograd.grad(hidden, probe, errors * is_last[..., None])
     sources = last - steps[: last.max() + 1]
     norms = np.take_along_axis(gradient.cpu().double().norm(dim=2).numpy(), np.maximum(sources, 0), axis=0)
-    losses = np.stack([loss.by_lane, *_baseline_losses(network, window, inputs, state, hidden)])
+    losses = np.stack([loss.by_lane, _untrained_losses(network, window, inputs, state, hidden)])
     means = losses[:, unseen].sum(axis=1) / loss.targets[unseen].sum()
     return Profile(norms.mean(axis=1, where=sources >= 0), float(cut.mean()), *means.tolist())
 
@@ -130,25 +128,21 @@ class _Losses(nn.Module):
 
 
 @torch.no_grad()
-def _baseline_losses(
-    network: Network, window: Window, inputs: Tensor, state: Tensor, hidden: Tensor
-) -> tuple[np.ndarray, np.ndarray]:
-    """By lane, the loss of the network's mean output, and that of a new model, whose readouts are zero."""
-    live = torch.from_numpy(np.arange(window.steps)[:, None] < window.lengths).to(hidden.device)
-    arguments = window, inputs[live].mean(0).expand_as(inputs), state, hidden[live].mean(0).expand_as(hidden)
+def _untrained_losses(network: Network, window: Window, inputs: Tensor, state: Tensor, hidden: Tensor) -> np.ndarray:
+    """By lane, the loss of a model whose readouts are zero."""
     losses = _Losses(network)
     zeros = {name: torch.zeros_like(weight) for name, weight in losses.named_parameters() if ".core." not in name}
-    return losses(*arguments), torch.func.functional_call(losses, zeros, arguments)
+    return torch.func.functional_call(losses, zeros, (window, inputs, state, hidden))
 
 
 def note_profile(progress: Progress, report: Report, profile: Profile) -> None:
     report.by_lag = progress.by_lag = _blend(np.array(progress.by_lag), profile.by_lag).tolist()
     report.share_cut = smoothed(report.share_cut, profile.share_cut, PROFILE_RATE)
-    losses = np.array([profile.loss, profile.constant_loss, profile.untrained_loss])
+    losses = np.array([profile.loss, profile.untrained_loss])
     if np.isfinite(losses).all():
-        known = np.array(report.sampled_losses or losses)
+        known = np.array(report.profiled_losses or losses)
         losses = np.minimum(losses, WORST_LOSS_TIMES * max(losses[-1], known[-1]))
-        report.sampled_losses = (known + PROFILE_RATE * (losses - known)).tolist()
+        report.profiled_losses = (known + PROFILE_RATE * (losses - known)).tolist()
 
 
 def _blend(known: np.ndarray, sample: np.ndarray) -> np.ndarray:

@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from bptt_engine.models.events.network import EventWindow
+from bptt_engine.models.events.task import EventTask
 from bptt_engine.models.task import Excerpts, Span, on_device
 from bptt_engine.state.cache import StreamCache, by_lane
 from bptt_engine.state.layout import Progress
 from bptt_engine.state.report import Report
 from bptt_engine.state.storage import Changes, Storage
-from bptt_engine.training import health, schedule
+from bptt_engine.training import health, reach, schedule, trial
 from bptt_engine.training.methods import Carried
 from bptt_engine.training.model import Branch, Model
 from bptt_engine.training.optimizer import Update
@@ -62,6 +64,9 @@ class TrainingLoop:
         if not self._model.spec.learning:
             self.skip(cache, streams[due])
             return
+        if len(ended := streams[closing]):
+            lengths = cache.position.view.steps[ended] - cache.position.view.sequence_start[ended]
+            self._report.longest_sequence = max(self._report.longest_sequence, int(lengths.max()))
         for batch, stops in self.batches(cache, streams, due, closing):
             self._report.steps_trained += int((stops - cache.learned.view.until[batch]).sum())
             self.take_windows(cache, batch, stops)
@@ -74,7 +79,7 @@ class TrainingLoop:
         model, steps, learned = self._model, cache.position.view.steps, cache.learned.view
         while len(ready := streams[(due | closing) & (learned.until[streams] < steps[streams])]):
             stops = np.minimum(learned.until[ready] + model.method.window_steps, steps[ready])
-            longest = int((stops - learned.cursor[ready]).max())
+            longest = int((stops - learned.cursor[ready] + self._steps_short(cache, ready, stops)).max())
             size = schedule.streams_a_batch(model.spec, model.lanes, longest, model.most_classes)
             for start in range(0, len(ready), size):
                 yield ready[start : start + size], stops[start : start + size]
@@ -84,6 +89,7 @@ class TrainingLoop:
         """Pass over unlearned steps, so that learning can resume from the present."""
         learned = cache.learned.edit(streams)
         learned.until[streams] = learned.cursor[streams] = cache.position.view.steps[streams]
+        cache.previous_window.reset(streams)
         for task, _ in self._model.branches:
             state = cache.networks[task.name]
             state.training.copy(streams, state.serving, streams)
@@ -98,10 +104,11 @@ class TrainingLoop:
         *,
         update: bool = True,
         most_replay: float = np.inf,
+        repeated: bool = False,
     ) -> None:
         """Move each stream's training state over one window, and keep that window for replay.
 
-        `most_replay` bounds what `"replay": "auto"` comes to.
+        `most_replay` bounds what `"replay": "auto"` comes to. A `repeated` window has been learned before.
         """
         model, learned = self._model, cache.learned.edit(streams)
         first, until = learned.cursor[streams], learned.until[streams]
@@ -109,17 +116,35 @@ class TrainingLoop:
         strides = np.maximum(span.counts - model.method.overlap(self._progress.by_lag), 0)
         plans = []
         for branch in model.branches:
-            fresh = self._fresh_batch(branch, cache, span, until - first, strides)
-            plans.append(self._take_batch(branch, cache, span, fresh, update, most_replay))
+            own = self._with_full_reach(branch, cache, span, strides) if isinstance(branch.task, EventTask) else span
+            fresh = self._fresh_batch(branch, cache, own, until - own.first, first + strides - own.first)
+            plans.append(self._take_batch(branch, cache, own, fresh, update, most_replay))
         learned.until[streams], learned.cursor[streams] = stops, first + strides
         if not update:
             return
         self._recognize_categories(cache, Span(streams, until, stops - until))
         model.changed = True
+        if self._report.trial:
+            self._report.trial.repeated = repeated
         for branch, plan in zip(model.branches, plans, strict=True):
             for _ in range(plan.updates - 1):
                 if past := self._recall(branch, plan.replayed):
                     self._update(branch, past)
+
+    def _steps_short(self, cache: StreamCache, streams: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """How much earlier each window could begin, since its sequence ended before it was full."""
+        missing = cache.learned.view.until[streams] + self._model.method.window_steps - stops
+        return np.minimum(missing, cache.previous_window.view.stride[streams])
+
+    def _with_full_reach(self, branch: Branch, cache: StreamCache, span: Span, strides: np.ndarray) -> Span:
+        if self._model.spec.training.method != "truncated":
+            return span
+        back = self._steps_short(cache, span.streams, span.first + span.counts)
+        if back.any():
+            with self._seeded(branch):
+                reach.move_states_back(branch, cache, span, back, self._model.device)
+        reach.keep_beginnings(branch, cache, span.streams, strides + back)
+        return Span(span.streams, span.first - back, span.counts + back)
 
     def _fresh_batch(
         self, branch: Branch, cache: StreamCache, span: Span, skips: np.ndarray, strides: np.ndarray
@@ -183,7 +208,10 @@ class TrainingLoop:
                 health.profile_if_due(
                     self._progress, self._report, optimizer, window, carried.state, len(batch.strides)
                 )
-            return train_step(optimizer.network, model.method, optimizer, window, carried, batch.strides)
+            following, update = train_step(optimizer.network, model.method, optimizer, window, carried, batch.strides)
+        if isinstance(window, EventWindow) and np.isfinite(update.norm):
+            trial.note_update(self._report, branch, window, update, len(batch.strides))
+        return following, update
 
     @torch.no_grad()
     def _look(self, branch: Branch, batch: Batch) -> tuple[Carried, np.ndarray]:

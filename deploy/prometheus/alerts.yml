@@ -7,14 +7,21 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "Gradients of {{ $labels.model }} are exploding. Lower its learning rate."
+          summary: "Gradients of {{ $labels.model }} are exploding. Its diagnosis says what to change."
 
       - alert: BpttGradientsVanishing
         expr: max by (model) (bptt_gradient_diagnosis{diagnosis="vanishing"}) == 1
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: "Gradients of {{ $labels.model }} vanish, so it cannot learn from the past. Use a gated cell."
+          summary: "Gradients of {{ $labels.model }} vanish, so it cannot learn from the past. Its diagnosis names a cell."
+
+      - alert: BpttNotLearning
+        expr: max by (model) (bptt_gradient_diagnosis{diagnosis="not_learning"}) == 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} is not learning. Its diagnosis says why."
 
       - alert: BpttTrainingStalled
         expr: >-

@@ -13,7 +13,8 @@ from prometheus_client.core import (
 )
 from prometheus_client.utils import floatToGoString
 
-from bptt_engine.state.report import ADVICE, NORM_BOUNDS
+from bptt_engine.diagnosis import DIAGNOSES, diagnose
+from bptt_engine.state.report import NORM_BOUNDS
 from workers.store.catalog import ModelState, Survey
 
 # Name: where a model's state holds the figure, and what it means.
@@ -85,8 +86,8 @@ def _gradient_families(models: Sequence[ModelState]) -> list[Metric]:
         for lag in (0, *(2**power for power in range(len(report.by_lag).bit_length()))):
             if lag < len(report.by_lag):
                 lags.add_metric([name, str(lag)], report.by_lag[lag])
-        found = report.diagnosis(model.spec)
-        for diagnosis in ADVICE:
+        found = diagnose(report, model.spec).diagnosis
+        for diagnosis in DIAGNOSES:
             diagnoses.add_metric([name, diagnosis], diagnosis == found)
     return [norms, layers, lags, diagnoses]
 

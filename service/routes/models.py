@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
+from bptt_engine import diagnosis
 from bptt_engine.spec import ModelSpec
 from bptt_engine.timeline.admission import WHY_DROPPED
 from service import answers
@@ -108,7 +109,7 @@ def delete_model(model: ModelName, gateway: GatewayDependency) -> None:
 @router.get("/{model}/gradients", response_model=answers.Gradients)
 def get_gradients(model: ModelName, gateway: GatewayDependency) -> Response:
     state = gateway.catalog.state(model)
-    return Json(state.report.gradients(state.spec))
+    return Json(diagnosis.gradients(state.report, state.spec))
 
 
 @router.get("/{model}/anomalies", response_model=answers.AnomalyPage)

@@ -18,7 +18,7 @@ tests:
         alertname: BpttGradientsExploding
         exp_alerts:
           - exp_labels: {model: ill, severity: critical}
-            exp_annotations: {summary: Gradients of ill are exploding. Lower its learning rate.}
+            exp_annotations: {summary: Gradients of ill are exploding. Its diagnosis says what to change.}
 
   - name: vanishing
     interval: 1m
@@ -28,6 +28,15 @@ tests:
     promql_expr_test:
       - {expr: *firing, eval_time: 20m, exp_samples: []}
       - {expr: *firing, eval_time: 40m, exp_samples: [{labels: '{alertname="BpttGradientsVanishing", model="ill"}', value: 1}]}
+
+  - name: not learning
+    interval: 1m
+    input_series:
+      - {series: 'bptt_gradient_diagnosis{model="ill", diagnosis="not_learning"}', values: 1x70}
+      - {series: 'bptt_gradient_diagnosis{model="slow", diagnosis="not_learning"}', values: 1x40 0x29}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 40m, exp_samples: []}
+      - {expr: *firing, eval_time: 70m, exp_samples: [{labels: '{alertname="BpttNotLearning", model="ill"}', value: 1}]}
 
   - name: stalled, unlike an idle or a busy model
     interval: 1m

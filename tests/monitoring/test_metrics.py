@@ -1,7 +1,7 @@
 import pytest
 import redis
 
-from bptt_engine.state.report import ADVICE
+from bptt_engine.diagnosis import DIAGNOSES
 from tests.monitoring.prometheus import promtool, scrape
 from tests.service.harness import ok, serving
 from tests.support.series import wave
@@ -37,7 +37,7 @@ def test_a_trained_models_metrics_agree_with_the_api_and_pass_promtool(service):
         assert found["bptt_layer_gradient_norm", layer, ODD_NAME] == norm
     for lag in (0, 1, 2, 16):
         assert found["bptt_lag_gradient_norm", str(lag), ODD_NAME] == gradients["by_lag"][lag]
-    assert [name for name in ADVICE if found["bptt_gradient_diagnosis", name, ODD_NAME]] == [gradients["diagnosis"]]
+    assert [name for name in DIAGNOSES if found["bptt_gradient_diagnosis", name, ODD_NAME]] == [gradients["diagnosis"]]
     assert found["bptt_live_trainers",] >= 1
     assert 0 < found["bptt_redis_memory_used_bytes",] < found["bptt_redis_memory_limit_bytes",]
     promtool("check", "metrics", input=http.get("/metrics").text)

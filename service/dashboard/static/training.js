@@ -49,13 +49,9 @@ function showGradients(model, gradients) {
   const profile = line("gradient", [...lags.keys()], lags, "accent", { width: 2 });
   draw("lag-chart", model.name, [profile], { xTitle: "steps back", y: logAxis(lags), empty: "Not measured yet" });
 
-  if (model.updates || diagnosis !== "healthy") {
-    badge("diagnosis", words(diagnosis), diagnosisTone(diagnosis));
-    fill("advice", gradients.advice);
-  } else {
-    badge("diagnosis", "waiting", "hint");
-    fill("advice", "Training begins once a stream has filled its first window.");
-  }
+  if (model.updates || diagnosis !== "healthy") badge("diagnosis", words(diagnosis), diagnosisTone(diagnosis));
+  else badge("diagnosis", "no updates", "hint");
+  fill("advice", gradients.advice);
   bars("layers", Object.entries(layers), plain);
 }
 

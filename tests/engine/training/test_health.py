@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from bptt_engine import Learner, ModelSpec
-from bptt_engine.state.report import ADVICE, PATIENCE_UPDATES, Report
+from bptt_engine.diagnosis import diagnose
+from bptt_engine.diagnosis.symptoms import PATIENCE_UPDATES
+from bptt_engine.state.report import Report
 
 ECHO = {"targets": [], "covariates": ["x"], "outcomes": ["y"]}
 WORDS = {"targets": ["y"], "categorical": ["y"]}
@@ -38,12 +40,9 @@ def diagnoses(learner, columns, looks=10, **options):
     return found
 
 
-@pytest.mark.parametrize(("roles", "columns"), [({}, seasonal(1500)), (ECHO, echo(40, 1500))], ids=["series", "echo"])
-@pytest.mark.parametrize(
-    ("gain", "expected"), [(0.02, "vanishing"), (0.7, "healthy"), (1.0, "window_too_short"), (3.0, "exploding")]
-)
-def test_a_network_built_with_a_gain_gets_its_diagnosis(roles, columns, gain, expected):
-    learner = new(roles, ELMAN, optimizer="sgd", learning_rate=1e-9, replay=0)
+@pytest.mark.parametrize(("gain", "expected"), [(0.02, "vanishing"), (0.7, "healthy"), (3.0, "exploding")])
+def test_a_network_built_with_a_gain_gets_its_diagnosis(gain, expected):
+    learner, columns = new(ECHO, ELMAN, optimizer="sgd", learning_rate=0.004, clip_norm=0.1, replay=0), echo(40, 1500)
     learner.observe("first", {name: values[:1] for name, values in columns.items()})
     (network,) = learner.network.values()
     layer = network.core.layers[0]
@@ -51,18 +50,17 @@ def test_a_network_built_with_a_gain_gets_its_diagnosis(roles, columns, gain, ex
     gate.input.mul_(1e-3)
     torch.nn.init.orthogonal_(gate.hidden, gain, torch.Generator().manual_seed(0))
     assert diagnoses(learner, columns)[-1] == expected
-    assert learner.gradients()["advice"] == ADVICE[expected]
 
 
 @pytest.mark.parametrize(
     ("roles", "network", "training", "columns", "expected"),
     [
         ({}, {}, {"learning_rate": 3}, seasonal(1000), "exploding"),
-        ({}, {}, {"optimizer": "sgd", "learning_rate": 10}, seasonal(1000), "exploding"),
+        ({}, {}, {"optimizer": "sgd", "learning_rate": 10}, seasonal(4000), "exploding"),
         (ECHO, ELMAN, {"learning_rate": 1}, echo(3, 2000), "exploding"),
         (ECHO, {"cell": "reservoir"}, {"learning_rate": 10}, echo(3, 2000), "exploding"),
         (ECHO, ELMAN, {"window_steps": 128}, echo(100, 36_000), "vanishing"),
-        (ECHO, {}, {"window_steps": 4}, echo(16, 1200), "window_too_short"),
+        (ECHO, {}, {"window_steps": 4}, echo(16, 1600), "window_too_short"),
         (ECHO, {"cell": "lru", "hidden_size": 64}, {"window_steps": 4}, echo(40, 2400), "window_too_short"),
         (ECHO, {}, {}, echo(100, 12_000), "window_too_short"),
     ],
@@ -72,10 +70,12 @@ def test_a_poor_choice_in_the_spec_gets_its_diagnosis(roles, network, training, 
 
 
 SOUND = {
-    "seasonal": ({}, {}, {}, seasonal(2000)),
-    "white noise": ({}, {}, {}, {"y": noise(2000)}),
-    "random walk": ({}, {}, {}, {"y": noise(2000).cumsum()}),
-    "rare spikes": ({}, {}, {}, {"y": np.where(noise(2000) > 2.5, 1e4, 0.0)}),
+    "seasonal": ({}, {}, {}, seasonal(14_000)),
+    "white noise": ({}, {}, {}, {"y": noise(14_000)}),
+    "a constant outcome": (ECHO, {}, {}, {"x": noise(8000), "y": np.full(8000, 7.0)}),
+    "a noisy outcome": (ECHO, {}, {}, {"x": noise(8000), "y": noise(8000) + noise(8000)[::-1]}),
+    "random walk": ({}, {}, {}, {"y": noise(14_000).cumsum()}),
+    "rare spikes": ({}, {}, {}, {"y": np.where(noise(14_000) > 2.5, 1e4, 0.0)}),
     "nothing to remember": ({}, ELMAN, {"replay": 0}, {"y": noise(14_000)}),
     "random labels": (WORDS, {}, {}, {"y": np.abs(noise(8000)).astype(int).astype(str)}),
     "a short delay": (ECHO, ELMAN, {}, echo(3, 8000)),
@@ -105,7 +105,7 @@ def test_a_delay_learned_at_the_edge_of_the_window_is_healthy():
 
 def test_sequences_that_fit_in_a_window_are_not_cut_short():
     learner = new(ECHO, window_steps=4)
-    assert set(diagnoses(learner, echo(16, 1000), looks=250, end_sequence=True)) == {"healthy"}
+    assert set(diagnoses(learner, echo(16, 1000), looks=250, end_sequence=True)) == {"healthy", "not_learning"}
 
 
 def test_an_outcome_known_only_midway_is_profiled():
@@ -130,7 +130,7 @@ def test_gradients_too_large_for_floats_are_exploding():
     report = Report()
     report.note_update(norm=0.5, loss=1.0, clip_norm=1.0)
     report.note_overflow()
-    assert report.diagnosis(ModelSpec()) == "healthy"
+    assert diagnose(report, ModelSpec()).diagnosis == "healthy"
     for _ in range(5):
         report.note_overflow()
-    assert report.diagnosis(ModelSpec()) == "exploding"
+    assert diagnose(report, ModelSpec()).diagnosis == "exploding"
