@@ -6,7 +6,7 @@ import numpy as np
 
 from bptt_engine import Learner
 
-HISTORY_STEPS, TRICKLED_STEPS = 4096, 2000
+HISTORY_STEPS, TRICKLED_STEPS = 4096, 8000
 LATE_EVERY, LATE_BY = 10, 25
 START, HOUR = 1_500_001_200, 3600
 

@@ -23,6 +23,8 @@ from bptt_engine.training.loop import TrainingLoop
 from bptt_engine.training.model import Model
 
 STREAMS_AT_ONCE = 64
+FEW_FILLED, REPLAY_FOR_FEW = 0.25, 2
+"""Windows that gained values in less than this share of their steps were mostly learned, and earn just this replay."""
 
 
 class _Relearning:
@@ -34,6 +36,7 @@ class _Relearning:
         """Each has a step for each stream of the scratch cache. From `resume` to `first`, windows only lead up."""
         self._model, self._training = model, training
         self._resume, self._first, self._stop = resume, first, stop
+        self.most_replay = np.inf
 
     def due_at(self, cache: StreamCache, streams: np.ndarray) -> np.ndarray:
         waiting = cache.learned.view.until[streams] < self._resume[streams]
@@ -47,7 +50,9 @@ class _Relearning:
             revised = (stops > self._first[batch]) & (until[batch] < self._stop[batch])
             for chosen, update in ((revised, True), (~revised, False)):
                 if chosen.any():
-                    training.take_windows(cache, batch[chosen], stops[chosen], update=update)
+                    training.take_windows(
+                        cache, batch[chosen], stops[chosen], update=update, most_replay=self.most_replay
+                    )
             yield
 
 
@@ -80,8 +85,8 @@ class Rebuild:
         counts = msgspec.structs.replace(progress)
         scorer = Scorer(model, self._scratch, counts, Report(), lambda _, runs: self._scored.append(runs))
         first_changed = self._first_revised - cache.layout.lookahead
-        relearning = _Relearning(model, training, self._resume, first_changed, revised.stop[streams])
-        self._advance = Advance(model, self._scratch, counts, scorer, relearning)
+        self._relearning = _Relearning(model, training, self._resume, first_changed, revised.stop[streams])
+        self._advance = Advance(model, self._scratch, counts, scorer, self._relearning)
 
     @property
     def _steps_borne_on(self) -> int:
@@ -149,6 +154,9 @@ class Rebuild:
         before = opened[starts(counts)]
         parts, last_parts = opened[1:] - before[owners], opened[np.cumsum(counts)] - before
         has_row = (stored["score"] > 0) | ~np.isnan(stored["actual"]).all(axis=1)
+        filled = np.count_nonzero(np.isnan(stored["surprise"]) & ~np.isnan(stored["actual"]).all(axis=1) & ~opens)
+        has_few = self._cache.layout.lanes and 0 < filled < FEW_FILLED * len(steps)
+        self._relearning.most_replay = REPLAY_FOR_FEW if has_few and not self._model.spec.outcomes else np.inf
         for part in range(last_parts.max() + 1):
             rows = np.flatnonzero(has_row & (parts == part))
             row_counts = np.bincount(owners[rows], minlength=len(counts))

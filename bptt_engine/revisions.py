@@ -15,9 +15,9 @@ WARM_UP_STEPS = 4096
 """How far before the first revised step a rebuild begins, to bring trackers and detectors back to where they were."""
 EVENT_WARM_UP_STEPS = 512
 """The same in a model without numeric targets, which looks back to no seasons."""
-STEPS_REBUILT_A_STEP = 4
+STEPS_REBUILT_A_STEP = 1
 """What each new step pays for."""
-STEPS_PAID_A_VALUE = 8
+STEPS_PAID_A_VALUE = 16
 """A revised value pays as much as so many new steps, so that many together never wait."""
 SAVED_STEPS = WARM_UP_STEPS // STEPS_REBUILT_A_STEP
 """What a stream may have paid ahead: one rebuild, so that the last few rows of a backfill do not wait."""
