@@ -28,8 +28,9 @@ PRETRAINED_CORE = NetworkSpec(cell="lstm", hidden_size=64, layers=1)
 # These and the decay were chosen on public series, and on generated ones with covariates.
 PACES = {
     ("echo.", "label_pushes."): 5.0,
+    ("decoder.echo_gates",): 0.7,
     ("decoder.lag_keys", "decoder.query", "decoder.scores"): 0.02,  # Or attention forgets how to follow a change.
-    ("decoder.output", "decoder.phases", "decoder.targets", "decoder.echo_gates", "plans."): 0.2,
+    ("decoder.output", "decoder.phases", "decoder.targets", "plans."): 0.2,
     ("decoder.",): 0.06,
 }
 """Shares of the learning rate, by how a parameter's name begins. The first that fits counts."""

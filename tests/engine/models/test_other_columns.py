@@ -19,7 +19,8 @@ def test_a_follower_is_forecast_as_far_ahead_as_its_leader_leads(kind):
     for first, stop in zip([0, *range(2500, 2600, 5)], range(2500, 2601, 5), strict=True):
         learner.observe("s", {"leader": leader[first + 4 : stop + 4], "y": leader[first:stop]})
         errors.append(learner.forecast("s")["columns"]["y"]["median"][:4] - leader[stop : stop + 4])
-    assert np.abs(errors).mean(axis=0).max() < 0.45  # Without the leader, 0.8 and more.
+    without_leader = 0.8 * np.sqrt(np.arange(1, 5) if kind == "walk" else 1)
+    assert (np.abs(errors).mean(axis=0) / without_leader).max() < 0.5
 
 
 @pytest.mark.parametrize("kind", ["adds", "bends", "multiplies", "category"])
