@@ -27,13 +27,15 @@ PRETRAINED_CORE = NetworkSpec(cell="lstm", hidden_size=64, layers=1)
 
 # These and the decay were chosen on public series, and on generated ones with covariates.
 PACES = {
-    ("echo.", "label_pushes."): 5.0,
+    ("label_pushes.",): 12.0,
     ("decoder.echo_gates",): 0.7,
     ("decoder.lag_keys", "decoder.query", "decoder.scores"): 0.02,  # Or attention forgets how to follow a change.
     ("decoder.output", "decoder.phases", "decoder.targets", "plans."): 0.2,
     ("decoder.",): 0.06,
 }
 """Shares of the learning rate, by how a parameter's name begins. The first that fits counts."""
+ECHO_PACE, FEW_COLUMNS = 5.0, 4
+"""More columns than a few share that pace, since the noise of all their weights adds up."""
 PRETRAINED_PACE = 0.25
 """Of the core and the head, as far as they are pretrained."""
 RETURN_RATE, OWN_RETURN_RATE = 1.5, 0.3
@@ -182,6 +184,8 @@ class Forecaster(Network):
 
     def paces(self) -> dict[str, float]:
         def pace(name: str) -> float:
+            if name.startswith("echo."):
+                return ECHO_PACE * min(1, FEW_COLUMNS / len(self.echo))
             if name == "decoder.link" and name not in self._pretrained:
                 return PRETRAINED_PACE
             otherwise = PRETRAINED_PACE if name in self._pretrained else 1.0
