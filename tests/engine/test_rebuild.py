@@ -44,7 +44,10 @@ def alarms(driver):
 def answers(driver, slot=0):
     scores = driver.results.scores(slot, 0, 10_000)
     actual = {name: column["actual"] for name, column in scores.pop("columns").items()}
-    return scores, actual, driver.results.forecast(slot), alarms(driver)
+    forecast = driver.results.forecast(slot)
+    for name in driver.spec.outcomes:  # They come from the model's errors as they were at the time.
+        forecast["columns"][name].pop("quantiles", None)
+    return scores, actual, forecast, alarms(driver)
 
 
 def send_sequences(driver, values, ends, slot=0):
