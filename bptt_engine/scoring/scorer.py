@@ -98,7 +98,7 @@ class Scorer:
         spec, memory = self._model.spec, QUALITY_AUDITS
         checked = tally[:, COUNT].sum() / min(spec.horizon, AUDITS_IN_FLIGHT)
         if spec.learning:
-            memory *= min(max(maturity / GROWN_UPDATES, LEAST_GROWTH), 1)
+            memory *= np.sqrt(min(max(maturity / GROWN_UPDATES, LEAST_GROWTH), 1))
         decay = np.exp(-checked / max(memory, self._progress.open_sequences))
         self._report.note_quality(tally, decay, spec.horizon)
 
