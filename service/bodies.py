@@ -28,8 +28,8 @@ class Json(Response):
 class Room:
     """Places for the large bodies that a gateway holds at once. The rest of any other waits with its sender."""
 
-    def __init__(self, places: int = LARGE_BODIES) -> None:
-        self._free = asyncio.Semaphore(places)
+    def __init__(self, places: int | None = None) -> None:
+        self._free = asyncio.Semaphore(places or LARGE_BODIES)
         self._holders: set[Request] = set()
 
     async def enter(self, request: Request) -> None:

@@ -31,6 +31,7 @@ BODIES: dict[str, dict[str, Any]] = {
     "restore_snapshot": {"application/json": {"snapshot": "newest"}},
 }
 """By operation and media type. Without one, the reference would invent a body from the schema's bounds."""
+BODIES["predict"] = BODIES["post_events"]
 
 
 def add_examples(document: dict[str, Any]) -> None:

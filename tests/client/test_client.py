@@ -195,7 +195,7 @@ def test_a_proxy_keeps_its_path_and_its_refusal_is_explained(url):
     client, requests = answering(httpx.Response(413, html="<h1>Too large"), url=url)
     with pytest.raises(DataError, match="client_max_body_size"):
         client.send("m", "a/b", {"y": 1})
-    assert requests[0].url.raw_path == b"/some/path/v1/models/m/streams/a%2Fb/events"
+    assert requests[0].url.raw_path.startswith(b"/some/path/v1/models/m/streams/a%2Fb/events?")
 
 
 def test_the_client_gives_up_with_the_cause():

@@ -20,10 +20,10 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(sh|bash|console|python)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 OWN_ADDRESS = re.compile(r"(?:localhost|127\.0\.0\.1):8000")
-# These install, start servers or take minutes; tests/system and tests/monitoring cover the servers.
+# These install, start or need servers, or take minutes; tests/system and tests/monitoring cover the servers.
 NOT_RUN = re.compile(
     r"^(?:git|cd|make|docker|source)\b|\b(?:pip|pytest|venv|prometheus) |benchmarks|examples/"
-    r"|bptt (?:serve|demo|gateway|workers|ray-head)"
+    r"|bptt (?:serve|demo|gateway|workers|ray-head)|/api/v1/query_range"
 )
 
 
@@ -49,7 +49,7 @@ def newcomer(service, tmp_path, monkeypatch):
 
 
 def commands(language, text):
-    lines = text.replace("\\\n", "").splitlines()
+    lines = text.replace("\\\n", "").replace("|\n", "| ").splitlines()
     if language == "console":
         lines = [line.removeprefix("$ ") for line in lines if line.startswith("$ ")]
     return [line.replace("tail -n +1 -f", "cat") for line in lines if not NOT_RUN.search(line)]

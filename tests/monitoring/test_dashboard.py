@@ -7,6 +7,7 @@ from zoneinfo import ZoneInfo
 
 import numpy as np
 import pytest
+import redis
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from playwright.sync_api import expect
@@ -28,6 +29,9 @@ HOSTS = 60
 def http(redis_socket):
     """A gateway and a trainer for all these tests, each of which names its own models."""
     url = f"unix://{redis_socket}"
+    with redis.Redis.from_url(url) as store:
+        store.config_set("maxmemory", 0)
+        store.flushall()
     with serving(url) as client, training(url, make_engine=None, lease_seconds=30):
         yield client
         for model in ok(client.get("/v1/models"))["models"]:

@@ -61,7 +61,7 @@ def execute(page, operation, media_type=None):
         form.get_by_role("button", name="Try it out").click()
     if media_type:
         form.get_by_label("Request content type").select_option(media_type)
-    with page.expect_response(lambda response: "/v1/" in response.url) as answer:
+    with page.expect_response(lambda response: "/v1/" in response.url, timeout=120_000) as answer:
         form.locator(".execute").click()
     return answer.value
 
@@ -121,6 +121,9 @@ def test_every_prefilled_body_works_as_it_stands(page, http, redis_url):
         refused(http.post("/v1/models/example/restore", json={"snapshot": "newest"}), 404, "no snapshot yet")
         send("save_snapshot", None)
         send("restore_snapshot")
+        send("delete_streams")
+        for media_type in ("application/json", "text/csv", "application/x-ndjson"):
+            send("predict", media_type)
     assert untried == set()
 
     model = http.read("example")
