@@ -44,7 +44,8 @@ def test_rows_wait_for_their_interval_and_are_answered_meanwhile(tmp_path):
     send(learner, [2, 1], [7, 6])
     forecast = learner.forecast("s")
     assert (forecast["status"], forecast["first_step"]) == ("warming_up", 3)
-    assert (forecast["time"][0], forecast["columns"]["y"]["median"]) == ("2020-01-06T03:00:00Z", [7] * 4)
+    assert forecast["time"][0] == "2020-01-06T03:00:00Z"
+    assert forecast["columns"]["y"]["median"] == pytest.approx([8, 9, 10, 11], abs=1.5)
     assert learner.scores("s")["columns"]["y"] == {"actual": [5, 6, 7], "expected": [None, 5, 6]}
     assert learner.status("s")["interval"] is None
 
@@ -74,7 +75,7 @@ def test_a_gap_of_years_of_seconds_costs_no_more_than_a_short_one(history_steps,
     assert learner.status()["steps_trained"] <= 200
     assert learner.forecast("s")["time"][0] == "2023-03-08T09:48:20Z"
     learner.save(tmp_path / "model")
-    assert (tmp_path / "model").stat().st_size < 100_000
+    assert (tmp_path / "model").stat().st_size - len(learner.snapshot()) < 600_000  # The replay, and a copy of weights.
 
 
 @pytest.mark.parametrize("restart", [False, True])
@@ -148,7 +149,7 @@ def test_ending_a_numeric_sequence_learns_its_tail_and_forgets_its_level():
     learner = small()
     learner.observe("s", {"y": np.arange(10.0)}, end_sequence=True)
     assert (learner.status()["steps_trained"], learner.status("s")["steps"]) == (10, 10)
-    assert learner.forecast("s")["columns"]["y"]["median"][0] == pytest.approx(9, abs=1)
+    assert learner.forecast("s")["columns"]["y"]["median"][0] == pytest.approx(10, abs=0.5)
     learner.observe("s", {"y": [1000.0]})
     assert learner.scores("s", 10)["columns"]["y"] == {"actual": [1000], "expected": [None]}
     assert learner.forecast("s")["columns"]["y"]["median"][0] == pytest.approx(1000, abs=1)

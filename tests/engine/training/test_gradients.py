@@ -279,7 +279,7 @@ def test_a_long_lane_is_profiled_at_its_end(task, monkeypatch):
 def test_the_profile_gets_over_one_burst():
     progress, report, usual = Progress(), Report(), 0.5 ** np.arange(8)
     for by_lag in (usual, np.full(8, np.inf), *[usual] * 12):
-        health.note_profile(progress, report, health.Profile(by_lag, 1.0, 1.0, 1.0, 1.0))
+        health.note_profile(progress, report, health.Profile(by_lag, 1.0, 1.0, 1.0))
     np.testing.assert_allclose(report.by_lag, usual, rtol=0.1)
 
 
