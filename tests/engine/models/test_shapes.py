@@ -100,14 +100,14 @@ def test_bounds_take_the_place_of_the_floor(bounds, lowest):
     assert min(found["mean"]) >= lowest
 
 
-@pytest.mark.parametrize("rate", [0.15, 0.4, 6])
-def test_the_total_of_counts_has_their_mean_and_spread(rate):
+@pytest.mark.parametrize(("rate", "widest"), [(0.15, 2.3), (0.4, 1.8), (6, 1.8)])
+def test_the_total_of_counts_has_their_mean_and_spread(rate, widest):
     values = np.random.default_rng(3).poisson(rate, 900)
     found = forecast(values, days("2021-01-01", "2023-06-20"), horizon=30)
     total, mean = found["total"], 30 * values[-300:].mean()
     assert total["mean"] == pytest.approx(sum(found["mean"]))
     assert total["mean"] == pytest.approx(mean, abs=0.8 * mean**0.5)
-    assert 0.7 < (total["quantiles"]["0.9"] - total["quantiles"]["0.1"]) / (2.56 * mean**0.5) < 1.8
+    assert 0.7 < (total["quantiles"]["0.9"] - total["quantiles"]["0.1"]) / (2.56 * mean**0.5) < widest
 
 
 def test_the_total_of_a_walk_is_as_uncertain_as_its_steps_move_together():

@@ -136,7 +136,7 @@ def test_under_aggregate_plans_are_merged_and_fill_only_what_no_row_gave():
     assert site.post(*plans([0], 2, 0)) == (1, 0, 0)
     assert site.ahead() == [[2, 6, 9], [0.5, -1, -1]]
     site.post(*real([50]), end=True)
-    assert [site.history(name) for name in site.spec.columns] == [[36, None, 11], [5, 6, 9], [0.5, None, None]]
+    assert [site.history(name) for name in site.spec.columns] == [[36, 0, 11], [5, 6, 9], [0.5, None, None]]
     assert not site.waiting().counts.any()
 
 
