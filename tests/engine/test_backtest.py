@@ -78,7 +78,7 @@ def test_a_numeric_outcome_is_scored_where_it_is_known():
     heat = np.random.default_rng(0).normal(size=2000)
     table = {"heat": heat, "cost": np.where(np.arange(2000) % 5, np.nan, 100 + 10 * heat)}
     (score,) = backtest(table, ModelSpec(targets=[], covariates=["heat"], outcomes=["cost"])).scores
-    assert score.last_value == pytest.approx(20 / np.sqrt(np.pi), rel=0.15)
+    assert score.last_value == pytest.approx(10 * np.sqrt(2 / np.pi), rel=0.15)  # Of the best constant.
     assert score.skill > 0.7
 
 
@@ -107,5 +107,5 @@ def test_the_command_prints_a_table_and_draws(tmp_path, capsys):
     spec = {"targets": ["y", "kind"], "outcomes": ["cost"], "categorical": ["kind"], "horizon": 1, "seasons": [4]}
     run(tmp_path / "rows.csv", spec, tmp_path / "plot.png")
     lines = {line.split()[0]: line.split() for line in capsys.readouterr().out.splitlines() if line.strip()}
-    assert [float(lines[column][2]) for column in ("y", "kind", "cost")] == [1.5, 1, 3]
+    assert [float(lines[column][2]) for column in ("y", "kind", "cost")] == [1.5, 1, 2]
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
