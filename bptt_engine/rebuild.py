@@ -40,7 +40,8 @@ class _Relearning:
 
     def due_at(self, cache: StreamCache, streams: np.ndarray) -> np.ndarray:
         waiting = cache.learned.view.until[streams] < self._resume[streams]
-        return np.where(waiting, self._resume[streams], self._training.due_at(cache, streams))
+        room = cache.position.view.steps[streams] + cache.layout.ring_steps // 2  # Steps are scored from the ring.
+        return np.where(waiting, np.minimum(self._resume[streams], room), self._training.due_at(cache, streams))
 
     def learn(self, cache: StreamCache, streams: np.ndarray, due: np.ndarray, closing: np.ndarray) -> Iterator[None]:
         training, until = self._training, cache.learned.view.until

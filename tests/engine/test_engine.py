@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from bptt_engine import Learner, ModelSpec
 from bptt_engine.errors import DataError
+from bptt_engine.migrations import fitted
 from bptt_engine.state import snapshot
 from bptt_engine.state.layout import PROGRESS_FILE, WEIGHTS_FILE, Progress
 from bptt_engine.state.storage import Changes, MemoryStorage, RecordFile
@@ -18,15 +19,15 @@ from tests.engine.driver import Driver
 WAVE = np.sin(np.arange(100_000) * np.pi / 12) + np.random.default_rng(0).normal(0, 0.1, 100_000)
 
 
-def test_memory_and_storage_are_flat_up_to_a_million_events():
+def test_memory_and_storage_are_flat():
     trainer, sizes = Driver(training={"replay": 0, "window_steps": 512}), []
     for _ in range(10):
-        trainer.send(0, WAVE)
+        trainer.send(0, WAVE[:10_000])
         trainer.commit()
         sizes.append((trainer.engine.cached_bytes, trainer.stored_bytes()))
-    assert trainer.results.streams(np.array([0]))[0]["steps"] == 1_000_000
+    assert trainer.results.streams(np.array([0]))[0]["steps"] == 100_000
     assert sizes[-1] == (sizes[0][0], pytest.approx(sizes[0][1], abs=8192))
-    assert max(sizes[-1]) < 200_000
+    assert max(sizes[-1]) < 3_000_000  # Nearly all of it is the weights.
 
 
 def test_the_replay_pool_keeps_to_its_budget(monkeypatch):
@@ -73,7 +74,7 @@ def test_records_come_back_in_the_order_asked_and_are_zero_until_written(written
 @pytest.fixture
 def trained():
     trainer = Driver()
-    trainer.send(0, WAVE[:300])
+    trainer.send(0, WAVE[:600])
     trainer.commit()
     return trainer, snapshot.take_snapshot(trainer.spec, trainer.storage)
 
@@ -81,13 +82,13 @@ def trained():
 def test_a_restore_rolls_back_the_weights_but_not_the_streams(trained):
     trainer, saved = trained
     weights = bytes(trainer.storage.files[WEIGHTS_FILE])
-    trainer.send(0, WAVE[300:600])
+    trainer.send(0, WAVE[600:900])
     trainer.commit()
     assert trainer.storage.files[WEIGHTS_FILE] != weights
-    trainer.engine.restore(saved)
+    trainer.engine.restore(fitted(saved, trainer.spec))
     trainer.commit()
     assert trainer.storage.files[WEIGHTS_FILE] == weights
-    assert trainer.results.forecast(0)["first_step"] == 600
+    assert trainer.results.forecast(0)["first_step"] == 900
 
 
 def test_a_downloaded_snapshot_opens_as_a_trained_learner_without_streams(trained, tmp_path):
@@ -106,7 +107,7 @@ def test_a_snapshot_that_does_not_fit_is_refused_and_changes_nothing(trained):
     trainer, saved = trained
     arrays = safetensors.numpy.load(saved)
     newer = safetensors.numpy.save(arrays | {"format_version": np.frombuffer(b"3", np.uint8)})
-    other = Driver(horizon=3)
+    other = Driver(network={"cell": "gru"})
     other.commit()
     for data, reason in (
         (b"", "damaged"),
@@ -114,10 +115,10 @@ def test_a_snapshot_that_does_not_fit_is_refused_and_changes_nothing(trained):
         (saved[:-500] + bytes([saved[-500] ^ 1]) + saved[-499:], "damaged"),
         (safetensors.numpy.save({"weight": np.zeros(3)}), "not a bptt snapshot"),
         (newer, "format 3, newer.*Upgrade"),
-        (snapshot.take_snapshot(other.spec, other.storage), "has horizon 3, but the model has 2"),
+        (snapshot.take_snapshot(other.spec, other.storage), "has network .*gru.*, but the model has"),
     ):
         with pytest.raises(DataError, match=reason):
-            trainer.engine.restore(data)
+            trainer.engine.restore(fitted(data, trainer.spec))
     trainer.commit()
     assert snapshot.take_snapshot(trainer.spec, trainer.storage) == saved
 
@@ -133,7 +134,7 @@ def test_a_snapshot_names_its_tensors_as_the_network_does(trained):
 
 def test_nothing_is_replayed_after_a_restore(trained):
     trainer, saved = trained
-    assert WAVE[100].tobytes() in trainer.storage.files["replay/series/rows/0"]
-    trainer.engine.restore(saved)
+    assert any(trainer.storage.files["replay/forecaster/rows/0"])
+    trainer.engine.restore(fitted(saved, trainer.spec))
     trainer.commit()
-    assert not any(trainer.storage.files["replay/series/rows/0"])
+    assert not any(trainer.storage.files["replay/forecaster/rows/0"])

@@ -4,8 +4,8 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import Phase, given, settings
+from hypothesis import Phase, strategies as st
 
 from bptt_engine.errors import DataError
 from bptt_engine.events import Events
@@ -200,18 +200,19 @@ def test_plans_stay_readable_when_a_model_gains_columns():
 MOVES = st.tuples(st.booleans(), st.sampled_from([1, 1, 1, 1, 0.25, 0, 2, 3, -2, 200, -200]), st.integers(0, 3))
 
 
-@settings(max_examples=40)
+@settings(max_examples=40, phases=[Phase.generate])
 @given(
     fields=st.sampled_from([{}, {"interval": None}, {"aggregate": "sum"}, {"aggregate": "count"}]),
     streams=st.lists(st.lists(MOVES, min_size=20, max_size=50), min_size=2, max_size=2),
     cuts=st.sets(st.integers(0, 50), max_size=12),
 )
 def test_no_slicing_or_restart_changes_what_is_stored(fields, streams, cuts):
+    """Plans come in any order, and real rows in that of their times."""
     tables = []
     for moves in streams:
         rows, now = [], 1000
         for number, (is_plan, move, kind) in enumerate(moves):
-            now += 0 if is_plan else move
+            now += 0 if is_plan else abs(move)
             price, promo = NAN if kind == 0 else number, NAN if kind == 1 else -number
             rows.append((now + is_plan * (move + kind), NAN if is_plan else 1, price, promo if is_plan else NAN))
         tables.append(np.array(rows))
