@@ -64,7 +64,6 @@ def send_sequences(driver, values, ends, slot=0):
     most_steps=st.sampled_from([50, 333, 2**16]),
     crashes=st.booleans(),
 )
-@mock.patch.object(revisions, "EVENT_WARM_UP_STEPS", revisions.WARM_UP_STEPS)  # To the bit, it takes the whole past.
 def test_a_corrected_stream_is_the_clean_one(roles, wrong, ends, most_steps, crashes):
     clean, corrected = frozen_twins(roles)
     values = wave(800, len(clean.spec.columns), seed=1)
@@ -75,12 +74,13 @@ def test_a_corrected_stream_is_the_clean_one(roles, wrong, ends, most_steps, cra
     corrected.commit()
     issued = corrected.results.scores(0)["columns"]["y"]["expected"]
 
-    corrected.send(0, values[wrong], wrong)
-    if crashes:
-        corrected.engine.catch_up(most_steps)
-        corrected.commit()
-        corrected.restart()
-    corrected.catch_up(most_steps)
+    with mock.patch.object(revisions, "EVENT_WARM_UP_STEPS", len(values)):  # To the bit, it takes the whole past.
+        corrected.send(0, values[wrong], wrong)
+        if crashes:
+            corrected.engine.catch_up(most_steps)
+            corrected.commit()
+            corrected.restart()
+        corrected.catch_up(most_steps)
     for twin in (clean, corrected):
         twin.send(0, values[700:], np.arange(700, 800))
         twin.commit()

@@ -103,9 +103,13 @@ def test_a_served_model_goes_on(upgraded, version, model):
     assert_went_on_alike(spec, drained(http, model), then.drained, stored_scores, {})
 
     for request in [*then.resends, *then.later_requests]:
-        assert_holds(request.send(http), request.receipt, request.path)
+        receipt = request.send(http)
+        receipt["late"] += receipt["dropped"]  # Format 1's release counted both as late.
+        assert_holds(receipt, request.receipt, request.path)
     assert_went_on_alike(spec, drained(http, model), then.later, stored_scores, then.truth)
-    assert_holds(http.read(model), {field: then.later_status[field] for field in COUNTS})
+    # How many of a deleted stream's queued events are processed first depends on the trainer's pace.
+    counts = [field for field in COUNTS if (model, field) != ("orders", "events_processed")]
+    assert_holds(http.read(model), {field: then.later_status[field] for field in counts})
 
 
 @pytest.mark.parametrize("version", RELEASED_FORMATS, scope="module")

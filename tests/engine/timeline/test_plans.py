@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
-from hypothesis import Phase, strategies as st
+from hypothesis import strategies as st
 
 from bptt_engine.errors import DataError
 from bptt_engine.events import Events
