@@ -138,7 +138,8 @@ def _read(table: Table, spec: ModelSpec, stream: str | None, end_sequence: bool,
         times = read(spec).microseconds if spec.time_column else None
 
     counts, order = _grouping(codes, len(names), table.height, times)
-    events = Events(counts, np.full(len(names), end_sequence), values, times, labels)
+    ends = np.ones(len(names), bool) if end_sequence else np.zeros(len(names), bool)
+    events = Events(counts, ends, values, times, labels)
     if order is not None:
         events = replace(events, values=values.take(order, axis=0), times=None if times is None else times[order])
     if len(names) < table.height:

@@ -153,7 +153,8 @@ def from_columns(data: dict[str, Any], max_bytes: int = sys.maxsize) -> Table:
     heights = {name: len(cells) for name, cells in data.items() if isinstance(cells, _COLUMN_TYPES)}
     first, height = next(iter(heights.items()), ("", int(bool(data))))
     check_size(height, len(data), max_bytes)
-    check_bytes(height * sum(len(cell) for cell in data.values() if type(cell) is str), max_bytes)
+    if len(heights) < len(data):
+        check_bytes(height * sum(len(cell) for cell in data.values() if type(cell) is str), max_bytes)
     columns: dict[str, Column] = {}
     for name, cells in data.items():
         if name not in heights:

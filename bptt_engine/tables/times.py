@@ -51,10 +51,10 @@ def read_times(table: Table, names: Sequence[str], streams: np.ndarray | None, s
     if len(names) > 1:
         table = _joined(table, names)
     walls, offsets, time_format = _wall_times(table, names[0], spec.time_format)
-    named = offset_in_name(" ".join(names)[:512])
-    if isinstance(offsets, int):
-        times = walls
-    else:
+    times, is_local = walls, False
+    if not isinstance(offsets, int):
+        named = offset_in_name(" ".join(names)[:512])
+        is_local = named is None and (offsets is None or bool(np.isnan(offsets).any()))
         times = localized(walls, spec.timezone, streams) if named is None else walls - named
         if offsets is not None:
             times = np.where(np.isnan(offsets), times, walls - np.nan_to_num(offsets).astype(np.int64))
@@ -64,7 +64,7 @@ def read_times(table: Table, names: Sequence[str], streams: np.ndarray | None, s
         raise table.refusal(names[0], int(times.argmax()), f"{fault}. Correct it, or check time_format.")
     if earliest < _EARLIEST:
         raise table.refusal(names[0], int(times.argmin()), "which is before the year 1000. Correct it.")
-    return Times(times, time_format, named is None and (offsets is None or bool(np.isnan(offsets).any())))
+    return Times(times, time_format, is_local)
 
 
 def _wall_times(table: Table, name: str, time_format: str | None) -> _Walls:

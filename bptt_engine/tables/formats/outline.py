@@ -18,6 +18,7 @@ VALUE = re.compile(r"^\s*[-+(\u2212]?\s?(?:[A-Z]{0,2}[$€£¥₹]\s?)?-?[.,]?\d
 RULE = re.compile(r"[-=_+*: ]{3,}")
 DATE = re.compile(r"^\s*(?:\d{1,4}[-/.]\d\d?[-/.]\d|\d{4}[-/]\d\d?$|(?:\d\d?[-. ]+)?[A-Za-z]{3}[-.a-z, ]+\d\d)")
 _PERIOD = re.compile(rf"(19|20)\d\d( |$)|\d\d?:\d\d|{DATE.pattern}")
+_LETTERS = re.compile(r"[^\W\d]{3}")
 _TIME_WORD = re.compile(r"time|dat[eu]|zeit|^(day|month|year)$", re.IGNORECASE)
 _UNIT = re.compile(r"[(\[].*[)\]]|units?|utc|[%°$€].{0,2}|[kmg]?(?:wh?|v|a|g|m|pa|hz)|m/s|-|", re.IGNORECASE)
 _SAMPLE_ROWS = 24
@@ -41,6 +42,12 @@ class Row(msgspec.Struct):
 
     def words(self, columns: list[int]) -> int:
         return sum(is_word(self.cell(column)) for column in columns)
+
+    def is_heading(self, columns: list[int]) -> bool:
+        """Whether it has names where these columns have values. A name may begin as a value does: `7 days`."""
+        names = [cell for cell in map(self.cell, columns) if cell]
+        are_names = all(is_word(name) or (_LETTERS.search(name) and not DATE.match(name)) for name in names)
+        return are_names and _filled(self) > 1 and self.words(columns) > 0
 
 
 class Outline(msgspec.Struct):
@@ -101,14 +108,15 @@ def _find_header(rows: list[Row], width: int, valued: list[int], is_dated: bool)
 
     top = _last_heading(rows, valued)
     start = next((index for index in range(top, len(rows)) if is_data(rows[index])), len(rows))
-    if top and _is_more_than_details(rows[:top]):
-        raise two_tables(rows[top].line)
     if start < len(rows) - 1 and _names_columns_by_value(rows[start], rows[start + 1 :][:_SAMPLE_ROWS], valued):
-        return rows[start], rows[: start + 1]
-    if not any(row.words(valued) for row in rows[:start]):
+        header = rows[start]
+    elif any(row.words(valued) for row in rows[:start]):
+        first = top if any(map(is_data, rows[:top])) else 0
+        header = _best_header(rows[first:start], width, valued, is_dated) if start > 1 else rows[0]
+    else:
         return None, []
-    first = top if any(map(is_data, rows[:top])) else 0
-    header = _best_header(rows[first:start], width, valued, is_dated) if start > 1 else rows[0]
+    if header is not rows[0] and _is_more_than_details(rows[: rows.index(header)]):
+        raise two_tables(header.line)
     position = rows.index(header) + 1
     units = takewhile(lambda row: _describes_columns(row, valued, is_dated), rows[position:start])
     return header, [*rows[:position], *units]
@@ -120,9 +128,9 @@ def _last_heading(rows: list[Row], valued: list[int]) -> int:
     for index, (previous, row) in enumerate(pairwise(rows[:-1]), 1):
         new_width = len(row.cells) not in (len(previous.cells), len(rows[0].cells))
         set_apart = new_width or (row.line > previous.next_line and len(valued) > 1)
-        if set_apart and row.words(valued) == len(valued) and _filled(row) > 1:
+        if set_apart and row.is_heading(valued):
             is_new = all(row.cells != earlier.cells for earlier in rows[:index])
-            top = index if is_new and any(later.values(valued) for later in rows[index:]) else top
+            top = index if is_new and any(2 * later.values(valued) > len(valued) for later in rows[index:]) else top
     return top
 
 

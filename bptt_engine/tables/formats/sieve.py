@@ -62,11 +62,10 @@ class Sieve:
             self._skip(reason, range(row.line, row.next_line))
             return False
         outline, extra = self.outline, "".join(row.cells[len(self.outline.names) :])
-        is_heading = not row.values(outline.valued) and row.words(outline.valued) > (0 if extra else 1)
-        if is_heading and self._last_skipped == row.line - 1:
+        if self._last_skipped == row.line - 1 and (extra or outline.valued[1:]) and row.is_heading(outline.valued):
             raise two_tables(row.line)
         if extra:
-            raise _too_many_cells(row.line, extra)
+            raise two_tables(self._foot.line) if self._foot else _too_many_cells(row.line, extra)
         return True
 
     def _why_no_data(self, row: Row) -> str | None:

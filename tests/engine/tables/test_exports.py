@@ -66,6 +66,9 @@ HOURLY = {
         "#group,true,true,false,false\n,_start,_stop,_time,y",
         ",2023-11-01T00:00:00Z,2023-12-01T00:00:00Z,{a:%FT%TZ},{y}",
     ),
+    "a legend below": export(
+        "time,y,id", "{a:%Y%m%d:%H%M},{y},1", "\ny: power, in W\n\nAll rights reserved, 2001-2023"
+    ),
     "psql": export("        time         |   y\n---------------------+-------", " {a:%F %T} | {y}", "(30 rows)\n"),
     "markdown": export("| time | y |\n|:---|---:|", "| {a:%F %T} | {y} |"),
     "aligned": export("Station 7\ndate        time      y", "{a:%F  %T}  {y}"),

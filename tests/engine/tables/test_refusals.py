@@ -75,6 +75,7 @@ SHOPS = "time,stream,item,y\n" + "".join(
     f"2024-01-{day:02},{shop},{item},{day}.5\n" for day in range(1, 21) for shop in "ab" for item in "xy"
 )
 USERS, ACTIVE = table("Day,Users", "{n},{y}", 28), table("Day,New,Back", "{n},{y},{y}", 28)
+RECENT = table("Nth day,30 days,7 days,1 day", "{n},{y},{y},{y}", 28)
 WEEKS = table("week,y", "2023-W1{n},{y}", 9)
 TWO_METRICS = range_answer("up", "1")
 TWO_METRICS["data"]["result"][0]["metric"]["__name__"] = "down"
@@ -134,6 +135,11 @@ CASES = [
     Case("several tables.*line 31", f"{USERS}\n{ACTIVE}", ACTIVE),
     Case("several tables.*line 32", f"{ACTIVE}\n# Users\n{USERS}", USERS),
     Case("several tables.*line 203", f"{table('Day,Users', '{n},{y}', 200)}\n{ACTIVE}", ACTIVE),
+    *(
+        Case(f"(?=.*several tables).*[Ll]ine {count + 3}", f"{table(header, row, count)}\n{RECENT}", RECENT)
+        for header, row in [("n,A", "{n},{y}"), ("n,A,B", "{n},{y},1"), ("n,A,B,C,D", "{n},{y},1,2,3")]
+        for count in (20, 300)
+    ),
     Case("Line 4 has 'Total'.*more rows", f"{GOOD}Total,3\n2024-01-03,3\n", f"{GOOD}2024-01-03,3\n"),
     Case(
         "a whole row",
