@@ -8,15 +8,16 @@ from bptt_engine.errors import DataError
 
 def plain_columns(data: Any) -> dict[str, Any] | None:
     """Each column as a list, an array of NumPy or Arrow, a polars series or a single value. None for other data."""
+    kind = type(data)  # A pandas frame has an attribute for each column.
     if isinstance(data, (dict, Mapping)):
         pairs = list(data.items())
-    elif hasattr(data, "column_names"):
+    elif hasattr(kind, "column_names"):
         pairs = list(zip(data.column_names, data.columns, strict=True))
-    elif hasattr(data, "to_frame"):
+    elif hasattr(kind, "to_frame"):
         return plain_columns(data.to_frame("value" if data.name in (None, "") else data.name))
-    elif hasattr(data, "lazy"):
-        pairs = list((data.collect() if hasattr(data, "collect") else data).to_dict().items())
-    elif hasattr(data, "reset_index"):
+    elif hasattr(kind, "lazy"):
+        pairs = list((data.collect() if hasattr(kind, "collect") else data).to_dict().items())
+    elif hasattr(kind, "reset_index"):
         pairs = [*_index_columns(data), *data.items()]
     else:
         return None

@@ -29,7 +29,7 @@ _MONTHS = {
     for name in (*names.split(), str(number), f"{number:02}")
 }
 # Abbreviations with several meanings, such as CST, BST and IST, are left out and so refused.
-ZONE_HOURS = {
+_ZONE_HOURS = {
     **dict.fromkeys(["z", "utc", "gmt", "wet"], 0),
     **{"west": 1, "cet": 1, "cest": 2, "mez": 1, "mesz": 2, "eet": 2, "eest": 3, "jst": 9, "aest": 10, "aedt": 11},
     **{"est": -5, "edt": -4, "mst": -7, "mdt": -6, "pst": -8, "pdt": -7},
@@ -47,7 +47,7 @@ _TIME = (
     r"(?: ?(?P<half>[ap])\.? ?m\.?)?"
 )
 _ZONE = (
-    rf" ?(?P<zone>{'|'.join(ZONE_HOURS)})?"
+    rf" ?(?P<zone>{'|'.join(_ZONE_HOURS)})?"
     r"(?:(?P<sign>[-+])(?P<zone_hours>[0-9]{1,2})(?::?(?P<zone_minutes>[0-5][0-9]))?(?: ?\(?[a-z ]+\)?|\[[a-z_/]+\])?)?"
 )
 _CLOCK = rf"(?:(?:[t_]|,? (?:at |- )?){_TIME}{_ZONE})?"
@@ -145,6 +145,6 @@ def _assembled(parts: pl.DataFrame) -> WallTimes:
     readable &= (time_of_day <= DAY) & (number("zone_hours") <= _WIDEST_OFFSET_HOURS)
 
     sign = looked_up("sign", {"+": 1, "-": -1}, 0)
-    named = looked_up("zone", ZONE_HOURS, np.nan) * HOUR
+    named = looked_up("zone", _ZONE_HOURS, np.nan) * HOUR
     offsets = np.where(sign, sign * (number("zone_hours") * HOUR + number("zone_minutes") * MINUTE), named)
     return WallTimes((first_day + day - 1) * DAY + time_of_day, offsets, readable)

@@ -52,7 +52,8 @@ def read_json(body: bytes, charset: str | None, max_bytes: int) -> Table:
 def read_json_lines(text: str, max_bytes: int, lines_before: int = 0) -> Table:
     """Commas make a list of the rows, and leave each on its line."""
     if not text.lstrip().startswith("["):
-        text = f"[{END_OF_ROW.sub('},', text.rstrip())}]"
+        text = text.rstrip().replace("}\n{", "},\n{")  # The usual case, at half the pattern's cost.
+        text = f"[{END_OF_ROW.sub('},', text)}]"
     _check_growth(body := text.encode(errors="replace"), max_bytes)
     return from_rows(_parse(body, lines_before), max_bytes)
 

@@ -159,6 +159,7 @@ INDEX = pd.date_range("2024-01-01 01:00", periods=2, freq="h", tz="Europe/Berlin
     "data",
     [
         pd.DataFrame({"y": [1, None]}, index=INDEX),
+        pd.DataFrame({"y": [1, None], "lazy": "no"}, index=HOURS[:2]),
         pd.Series([1, pd.NA], index=INDEX, name="y", dtype="Int64"),
         pl.DataFrame({"time": HOURS[:2], "y": [1, None]}),
         pa.table({"time": pa.array(INDEX), "y": [1, None]}),
