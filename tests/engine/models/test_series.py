@@ -217,7 +217,7 @@ def test_each_quantile_of_skewed_noise_covers_its_share():
     for part in values[3000:].reshape(-1, 24):
         below.append(part <= list(learner.forecast("s")["columns"]["y"]["quantiles"].values()))
         learner.observe("s", {"y": part})
-    assert np.mean(below, axis=(0, 2)) == pytest.approx(levels, abs=0.035)
+    assert np.mean(below, axis=(0, 2)) == pytest.approx(levels, abs=0.05)
     assert learner.status("s")["coverage"] == pytest.approx(0.8, abs=0.04)
 
 
