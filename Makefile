@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo programs test lint
+.PHONY: install demo programs kernels test lint
 
 install: $(INSTALLED)
 
@@ -24,5 +24,11 @@ lint: $(INSTALLED)
 programs: $(INSTALLED)
 	$(BIN)/python -m tests.support.programs
 
-test: lint programs
+# Compiled once, or each test process would compile them at the same time.
+kernels: $(INSTALLED)
+	$(BIN)/python -c "from bptt_engine import engine; engine.warm_up()"
+	$(BIN)/python -c "from bptt_engine.forecasting import reading; reading.warm_up()"
+	$(BIN)/python -c "from bptt_engine.tables import columns; columns.warm_up()"
+
+test: lint programs kernels
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -ra $(PYTEST_FLAGS)

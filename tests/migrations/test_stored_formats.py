@@ -103,8 +103,8 @@ def test_a_served_model_goes_on(upgraded, version, model):
     assert_went_on_alike(spec, drained(http, model), then.drained, stored_scores, {})
 
     for request in [*then.resends, *then.later_requests]:
-        receipt = request.send(http)
-        receipt["late"] += receipt.get("dropped", 0)  # Format 1's release counted both as late.
+        if receipt := request.send(http):  # Remote write has none.
+            receipt["late"] += receipt.get("dropped", 0)  # Format 1's release counted both as late.
         assert_holds(receipt, request.receipt, request.path)
     assert_went_on_alike(spec, drained(http, model), then.later, stored_scores, then.truth)
     # How many of a deleted stream's queued events are processed first depends on the trainer's pace.

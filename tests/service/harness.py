@@ -50,7 +50,7 @@ def serving(redis_url, **settings):
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
-            wait_until(lambda: app.state.gateway.warm, 120, pause=0.005)
+            wait_until(lambda: app.state.gateway.warm, 300, pause=0.005)
             with Http(base_url=url, timeout=220, trust_env=False, verify=False) as http:
                 yield http
         finally:
