@@ -353,9 +353,13 @@ class Engine:
 
 
 def warm_up() -> None:
-    """Load or compile the default model's kernels, so that no event waits for that."""
-    steps = 200
-    engine = Engine(ModelSpec(targets=["y"], categorical=[], time_column="time"), MemoryStorage(), device="cpu")
-    values, times = np.sin(np.arange(steps))[:, None], np.arange(steps) * 3_600_000_000
-    engine.process(np.array([0]), Events(np.array([steps]), np.array([False]), values, times))
-    engine.export()
+    """Load or compile the default model's kernels, so that no event waits for that.
+
+    The first stream is too short for a forecast, whose kernels a gateway is meanwhile compiling.
+    """
+    for steps, horizon in ((4, 1), (200, 24)):
+        spec = ModelSpec(targets=["y"], categorical=[], time_column="time", horizon=horizon)
+        engine = Engine(spec, MemoryStorage(), device="cpu")
+        values, times = np.sin(np.arange(steps))[:, None], np.arange(steps) * 3_600_000_000
+        engine.process(np.array([0]), Events(np.array([steps]), np.array([True]), values, times))
+        engine.export()

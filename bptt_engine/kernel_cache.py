@@ -16,6 +16,7 @@ from typing import Any
 from numba.core import caching, config
 
 PACKAGE = Path(__file__).parent
+MOST_WAIT_SECONDS = 120
 # Cheaper by far than parsing whole files, which every start would pay for.
 _IMPORT = re.compile(rf"^(?:from|import) {PACKAGE.name}\b[^(\n]*(?:\([^)]*\))?", re.MULTILINE)
 
@@ -74,7 +75,17 @@ class _Folders:
     """One function's files. They are read from any of the folders, and saved in the first that takes them, if any."""
 
     def __init__(self, folders: list[str], name: str, stamp: Any) -> None:
+        self._name = name
         self._files = {folder: caching.IndexDataCacheFile(folder, name, stamp) for folder in folders}
+
+    def claim(self, claims: contextlib.ExitStack) -> None:
+        """Wait while another process compiles this function, and keep others waiting until `claims` is closed."""
+        from filelock import FileLock  # It takes a while, and a start from the cache does not need it.
+
+        for folder in self._files:
+            with contextlib.suppress(OSError):
+                claims.enter_context(FileLock(Path(folder, f"{self._name}.lock"), timeout=MOST_WAIT_SECONDS))
+                return
 
     def load(self, key: Any) -> Any:
         for files in self._files.values():
@@ -104,3 +115,12 @@ class KernelCache(caching.FunctionCache):
         # Without a home, the user's cache would be a folder named `~` in the working directory.
         folders = [folder for locator in locators if not (folder := locator.get_cache_path()).startswith("~")]
         self._cache_file = _Folders(folders, self._impl.filename_base, locators[0].get_source_stamp())
+        self.claims = contextlib.ExitStack()
+        """Enter this around a compilation."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        """Processes that start together share out the kernels, where each would otherwise compile them all."""
+        if (found := super().load_overload(sig, target_context)) is not None:
+            return found
+        self._cache_file.claim(self.claims)
+        return super().load_overload(sig, target_context)

@@ -62,7 +62,8 @@ class Checker:
         edited = streams if len(layout.predicted) > layout.lanes else streams[:0]
         columns = _Columns(layout.predicted, self._kinds, centres, units, share)
         errors, last_known = cache.event_errors.edit(edited), cache.last_known.edit(edited)
-        _check(streams, counts, actual, predictions, columns, self._measures, self._outcomes, errors, last_known)
+        owners = streams.repeat(counts)
+        _check(owners, actual, predictions, columns, self._measures, self._outcomes, errors, last_known)
         self._report.note_measures(self._measures, has_forecasts=layout.lanes > 0)
 
     def check_late_labels(self, streams: np.ndarray, steps: np.ndarray, positions: np.ndarray) -> None:
@@ -173,8 +174,7 @@ def _scaled_error(value: float, guess: float, unit: float) -> float:
 
 @kernel
 def _check(
-    streams: np.ndarray,
-    counts: np.ndarray,
+    owners: np.ndarray,
     actual: np.ndarray,
     predictions: Predictions,
     columns: _Columns,
@@ -185,7 +185,7 @@ def _check(
 ) -> None:
     """A categorical target is held against its last value, and an outcome against the best constant."""
     lanes, first_outcome = len(measures) - errors.own.shape[1], len(measures) - len(outcomes)
-    owners, share = np.repeat(streams, counts), columns.share
+    share = columns.share
     for column, kind in enumerate(columns.kinds):
         measure, unit = measures[column], columns.units[column]
         is_category = kind in (CATEGORICAL_TARGET, CATEGORICAL_OUTCOME)

@@ -4,6 +4,7 @@ import ast
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -18,8 +19,9 @@ MODULES = {
     "far/steps.py": "from bptt_engine.far import (\n    limits,\n)\n\nSTEP = limits.STEP\n",
     "near/__init__.py": "",
     "near/unrelated.py": "",
-    "near/loops.py": "from bptt_engine.far.steps import STEP\nfrom bptt_engine.jit import kernel\n\n"
-    "@kernel\ndef advance(value):\n    return value + STEP\n",
+    "near/loops.py": "from bptt_engine.far.steps import STEP\nfrom bptt_engine.jit import inner, kernel\n\n"
+    "@inner\ndef add(value, step):\n    return value + step\n\n"
+    "@kernel\ndef advance(value):\n    return add(add(value, 0), STEP)\n",
 }
 PROGRAM = "from bptt_engine.near.loops import advance; print(advance(10), len(advance.stats.cache_misses))"
 
@@ -43,7 +45,8 @@ def result_and_compilations(package, prefix=(), **env):
 
 
 def test_a_kernel_is_compiled_again_when_what_it_imports_changes_and_only_then(package):
-    assert result_and_compilations(package) == (11, 1)
+    with ThreadPoolExecutor() as pool:  # Of two that start together, one compiles.
+        assert sorted(pool.map(result_and_compilations, [package] * 2)) == [(11, 0), (11, 1)]
     (package / "near/unrelated.py").write_text("OTHER = 2\n")
     assert result_and_compilations(package) == (11, 0)
     (package / "far/limits.py").write_text("STEP = 5\n")

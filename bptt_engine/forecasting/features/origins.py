@@ -14,7 +14,7 @@ from bptt_engine.forecasting.features.history import History, Lane, clipped, era
 from bptt_engine.forecasting.features.levels import follow
 from bptt_engine.forecasting.features.profiles import adjust
 from bptt_engine.forecasting.features.regression import Known, factor_at, fit_known, read_known, take_out
-from bptt_engine.jit import kernel, merged
+from bptt_engine.jit import inner, kernel
 
 
 class Origins(NamedTuple):
@@ -100,7 +100,7 @@ def _describe_all(
         _describe(history, history.lanes[index], known, steps[index], horizons[index], index, out, frame)
 
 
-@merged
+@inner
 def _describe(
     history: History, lane: Lane, known: Known, origin: int, horizons: np.ndarray, at: int, out: Origins, frame: Frame
 ) -> None:

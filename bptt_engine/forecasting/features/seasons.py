@@ -3,7 +3,7 @@
 import numpy as np
 
 from bptt_engine.forecasting.features.history import LARGEST, SMALLEST
-from bptt_engine.jit import kernel
+from bptt_engine.jit import inner_per_row, kernel
 
 CHANCE = 1.5
 """How far a wandering series seems to repeat by chance, over the root of the number of cycles."""
@@ -32,7 +32,24 @@ def autocorrelations(values: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray((covariance / (covariance[..., :1] + 1e-12)).mean(axis=1))
 
 
-@kernel
+@inner_per_row
+def _highest(values: np.ndarray) -> float:
+    """This and the next compile in a fraction of the time that numpy's do."""
+    highest = -np.inf
+    for value in values:
+        highest = max(highest, value)
+    return highest
+
+
+@inner_per_row
+def _mean_at_multiples(correlation: np.ndarray, period: int) -> float:
+    total = 0.0
+    for lag in range(period, len(correlation), period):
+        total += correlation[lag]
+    return total / ((len(correlation) - 1) // period)
+
+
+@inner_per_row
 def _prominence(correlation: np.ndarray, period: int) -> float:
     """How far the correlation at this lag's first multiples stands above that half a period to either side."""
     total, multiples = 0.0, min(4, (len(correlation) - 1) // period)
@@ -52,7 +69,7 @@ def choose(correlations: np.ndarray, calendar: np.ndarray) -> np.ndarray:
         prominences = np.zeros(longest + 1)
         for period in range(2, longest + 1):
             nearby = correlation[period - max(1, period // 8) : period + max(1, period // 8) + 1]
-            if correlation[period] >= nearby.max():
+            if correlation[period] >= _highest(nearby):
                 prominences[period] = _prominence(correlation, period) - CHANCE * np.sqrt(
                     period / (2 * len(correlation))
                 )
@@ -60,18 +77,22 @@ def choose(correlations: np.ndarray, calendar: np.ndarray) -> np.ndarray:
         for period in calendar[stream]:
             if period:
                 bar = max(bar, CLEARLY_BETTER + (2 * _prominence(correlation, period) if period <= longest else 0))
-        if prominences.max() < bar:
+        best = _highest(prominences)
+        if best < bar:
             continue
         # Multiples of a cycle stand out as much as it does, so take the shortest that comes close.
-        short = int(np.argmax(prominences >= 0.7 * prominences.max()))
+        short = 2
+        while prominences[short] < 0.7 * best:
+            short += 1
         for period in range(max(2, short - 1 - short // 50), min(short + 2 + short // 50, longest + 1)):
-            if correlation[period::period].mean() > correlation[short::short].mean():
+            if _mean_at_multiples(correlation, period) > _mean_at_multiples(correlation, short):
                 short = period
-        if (calendar[stream] == short).any():
+        if short in (calendar[stream, 0], calendar[stream, 1]):
             continue
-        long, rise = 0, 0.01
+        long, rise, lowest = 0, 0.01, correlation[short]
         for lag in range(2 * short, len(correlation), short):
-            if correlation[lag] - correlation[short:lag:short].min() > 1.25 * rise:
-                long, rise = lag, correlation[lag] - correlation[short:lag:short].min()
+            if correlation[lag] - lowest > 1.25 * rise:
+                long, rise = lag, correlation[lag] - lowest
+            lowest = min(lowest, correlation[lag])
         seasons[stream, 0], seasons[stream, 1] = short, long
     return seasons
