@@ -153,7 +153,7 @@ OUTCOME = np.dtype(
 )
 """An outcome's best constant, and the spread of its errors."""
 
-FORECASTER_INPUTS = 28
+FORECASTER_INPUTS, COLUMN_FEATURES = 28, 10
 SEASON_SLOTS = 3
 
 AUDITS_IN_FLIGHT, QUANTILE_KNOTS = 8, 13
@@ -284,6 +284,9 @@ class Audits(NamedTuple):
     next_tick: Annotated[ndarray, "i8"]
     """The step at which audits are next settled and issued; zero until a sequence's first is planned."""
     in_flight: Annotated[ndarray, AUDIT, "lanes", AUDITS_IN_FLIGHT]
+    readouts: Annotated[ndarray, "f4", "planned_lanes", "readout_size"]
+    """With future covariates, audits wait for those. These two are what their origin left."""
+    numbers: Annotated[ndarray, "f4", "planned_lanes", "read_columns", COLUMN_FEATURES]
 
 
 class Choices(NamedTuple):
@@ -372,6 +375,7 @@ class Layout:
             "width": self.width,
             "aggregated_width": self.width if spec.aggregate else 0,
             "lanes": self.lanes,
+            "planned_lanes": self.lanes * bool(spec.future_covariates),
             "read_columns": read_columns if self.lanes and read_columns > 1 else 0,
             "readout_size": spec.network.hidden_size + FORECASTER_INPUTS * mealy,
             "categorical_targets": len(self.categorical_targets),

@@ -64,32 +64,75 @@ class Auditor:
         return np.clip(ages // MANY_GROWTH, LEAST_STRIDE if lanes <= CROWD_LANES else CROWD_STRIDE, MOST_STRIDE)
 
     def _tick(self, streams: np.ndarray, history: History, newest: Newest) -> np.ndarray:
-        cache, progress, lanes = self._cache, self._progress, self._lanes_of(streams)
-        stored, errors = by_lane(cache.audits.edit(streams).in_flight), cache.forecast_errors.edit(streams)
-        in_flight, steps = stored.take(lanes, axis=0), history.lanes["stop"] - 1
+        lanes, records = self._lanes_of(streams), self._cache.audits.edit(streams)
+        in_flight, steps = by_lane(records.in_flight).take(lanes, axis=0), history.lanes["stop"] - 1
+        has_plans = len(self._columns.known.columns) > 0
+        due = self._with_plans(lanes, in_flight, history, newest.targets) if has_plans else in_flight
         rows, columns = history.lanes["row"][:, None], history.lanes["column"][:, None]
-        settled = audits.settle(in_flight, steps, history.ring[rows, columns, in_flight["due"] % history.ring.shape[2]])
+        settled = audits.settle(due, steps, history.ring[rows, columns, due["due"] % history.ring.shape[2]])
+        self._note(streams, steps, settled)
 
-        ticks = np.minimum(
-            2 + (steps - cache.position.view.sequence_start[streams].repeat(self._lanes)) / STEPS_A_TICK, MOST_TICKS
-        )
-        tallies, summary = by_lane(errors.tallies), cache.forecast_quality.edit(streams)
+        horizons = self._draw_horizons(steps, newest.targets)
+        places = in_flight[:, : horizons.shape[1]]
+        if has_plans:
+            idle = ~in_flight["due"].any(axis=1)
+            places["due"][idle], places["horizon"][idle] = steps[idle, None] + horizons[idle], horizons[idle]
+            by_lane(records.readouts)[lanes[idle]] = newest.readouts[idle]
+            by_lane(records.numbers)[lanes[idle]] = newest.numbers[idle]
+        else:
+            self._issue(lanes, places, history, steps, horizons, newest)
+        by_lane(records.in_flight)[lanes] = in_flight
+        return settled.tallies.sum(axis=0)
+
+    def _with_plans(self, lanes: np.ndarray, waiting: np.ndarray, history: History, targets: np.ndarray) -> np.ndarray:
+        """Take the audits that are due out of `waiting`, and forecast them with their steps' covariates as plans.
+
+        What was planned at the time would depend on how rows were chunked, and a backfill has no plans at all.
+        """
+        passed = (waiting["due"] > 0) & (waiting["due"] < history.lanes["stop"][:, None])
+        origins = np.where(passed, waiting["due"] - waiting["horizon"], -1).max(axis=1)
+        waiting["due"][passed] = 0
+        due, history = np.zeros_like(waiting), history._replace(lanes=history.lanes.copy())
+        # The ring holds a lookback from the tick, and not always one from the origin.
+        history.lanes["start"] = np.maximum(history.lanes["start"], history.lanes["stop"] - history.lookback)
+        if len(some := np.flatnonzero(origins >= history.lanes["start"])):
+            records, issued = self._cache.audits.view, due[some]
+            readouts, numbers = (by_lane(kept)[lanes[some]] for kept in (records.readouts, records.numbers))
+            left = Newest(readouts, targets[some], numbers, band=np.zeros((len(some), 3)))
+            horizons = np.maximum(waiting["horizon"][some], 1).astype(np.int64)
+            self._issue(lanes[some], issued, history._replace(lanes=history.lanes[some]), origins[some], horizons, left)
+            due[some] = issued
+        due["due"] *= passed
+        return due
+
+    def _note(self, streams: np.ndarray, steps: np.ndarray, settled: audits.Settled) -> None:
+        """Add to the lanes' errors, and calibrate."""
+        cache, progress, lanes = self._cache, self._progress, self._lanes_of(streams)
+        ages = steps - cache.position.view.sequence_start[streams].repeat(self._lanes)
+        ticks = np.minimum(2 + ages / STEPS_A_TICK, MOST_TICKS)
+        tallies, summary = by_lane(cache.forecast_errors.edit(streams).tallies), cache.forecast_quality.edit(streams)
         tallies[lanes] = tallies[lanes] * (1 - 1 / ticks)[:, None, None] + settled.tallies
         by_lane(summary.errors)[lanes] = overall_errors(tallies[lanes], self._spec.horizon)
-        own = by_lane(summary.stretches)
-        # An audit has no plans, so its errors say nothing of the bands of forecasts that have.
-        if self._spec.learning and not self._spec.future_covariates:
+        if self._spec.learning:
+            own = by_lane(summary.stretches)
             own[lanes] = audits.calibrate_own(own[lanes], settled)
             shared = audits.calibrate_shared(np.array(progress.stretches or 0.0), progress.audited, settled)
             progress.stretches, progress.audited = shared.tolist(), progress.audited + int(settled.counts.sum())
 
-        horizon = self._spec.horizon
-        if horizon <= AUDITS_IN_FLIGHT:
-            horizons = np.tile(np.arange(1, horizon + 1), (len(lanes), 1))
-        else:
-            horizons = draw_horizons(uniform_draws(steps, 1 + newest.targets, AUDITS_IN_FLIGHT), horizon)
+    def _draw_horizons(self, steps: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        if (horizon := self._spec.horizon) <= AUDITS_IN_FLIGHT:
+            return np.tile(np.arange(1, horizon + 1), (len(steps), 1))
+        return draw_horizons(uniform_draws(steps, 1 + targets, AUDITS_IN_FLIGHT), horizon)
+
+    def _issue(
+        self,
+        lanes: np.ndarray,
+        places: np.ndarray,
+        history: History,
+        steps: np.ndarray,
+        horizons: np.ndarray,
+        newest: Newest,
+    ) -> None:
         issued, naive = forecaster.forecast(self._weights, self._columns, history, steps, horizons, newest)
-        issued = issued.stretched(audits.factors(progress.stretches, own[lanes]))
-        audits.issue(in_flight[:, : horizons.shape[1]], steps, horizons, issued, naive)
-        stored[lanes] = in_flight
-        return settled.tallies.sum(axis=0)
+        own = by_lane(self._cache.forecast_quality.view.stretches)[lanes]
+        audits.issue(places, steps, horizons, issued.stretched(audits.factors(self._progress.stretches, own)), naive)

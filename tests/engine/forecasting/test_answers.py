@@ -10,9 +10,9 @@ from bptt_engine.forecasting.arrays import NUMPY
 from bptt_engine.forecasting.decoder import KNOTS, Lanes, laplace_quantiles
 from bptt_engine.forecasting.distribution import Distributions
 from bptt_engine.forecasting.features import origins, trackers
-from bptt_engine.forecasting.features.others import ECHO_LAGS
+from bptt_engine.forecasting.features.others import ECHO_LAGS, FEATURES
 from bptt_engine.models.forecaster.losses import TORCH
-from bptt_engine.state.layout import AUDIT, FORECASTER_INPUTS, QUANTILE_KNOTS
+from bptt_engine.state.layout import AUDIT, COLUMN_FEATURES, FORECASTER_INPUTS, QUANTILE_KNOTS
 from bptt_engine.state.tallies import BUCKETS, TALLY_SUMS, quality
 
 NOISE = np.random.default_rng(0).normal(size=2000)
@@ -20,7 +20,7 @@ WAVE = 50 + 10 * np.sin(np.arange(len(NOISE)) * np.pi / 12) + NOISE
 
 
 def test_stored_sizes_are_the_networks():
-    assert (trackers.INPUTS, len(KNOTS)) == (FORECASTER_INPUTS, QUANTILE_KNOTS)
+    assert (trackers.INPUTS, FEATURES, len(KNOTS)) == (FORECASTER_INPUTS, COLUMN_FEATURES, QUANTILE_KNOTS)
 
 
 def test_numpy_decodes_as_torch_does():

@@ -45,3 +45,17 @@ def test_columns_that_say_nothing_do_little_harm():
         learner.observe("s", {"y": values} | columns)
         errors.append(np.abs(learner.scores("s", 600)["columns"]["y"]["expected"] - values[600:]).mean())
     assert errors[1] < 1.06 * errors[0]
+
+
+@pytest.mark.parametrize("horizon", [3, 20])
+def test_skill_and_coverage_are_those_of_forecasts_with_plans_however_rows_come(horizon):
+    times, cause = np.datetime64("2024-01-01", "us") + np.arange(500) * np.timedelta64(1, "D"), noise(500, 1)
+    rows, found = {"time": times, "y": 100 + 15 * cause + noise(500), "x": cause}, []
+    for size in (500, 77):
+        learner = Learner(ModelSpec(targets=["y"], future_covariates=["x"], horizon=horizon, training={"replay": 0}))
+        for first in range(0, 500, size):
+            learner.observe("s", {name: column[first : first + size] for name, column in rows.items()})
+        found.append(learner.status("s"))
+    assert found[0] == found[1]
+    assert found[0]["skill"] > 0.9  # Without plans, 0.29 at best.
+    assert found[0]["coverage"] == pytest.approx(0.8, abs=0.1)
