@@ -37,6 +37,7 @@ from bptt_engine.state.layout import (
     Layout,
     Progress,
 )
+from bptt_engine.state.merging import Weights
 from bptt_engine.state.plans import PlanFiles
 from bptt_engine.state.report import Report
 from bptt_engine.state.shape import Shape
@@ -285,6 +286,16 @@ class Engine:
         self._training.forget_all()  # They may be what the weights were rolled back from.
         self._progress.by_lag, self._progress.profiled_at = [], 0
         self.report.note_restore(self.model.maturity)
+
+    def adopt(self, merged: Weights) -> None:
+        """Go on from the merged weights of a model's shards."""
+        with self._computing():
+            self.model.adopt(merged)
+        self.report.maturity = self.model.maturity
+
+    def extend_vocabulary(self, stored: bytes) -> None:
+        """Take up the numbering of categories that a model's shards share."""
+        self._vocabulary.merged(Vocabulary(self.model.spec, stored))
 
     def clocks(self, slots: np.ndarray) -> np.ndarray:
         """Each stream's `CLOCK`, after the rows that it has been given."""

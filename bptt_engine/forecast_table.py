@@ -6,15 +6,16 @@ import numpy as np
 import polars as pl
 
 from bptt_engine.results import Results, each_array
+from bptt_engine.spec import ModelSpec
 from bptt_engine.tables.forecast_columns import forecast_columns
 
 CELLS_AT_ONCE = 2**19
 
 
-def streams_at_once(results: Results) -> int:
+def streams_at_once(spec: ModelSpec) -> int:
     """How many streams make a table of a few megabytes."""
-    columns = len([*(results.spec.targets or []), *results.spec.outcomes]) * (3 + 2 * len(results.spec.quantiles))
-    return max(1, CELLS_AT_ONCE // max(1, columns * results.spec.horizon))
+    columns = len([*(spec.targets or []), *spec.outcomes]) * (3 + 2 * len(spec.quantiles))
+    return max(1, CELLS_AT_ONCE // max(1, columns * spec.horizon))
 
 
 def forecast_table(results: Results, names: Sequence[str], slots: np.ndarray) -> pl.DataFrame:

@@ -53,7 +53,7 @@ class Learner:
         device: str = "auto",
     ) -> None:
         check_device(device)
-        self.spec = ModelSpec.parse(spec or {})
+        self.spec = ModelSpec.parse(spec or {}).model_copy(update={"shards": 1})  # It has all the streams.
         self._options: dict[str, Any] = {"core": core, "cache_bytes": cache_bytes, "device": device}
         self._storage = MemoryStorage()
         self._slots: dict[str, int] = {}
@@ -186,7 +186,7 @@ class Learner:
     def forecasts(self) -> pl.DataFrame:
         """Every stream's forecast, with one row for each stream and step."""
         results = self._results() if self.spec.settled else Results(self.spec, self._storage)
-        names, size = sorted(self._slots, key=self._slots.__getitem__), streams_at_once(results)
+        names, size = sorted(self._slots, key=self._slots.__getitem__), streams_at_once(self.spec)
         slots = np.array([self._slots[name] for name in names], np.int64)
         parts = (np.s_[first : first + size] for first in range(0, max(1, len(names)), size))
         return pl.concat(forecast_table(results, names[part], slots[part]) for part in parts)
@@ -239,5 +239,5 @@ class Learner:
         learner._free_slots = [slot for slot in range(max(taken, default=-1), -1, -1) if slot not in taken]
         learner._storage.files = {name: bytearray(data) for name, data in files.items()}
         if snapshot.spec.settled:
-            learner._open(snapshot.spec)
+            learner._open(learner.spec)
         return learner

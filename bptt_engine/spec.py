@@ -13,6 +13,7 @@ from bptt_engine.intervals import parse_interval
 MAX_COLUMNS = 64
 MAX_CATEGORIES = 4096
 MAX_HISTORY_STEPS = 10_000_000
+MAX_SHARDS = 64
 MAX_RTRL_ELMAN_SIZE = 64
 MAX_BATCH_ACTIVATIONS = 2**27
 BUILT_IN_CELLS = ("lstm", "gru", "elman", "lru", "reservoir")
@@ -176,6 +177,8 @@ class ModelSpec(Settings):
     learning: bool = True
     """False scores and forecasts without changing the weights."""
     seed: int = Field(0, ge=0, lt=2**32)
+    shards: int = Field(1, ge=1, le=MAX_SHARDS)
+    """Parts of the model that train at once, each with some of its streams and on one trainer."""
     network: NetworkSpec = NetworkSpec()
     training: TrainingSpec = TrainingSpec()
 

@@ -92,6 +92,9 @@ class ModelStatus(Quality):
     labels_unmatched: int = 0
     """Labels whose time lay before every step that is kept. Only in a model with outcomes."""
     trainer: str | None
+    """The first of `trainers`."""
+    trainers: list[str]
+    """Those that hold its shards. An idle model may have none."""
     set_aside: list[SetAside]
     concerns: list[Concern]
     """What is wrong with the model, gravest first."""

@@ -35,11 +35,12 @@ class TrainerActor:
             import torch
 
             import bptt_engine.engine  # noqa: F401
+            from workers.ray_merger import RayMerger
             from workers.trainer import Trainer
 
         torch.set_num_threads(threads)
         try_device(device)
-        self._make_trainer = Trainer
+        self._make_trainer, self._make_merger = Trainer, RayMerger
         self._stop = threading.Event()
         self._thread: threading.Thread | None = None
         self._trainer: Trainer | None = None
@@ -50,7 +51,7 @@ class TrainerActor:
     def start(self, redis_url: str, options: dict[str, Any]) -> None:
         def train() -> None:
             try:
-                self._trainer = self._make_trainer(redis_url, **options)
+                self._trainer = self._make_trainer(redis_url, **options, merger=self._make_merger(redis_url))
                 self._trainer.run(self._stop)
             except Exception:
                 logging.exception("The trainer failed.")

@@ -18,6 +18,6 @@ def plan_handover(mine: Mapping[str, float], peers: Mapping[str, Load]) -> tuple
     # A move must leave both better off by a margin, or the model would come straight back.
     if movable := [model for model, busy in mine.items() if BUSY <= busy < gap / 1.5]:
         return heir, sorted(movable, key=mine.__getitem__)[: max(1, int(gap / 2))]
-    heir = min(peers, key=lambda peer: peers[peer].models)
+    heir = min(peers, key=lambda peer: peers[peer].shards)
     idle = sorted((model for model, busy in mine.items() if busy < BUSY), key=mine.__getitem__)
-    return heir, idle[: min(MOST_IDLE_MOVES, max(0, len(mine) - peers[heir].models) // 2)]
+    return heir, idle[: min(MOST_IDLE_MOVES, max(0, len(mine) - peers[heir].shards) // 2)]

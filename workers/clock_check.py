@@ -7,8 +7,7 @@ it is the right one, and the ledger's is set to it.
 """
 
 import logging
-from collections.abc import Container, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Container, Sequence
 
 import numpy as np
 
@@ -16,9 +15,6 @@ from workers.store.draft import NO_LIMITS, Draft
 from workers.store.entries import DIGEST, NO_DIGEST, clock_digests
 from workers.store.log import FETCH_ENTRIES, Entry, Log
 from workers.store.writer import Writer
-
-if TYPE_CHECKING:
-    from bptt_engine.engine import Engine
 
 logger = logging.getLogger(__name__)
 
@@ -46,12 +42,12 @@ class ClockCheck:
             for slot in slots.tolist() if self._doubted else ():
                 self._doubted.pop(slot, None)
 
-    def check(self, engine: "Engine", queued_slots: np.ndarray) -> None:
+    def check(self, clocks_of: Callable[[np.ndarray], np.ndarray], queued_slots: np.ndarray) -> None:
         """Compare the clocks of the streams that have had entries and have none left, and repair their ledgers."""
         due = self._unchecked.copy()
         due[queued_slots] = False
         if len(slots := np.flatnonzero(due)):
-            clocks = engine.clocks(slots)
+            clocks = clocks_of(slots)
             is_off = clock_digests(clocks) != self._digests[slots]
             self._doubted.update(zip(slots[is_off].tolist(), clocks[is_off], strict=True))
             self._unchecked[slots] = False
@@ -99,7 +95,7 @@ def forget_sent_rows(log: Log, slots: np.ndarray) -> None:
     """The engine will never get some rows of these streams, so they must not pass for resent when they come again."""
     writer = Writer(log.client, NO_LIMITS)
     draft = writer.open(log.lease.name)
-    while draft.keys.incarnation == log.lease.incarnation:
+    while draft.keys.incarnation == log.keys.incarnation:
         ledgers = draft.ledgers.read(slots)
         ledgers["sent"] = np.zeros((), ledgers["sent"].dtype)
         draft.ledgers.write(slots, ledgers)

@@ -24,10 +24,13 @@ from bptt_engine.state.storage import Changes, Storage
 from bptt_engine.timeline.admission import ledger_dtype
 from workers.backlog import Backlog, Slice
 from workers.clock_check import ClockCheck, forget_sent_rows
+from workers.merger import Merging
 from workers.pace import TOLERATED_EXCESS
+from workers.sibling import Sibling
 from workers.store.catalog import parse_spec
 from workers.store.leases import Lease
 from workers.store.log import FETCH_ENTRIES, Entry, Log, Outcome, SetAside, Suspicion
+from workers.store.shards import engine_slots
 
 if TYPE_CHECKING:
     from bptt_engine.engine import Engine
@@ -63,9 +66,10 @@ class _Underway:
 
 
 class LeasedModel:
-    def __init__(self, client: redis.Redis, lease: Lease, make_engine: EngineFactory) -> None:
+    def __init__(self, client: redis.Redis, lease: Lease, make_engine: EngineFactory, merger: Merging) -> None:
         self.lease, self.spec = lease, parse_spec(lease.spec)
-        self._log, self._make_engine = Log(client, lease), make_engine
+        self._log, self._make_engine = Log(client, lease, self.spec.shards), make_engine
+        self._sibling = Sibling(self._log, merger) if self.spec.shards > 1 else None
         self.backlog = Backlog(self.spec, self._load_bodies)
         self._clock_check = ClockCheck(self._log)
         self.has_news = True
@@ -79,8 +83,8 @@ class LeasedModel:
         self._is_up_to_date = False
         """Whether the files are known to be laid out for `spec`, and any engine to have been built from it."""
         self._attempt: list[int] = []
-        self._last_event_at = self._spare_due_at = time.monotonic()
-        self._takes_up_stale = False
+        self.last_event_at = self._spare_due_at = time.monotonic()
+        self._takes_up_stale = self._catches_up = False
         self._committed_at, self._uncommitted_since, self._commit_seconds = float("-inf"), 0.0, 0.0
 
         self._suspicion = found = msgspec.json.decode(lease.suspicion or b"{}", type=Suspicion)
@@ -111,10 +115,13 @@ class LeasedModel:
     def use_spare_time(self) -> bool:
         """Take up the rebuild of some stale streams, if it is time. True if there is then work to do."""
         now, engine = time.monotonic(), self._engine
+        if self._sibling and engine and not self.has_work and now >= self._sibling.merge_due_at + QUIET_SECONDS:
+            self._catches_up = True
+            return True
         if engine is None or not engine.has_stale_streams:
             self._spare_due_at = max(self._spare_due_at, now)
             return False
-        is_quiet = now - self._last_event_at >= QUIET_SECONDS
+        is_quiet = now - self.last_event_at >= QUIET_SECONDS
         if engine.rebuilding or now < self._spare_due_at + (0 if is_quiet else LONGEST_STALE_SECONDS):
             return False
         self._spare_due_at, self._takes_up_stale = now, True
@@ -130,6 +137,9 @@ class LeasedModel:
         if not self._is_up_to_date and self._migrate(seconds):
             return
         self._fetch()
+        if self._catches_up:  # With what the other shards have learned while this one was idle.
+            self._catches_up = False
+            self._merge()
         if self._takes_up_stale:
             self._takes_up_stale = False
             self._open_engine().rebuild_stale_streams()
@@ -139,7 +149,11 @@ class LeasedModel:
         started = time.monotonic()
         if not self.backlog.outcome:
             self._uncommitted_since = started
-        self._open_engine()
+        engine = self._open_engine()
+        if self._sibling:
+            self._sibling.read_categories(engine)
+            if started >= self._sibling.merge_due_at:
+                self._merge()
         suspect = self._next_suspect()
         if suspect is not None and self._suspicion.strikes[suspect] >= STRIKES:
             self._judge(suspect, kills_a_stand_in)
@@ -167,6 +181,8 @@ class LeasedModel:
         if not self._is_up_to_date:
             self.commit()
             self._engine = None
+            if self._sibling:
+                self._sibling.forget_engine()
             gc.collect()  # Or its streams would stay in memory beside the next engine's.
         elif careful or self.backlog.has_answers:
             self.commit()
@@ -200,8 +216,13 @@ class LeasedModel:
             self._log.await_commit()
             return
         if self.spec.on_grid:  # Before the commit, after which nothing would bring a trainer back to these streams.
-            self._clock_check.check(self._open_engine(), self.backlog.queued_slots())
-        changes = self._open_engine().export()
+            self._clock_check.check(self._clocks, self.backlog.queued_slots())
+        engine = self._open_engine()
+        if self._sibling and self._sibling.has_unmerged_updates(engine):
+            self._merge()
+        changes = engine.export()
+        if self._sibling:
+            self._sibling.export(engine, changes)
         self._suspicion.error = self._suspicion.error if self._suspicion.strikes else ""
         self._log.commit(outcome, changes, self._suspicion, self._commit_seconds, in_background=in_background)
         self.backlog.outcome, self.backlog.has_answers = Outcome(), False
@@ -220,6 +241,8 @@ class LeasedModel:
         """Process all that is left of one entry, and store nothing."""
         self._fetch()
         engine = self._open_engine()
+        if self._sibling:
+            self._sibling.read_categories(engine)
         on_start()
         while number in self.backlog and self._step(COMMIT_SECONDS, number, careful=False):
             if (order := self.backlog.due_order()) and order.head.kind == "epochs":
@@ -231,6 +254,16 @@ class LeasedModel:
             self._engine = self._make_engine(self.spec, self._log)
             self._measure()  # This loads the stored state now, when a failure to do so cannot pass for an entry's.
         return self._engine
+
+    def _in_engine(self, slots: np.ndarray) -> np.ndarray:
+        return engine_slots(slots, self.spec.shards)
+
+    def _clocks(self, slots: np.ndarray) -> np.ndarray:
+        return self._open_engine().clocks(self._in_engine(slots))
+
+    def _merge(self) -> None:
+        if self._sibling and self._sibling.merge(self._open_engine()):
+            self.backlog.outcome.rebuilt = True
 
     def _load_bodies(self, numbers: Sequence[int]) -> list[bytes]:
         self._attempt = list(numbers)  # A body may be too damaged to unpack.
@@ -254,10 +287,10 @@ class LeasedModel:
             self._obey(order, seconds)
         elif self._rebuilding:
             self._catch_up(seconds)
-        elif taken := self.backlog.take(seconds, only_entry, engine.streams_at_once, engine.clocks):
+        elif taken := self.backlog.take(seconds, only_entry, engine.streams_at_once, self._clocks):
             self._begin(taken.entries, careful)
-            self._last_event_at = time.monotonic()
-            work = engine.processing(taken.slots, taken.events) if len(taken.slots) else iter(())
+            self.last_event_at = time.monotonic()
+            work = engine.processing(self._in_engine(taken.slots), taken.events) if len(taken.slots) else iter(())
             if only_entry is None:
                 self._underway = _Underway(taken, work, seconds)
                 self._go_on(TOLERATED_EXCESS * seconds)
@@ -306,7 +339,8 @@ class LeasedModel:
     def _obey(self, order: Entry, seconds: float) -> None:
         engine = self._open_engine()
         if order.head.kind == "drop":
-            self.backlog.drop_next(min(DROPPED_AT_ONCE, engine.streams_at_once), engine.drop)
+            most_streams = min(DROPPED_AT_ONCE, engine.streams_at_once)
+            self.backlog.drop_next(most_streams, lambda slots: engine.drop(self._in_engine(slots)))
             return
         if order.head.kind == "epochs":
             if self._repeat(order, seconds):
@@ -326,6 +360,8 @@ class LeasedModel:
             except DataError as error:
                 self._set_aside(order.number, str(error))
                 return
+            if self._sibling:
+                self._sibling.begin_era(order.head.awaited, engine, restored=True)
         self.backlog.finish_order()
 
     def _repeat(self, order: Entry, seconds: float) -> bool:
@@ -336,7 +372,7 @@ class LeasedModel:
         if not all(parse_spec(patch).learning for patch in patches):
             return False
         deleted = np.concatenate([slots[:0], *(entry.head.parts["slot"] for entry in self.backlog.queued("drop"))])
-        while engine.repeat(order.number, slots, passes, most_steps=1, deleted=deleted):
+        while engine.repeat(order.number, self._in_engine(slots), passes, 1, self._in_engine(deleted)):
             self.backlog.outcome.rebuilt = True
             if time.monotonic() >= deadline or engine.needs_export:
                 return True
@@ -359,7 +395,7 @@ class LeasedModel:
 
     def _end_sequences(self, number: int) -> None:
         """End those that an entry would have, or their streams' next ones would be joined to them. Learn nothing."""
-        if not len(slots := self.backlog.slots_ended_next_by(number)):
+        if not len(slots := self._in_engine(self.backlog.slots_ended_next_by(number))):
             return
         self._begin([number], careful=True)
         no_values, no_times = np.zeros((0, len(self.spec.columns))), np.zeros(0, np.int64)
@@ -373,6 +409,8 @@ class LeasedModel:
 
     def _set_aside(self, number: int, error: str) -> None:
         entry = self.backlog.remove(number)
+        if self._sibling and entry.head.kind == "restore":  # Or it would never merge with the others again.
+            self._sibling.begin_era(entry.head.awaited, self._open_engine(), restored=False)
         events = int(entry.progress.clip(0).sum())
         if events and "sent" in (ledger_dtype(self.spec).names or ()):
             forget_sent_rows(self._log, entry.head.parts["slot"][entry.progress > 0].astype(np.int64))

@@ -6,7 +6,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -15,8 +15,10 @@ from bptt_engine.spec import ModelSpec
 from bptt_engine.state.storage import Storage
 from workers.balance import plan_handover
 from workers.leased_model import EngineFactory, LeasedModel
+from workers.merger import Merger, Merging
 from workers.store import connect
 from workers.store.errors import LeaseLostError, RedisError
+from workers.store.keys import Keys
 from workers.store.leases import Load, Membership, sweep_trash
 from workers.trial import kills_a_stand_in
 
@@ -37,6 +39,7 @@ REDIS_START_SECONDS = 5.0
 COMPLAINT_GAP_SECONDS = 60.0
 BROKEN_MODEL_SECONDS = 5.0
 TICKS_BEFORE_HANDOVER = 3
+PEERS_FIRST_SECONDS = 0.2
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +50,6 @@ class Seat:
 
     model: LeasedModel
     served_seconds: float
-    last_served: float = field(default_factory=time.monotonic)
     busy: float = 0.0
     """The recent share of time with a backlog."""
     busy_seconds: float = 0.0
@@ -69,20 +71,24 @@ class Trainer:
         device: str = "auto",
         lease_seconds: float = 10.0,
         make_engine: EngineFactory | None = None,
+        merger: Merging | None = None,
     ) -> None:
         """`make_engine` stands in for the engine. It is also called in a new process, so it must be importable."""
         self._redis_url, self._cache_bytes, self._needs_warm_up = redis_url, int(cache_bytes), make_engine is None
         # One model may not take it all: its backlog and the other models need room too.
         self._make_engine = make_engine or partial(_engine, 3 * self._cache_bytes // 4, device)
+        self._merger = merger or Merger(redis_url)
         self._client = connect(redis_url)
         self._membership = Membership(self._client, lease_seconds)
         self.name = self._membership.trainer
         self._tick_seconds = min(1.0, lease_seconds / 4)
         self._seats: dict[str, Seat] = {}
-        """By incarnation, the least recently served first."""
+        """By shard, the least recently served first."""
         self._active: dict[str, Seat] = {}
         self._uncommitted: dict[str, Seat] = {}
-        self._wanted: dict[str, None] = {}
+        self._wanted: dict[str, float] = {}
+        """Shards to claim, each with the time from which this trainer may."""
+        self._has_peers = False
         self._broken_until: dict[str, float] = {}
         self._load, self._uneven_ticks = Load(0.0, 0), 0
         self._last_tick, self._crowded_at = time.monotonic(), float("-inf")
@@ -131,8 +137,8 @@ class Trainer:
             except RedisError as error:
                 # A commit may or may not have landed, and Redis may come back from a backup. Claiming again fences
                 # what is still on its way, and reading again shows how things stand.
-                for incarnation in list(self._seats):
-                    self._evict(incarnation)
+                for shard in list(self._seats):
+                    self._evict(shard)
                 if time.monotonic() >= complain_at:
                     logger.warning("Waiting for Redis: %s", error)
                     complain_at = time.monotonic() + COMPLAINT_GAP_SECONDS
@@ -146,105 +152,115 @@ class Trainer:
         if time.monotonic() - self._last_tick >= self._tick_seconds:
             self._tick()
         self._hear(self._spare_seconds())
-        if self._wanted:
-            # One at a time, so that a trainer with less to do gets more of them.
-            self._claim(next(iter(self._wanted)))
+        # One at a time, so that a trainer with less to do gets more of them.
+        if shard := next((shard for shard, due in self._wanted.items() if due <= time.monotonic()), None):
+            self._claim(shard)
         if self._active:
-            self._serve(min(self._active, key=lambda incarnation: self._active[incarnation].served_seconds))
-        for incarnation, seat in list(self._uncommitted.items()):
+            self._serve(min(self._active, key=lambda shard: self._active[shard].served_seconds))
+        for shard, seat in list(self._uncommitted.items()):
             if seat.model.commit_due_at <= time.monotonic():
-                del self._uncommitted[incarnation]
-                self._guard(incarnation, seat.model.commit)
+                del self._uncommitted[shard]
+                self._guard(shard, seat.model.commit)
 
     def _spare_seconds(self) -> float:
-        if self._active or self._wanted:
+        if self._active:
             return 0
         commits = [seat.model.commit_due_at for seat in self._uncommitted.values()]
-        return min(RETRY_SECONDS, max(0, min([self._last_tick + self._tick_seconds, *commits]) - time.monotonic()))
+        due = min([self._last_tick + self._tick_seconds, *commits, *self._wanted.values()])
+        return min(RETRY_SECONDS, max(0, due - time.monotonic()))
 
     def _hear(self, timeout_seconds: float) -> None:
-        for incarnation, trainer in self._membership.news(timeout_seconds).items():
-            if incarnation in self._seats:
-                self._stir(incarnation)
+        for shard, trainer in self._membership.news(timeout_seconds).items():
+            if shard in self._seats:
+                self._stir(shard)
             elif trainer in ("", self.name):
-                self._wanted[incarnation] = None
+                self._wanted.setdefault(shard, 0.0)
 
-    def _stir(self, incarnation: str) -> None:
-        seat = self._seats[incarnation]
+    def _stir(self, shard: str) -> None:
+        seat = self._seats[shard]
         seat.model.has_news = True
-        if incarnation not in self._active:
+        if shard not in self._active:
             # Idle time earns no credit, beyond going next.
             seat.served_seconds = max(seat.served_seconds, self._fair_seconds - LONG_SLICE_SECONDS)
             seat.busy_since = time.monotonic()
-            self._active[incarnation] = seat
-            self._uncommitted.pop(incarnation, None)
+            self._active[shard] = seat
+            self._uncommitted.pop(shard, None)
 
-    def _claim(self, incarnation: str) -> None:
-        del self._wanted[incarnation]
-        if incarnation not in self._broken_until and (lease := self._membership.claim(incarnation)):
-            self._seats[incarnation] = Seat(LeasedModel(self._client, lease, self._make_engine), self._fair_seconds)
-            self._stir(incarnation)
+    def _claim(self, shard: str) -> None:
+        del self._wanted[shard]
+        if shard not in self._broken_until and (lease := self._membership.claim(shard)):
+            model = LeasedModel(self._client, lease, self._make_engine, self._merger)
+            self._seats[shard] = Seat(model, self._fair_seconds)
+            self._stir(shard)
+            if model.spec.shards > 1 and self._has_peers:
+                self._leave_to_peers(Keys.of_shard(shard).incarnation)
 
-    def _serve(self, incarnation: str) -> None:
-        seat, started = self._active[incarnation], time.monotonic()
+    def _leave_to_peers(self, incarnation: str) -> None:
+        """A model's shards are for several trainers, so the others get a moment to claim the rest."""
+        for shard in self._wanted:
+            if Keys.of_shard(shard).incarnation == incarnation:
+                self._wanted[shard] = time.monotonic() + PEERS_FIRST_SECONDS
+
+    def _serve(self, shard: str) -> None:
+        seat, started = self._active[shard], time.monotonic()
         model = seat.model
         if len(self._active) > 1 or self._wanted:
             self._crowded_at = started
         crowded = started - max(self._crowded_at, model.last_awaited) < CROWDED_SECONDS
         held_bytes = model.cached_bytes
         seconds = SHORT_SLICE_SECONDS if crowded else LONG_SLICE_SECONDS
-        if not self._guard(incarnation, partial(model.work, seconds, self._verdict)):
+        if not self._guard(shard, partial(model.work, seconds, self._verdict)):
             return
-        seat.last_served = time.monotonic()
-        spent = seat.last_served - started
+        ended = time.monotonic()
+        spent = ended - started
         self._fair_seconds = max(self._fair_seconds, seat.served_seconds) + spent / len(self._active)
         seat.served_seconds += spent
-        self._seats[incarnation] = self._seats.pop(incarnation)
+        self._seats[shard] = self._seats.pop(shard)
         if not model.has_work:
-            seat.busy_seconds += seat.last_served - seat.busy_since
-            self._uncommitted[incarnation] = self._active.pop(incarnation)
+            seat.busy_seconds += ended - seat.busy_since
+            self._uncommitted[shard] = self._active.pop(shard)
         if model.cached_bytes > held_bytes:
             self._fit_in_memory()
 
-    def _guard(self, incarnation: str, action: Callable[[], None]) -> bool:
+    def _guard(self, shard: str, action: Callable[[], None]) -> bool:
         """Run a model's action. If it fails, nothing that the model holds can be trusted, and the model goes."""
-        model = self._seats[incarnation].model
+        model = self._seats[shard].model
         try:
             action()
         except LeaseLostError:
-            self._evict(incarnation)
+            self._evict(shard)
         except RedisError as error:
-            self._evict(incarnation)
+            self._evict(shard)
             self._client.ping()  # In an outage this raises too. Otherwise the trouble is this one model's.
             logger.warning("Model %r starts again from its last commit. Redis: %s", model.lease.name, error)
         except Exception as error:
-            self._evict(incarnation)
+            self._evict(shard)
             if isinstance(error, DeviceLostError):
                 raise  # Only a new process gets a new context on the GPU.
             with contextlib.suppress(LeaseLostError):
                 entries_at_fault = model.blame(error)
                 logger.exception("Model %r failed, and starts again from its last commit.", model.lease.name)
                 if entries_at_fault:
-                    self._wanted[incarnation] = None
+                    self._wanted.setdefault(shard, 0.0)
                 else:
-                    self._broken_until[incarnation] = time.monotonic() + BROKEN_MODEL_SECONDS
+                    self._broken_until[shard] = time.monotonic() + BROKEN_MODEL_SECONDS
         else:
             return True
         return False
 
-    def _evict(self, incarnation: str) -> Seat:
-        self._active.pop(incarnation, None)
-        self._uncommitted.pop(incarnation, None)
-        seat = self._seats.pop(incarnation)
+    def _evict(self, shard: str) -> Seat:
+        self._active.pop(shard, None)
+        self._uncommitted.pop(shard, None)
+        seat = self._seats.pop(shard)
         seat.model.abandon()
         self._uncollected_bytes += seat.model.cached_bytes
         return seat
 
-    def _release(self, incarnations: list[str], heir: str = "", *, finish: bool = False) -> None:
+    def _release(self, shards: list[str], heir: str = "", *, finish: bool = False) -> None:
         """Unless told to `finish` it, a paused slice is left to the next holder, who begins at the last commit."""
         ready = [
             each
-            for each in incarnations
+            for each in shards
             if (self._seats[each].model.is_paused and not finish) or self._guard(each, self._seats[each].model.commit)
         ]
         self._membership.release([self._evict(each).model.lease for each in ready], heir)
@@ -255,12 +271,10 @@ class Trainer:
         if excess > 0:
             leaving = []
             others = list(self._seats)[:-1]
-            for incarnation in sorted(
-                others, key=lambda each: (each in self._active, self._seats[each].model.is_paused)
-            ):
+            for shard in sorted(others, key=lambda each: (each in self._active, self._seats[each].model.is_paused)):
                 if excess > 0:
-                    leaving.append(incarnation)
-                    excess -= self._seats[incarnation].model.cached_bytes
+                    leaving.append(shard)
+                    excess -= self._seats[shard].model.cached_bytes
             self._release(leaving, finish=True)  # Or two large models could undo each other's work for ever.
 
     def _tick(self) -> None:
@@ -273,17 +287,19 @@ class Trainer:
             self._retired = True
             return
         self._broken_until = {each: until for each, until in self._broken_until.items() if until > now}
-        for incarnation in pulse.work:
-            if incarnation in self._seats:
-                self._stir(incarnation)
+        for shard in pulse.work:
+            if shard in self._seats:
+                self._stir(shard)
             else:
-                self._wanted[incarnation] = None
-        for incarnation, seat in self._seats.items():
+                self._wanted.setdefault(shard, 0.0)
+        for shard, seat in self._seats.items():
             if seat.model.use_spare_time():
-                self._stir(incarnation)
+                self._stir(shard)
         if pulse.has_trash:
             sweep_trash(self._client, 20)
-        self._release([each for each, seat in self._seats.items() if now - seat.last_served > IDLE_SECONDS])
+        quiet = [each for each, seat in self._seats.items() if now - seat.model.last_event_at > IDLE_SECONDS]
+        self._release([each for each in quiet if each not in self._active])
+        self._has_peers = len(pulse.loads) > 1
         self._share_out({trainer: load for trainer, load in pulse.loads.items() if trainer != self.name})
 
     def _weigh_models(self, now: float) -> None:

@@ -7,6 +7,7 @@ import time
 from multiprocessing.connection import Connection
 
 from workers.leased_model import EngineFactory, LeasedModel
+from workers.merger import Merger
 from workers.store import connect
 from workers.store.errors import LeaseLostError, RedisError
 from workers.store.leases import Lease
@@ -43,5 +44,6 @@ def kills_a_stand_in(
 
 def _try_entry(redis_url: str, make_engine: EngineFactory, lease: Lease, entry: int, sender: Connection) -> None:
     with contextlib.suppress(RedisError, LeaseLostError):
-        LeasedModel(connect(redis_url), lease, make_engine).try_entry(entry, lambda: sender.send_bytes(b"started"))
+        model = LeasedModel(connect(redis_url), lease, make_engine, Merger(redis_url))
+        model.try_entry(entry, lambda: sender.send_bytes(b"started"))
     sender.send_bytes(b"survived")

@@ -2,13 +2,14 @@
 
 import math
 from bisect import bisect_left
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state.measures import describe_measures
+from bptt_engine.state.measures import describe_measures, pool_measures
 from bptt_engine.state.tallies import quality
 
 NORM_BOUNDS = (1e-6, 1e-4, 1e-3, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0, 100.0, 1e4)
@@ -20,6 +21,7 @@ USUAL_RATES = {"adamw": 0.003, "sgd": 0.03}
 """Learning rates that suit most problems."""
 LEAST_USUAL_LOSS = 0.5
 """Of an untrained model, as losses are scaled. A flat stretch of a series costs less, and is no yardstick."""
+_COUNTS = "updates", "steps_trained", "lanes_skipped", "anomalies", "clipped", "norm_sum", "labels_unmatched"
 
 
 def smoothed(average: float | None, value: float, rate: float = SMOOTHING) -> float:
@@ -87,6 +89,26 @@ class Report(msgspec.Struct):
     @staticmethod
     def decode(data: bytes) -> "Report":
         return msgspec.msgpack.decode(data, type=Report) if data else Report()
+
+    @staticmethod
+    def pooled(shards: Sequence["Report"], spec: ModelSpec) -> "Report":
+        """Counts and errors are those of all the shards, and gradients are those of the one that learns most."""
+        if len(shards) == 1:
+            return shards[0]
+        busiest = max(shards, key=lambda report: report.updates)
+        sums = {name: sum(getattr(report, name) for report in shards) for name in _COUNTS}
+        most = {name: max(getattr(report, name) for report in shards) for name in ("maturity", "longest_sequence")}
+        pooled = msgspec.structs.replace(busiest, **sums, **most, tally_sums=[])
+        pooled.norm_buckets = np.sum([report.norm_buckets for report in shards], axis=0).tolist()
+        pooled.history = [
+            Point(point.update * pooled.updates // busiest.updates, point.norm, point.loss) for point in busiest.history
+        ]
+        if tallies := [report.tally_sums for report in shards if report.tally_sums]:
+            pooled.note_quality(np.sum(tallies, axis=0), decay=0, horizon=spec.horizon)
+        if measures := [report.measures for report in shards if report.measures]:
+            has_forecasts = not set(spec.targets or []) <= set(spec.categorical or [])
+            pooled.note_measures(pool_measures(measures), has_forecasts=has_forecasts)
+        return pooled
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

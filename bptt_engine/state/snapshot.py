@@ -148,7 +148,8 @@ def merged_vocabulary(snapshot: Snapshot, spec: ModelSpec, vocabulary: Vocabular
     return merged
 
 
-def check_restorable(data: bytes, spec: ModelSpec, storage: Storage) -> None:
+def check_restorable(data: bytes, spec: ModelSpec, vocabulary: Vocabulary) -> Vocabulary:
+    """Returns the vocabulary that the model will have afterwards."""
     snapshot = Snapshot.unpack_model(data)
     check_fit(snapshot.spec, spec)
-    merged_vocabulary(snapshot, spec, Vocabulary(spec, storage.read([(VOCABULARY_FILE, 0, None)])[0]))
+    return merged_vocabulary(snapshot, spec, vocabulary)

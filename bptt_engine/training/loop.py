@@ -52,6 +52,11 @@ class TrainingLoop:
         self._model, self._progress, self._report, self._storage = model, progress, report, storage
         self._pools: dict[str, ReplayPool] = {}
 
+    @property
+    def _crowd(self) -> int:
+        """About how many of the whole model's sequences are open."""
+        return self._progress.open_sequences * self._model.spec.shards
+
     def due_at(self, cache: StreamCache, streams: np.ndarray) -> np.ndarray:
         """How many steps each stream must have for its next window. It depends on step numbers alone."""
         return cache.learned.view.until[streams] + self._model.method.window_steps + cache.layout.lookahead
@@ -153,7 +158,7 @@ class TrainingLoop:
         state, lanes = cache.networks[task.name], task.lanes_of(span.streams)
         sensitivities = by_lane(state.sensitivity.view.packed)
         return Batch(
-            task.excerpts(cache, span, skips, strides, self._progress.open_sequences),
+            task.excerpts(cache, span, skips, strides, self._crowd),
             by_lane(state.training.view.packed)[lanes],
             sensitivities[lanes] if sensitivities.shape[1] else None,
             strides.repeat(task.lanes),
@@ -164,9 +169,10 @@ class TrainingLoop:
     ) -> schedule.Plan:
         """Return what replay these windows have earned."""
         task, model, lanes = branch.task, self._model, len(fresh.strides)
-        auto_rate = task.replay_rate(max(1, self._progress.open_sequences)) if model.method.can_replay else 0
+        auto_rate = task.replay_rate(max(1, self._crowd)) if model.method.can_replay else 0
         rate = schedule.replay_rate(model.spec, min(auto_rate, most_replay))
-        plan = schedule.plan_updates(model.spec, lanes, rate, branch.optimizer.updates + 1, task.appetite)
+        age = branch.optimizer.updates // model.spec.shards + 1  # Updates that are taken side by side teach less.
+        plan = schedule.plan_updates(model.spec, lanes, rate, age, task.appetite)
         if update:
             task.note(fresh.excerpts)
             following, targets = self._update(branch, fresh.joined(self._recall(branch, plan.replayed)))

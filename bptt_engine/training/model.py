@@ -19,6 +19,7 @@ from bptt_engine.models.task import Task
 from bptt_engine.network.cores import CoreFactory
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import FORECASTER_FILE, WEIGHTS_FILE, CoreSizes, Layout
+from bptt_engine.state.merging import Tensors, Weights, shared_tensors
 from bptt_engine.state.storage import Changes
 from bptt_engine.training.methods import method_of
 from bptt_engine.training.optimizer import Optimizer
@@ -82,6 +83,27 @@ class Model:
         for task, optimizer in self.branches:
             saved |= optimizer.export(task.name)
         return saved
+
+    @property
+    def updates(self) -> dict[str, int]:
+        return {task.name: optimizer.updates for task, optimizer in self.branches}
+
+    def shared(self) -> Tensors:
+        """What the shards of a model merge."""
+        saved = self.stats.export()
+        for task, optimizer in self.branches:
+            saved |= optimizer.export(task.name, with_state=False)
+        return shared_tensors(saved)
+
+    def adopt(self, merged: Weights) -> None:
+        """Go on from merged weights. The optimizers keep their own state."""
+        for column, known in enumerate(merged.tensors["columns/known"].tolist()):
+            self.recognize(column, known)
+        self.stats.moments[:] = merged.tensors["columns/moments"]
+        updates = {f"updates/{name}": np.array([sum(counts)]) for name, counts in merged.lineage.updates.items()}
+        for task, optimizer in self.branches:
+            optimizer.load(task.name, merged.tensors | updates)
+        self.changed = True
 
     def store(self, changes: Changes) -> None:
         changes.replace(WEIGHTS_FILE, safetensors.numpy.save(self.export()))

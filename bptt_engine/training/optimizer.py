@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from bptt_engine.errors import DataError
 from bptt_engine.models.interface import Loss, Network
 from bptt_engine.spec import TrainingSpec
+from bptt_engine.state.merging import AVERAGE_RATE
 
-AVERAGE_RATE = 0.03
 YOUNG_AVERAGE = 5
 """At first the average follows about the last fifth of the updates, unless the first weights are worth keeping."""
 SQUARES_MOMENTUM = 0.999
@@ -160,11 +160,11 @@ class Optimizer:
         """Of the newest gradient, by parameter."""
         return {name: float(gradient.square().sum()) for name, gradient in self._gradients.items()}
 
-    def export(self, network: str) -> dict[str, np.ndarray]:
+    def export(self, network: str, *, with_state: bool = True) -> dict[str, np.ndarray]:
         """Each tensor by its parameter's name, so that it can be loaded into a network that has grown."""
         flats = {"": self._weights, "average/": self._average}
         saved = {f"updates/{network}": np.array([self.updates])}
-        for key, value in self._rule.state.get(self._learned, {}).items():
+        for key, value in self._rule.state.get(self._learned, {}).items() if with_state else ():
             if value is not None and value.ndim:
                 flats[f"optimizer/{key}/"] = value
             elif value is not None:

@@ -33,11 +33,11 @@ def admit_events(
     slots = draft.roster.find(names)
     new_streams = np.count_nonzero(slots == NO_SLOT)
     total = draft.roster.count + new_streams
-    if new_streams and total > draft.limits.max_streams:
+    if new_streams and total > (limit := draft.limits.max_streams * spec.shards):
         raise TooLargeError(
-            f"Model {draft.name!r} would have {total:,} streams, and the limit is {draft.limits.max_streams:,} "
-            "(BPTT_MAX_STREAMS). PATCH its expire_after_seconds so that idle streams go, POST names or a prefix to "
-            "its /delete-streams, use another model or raise the limit."
+            f"Model {draft.name!r} would have {total:,} streams, and the limit is {limit:,} (BPTT_MAX_STREAMS for each "
+            "of its shards). PATCH its expire_after_seconds so that idle streams go, POST names or a prefix to its "
+            "/delete-streams, create a model with more shards, or raise the limit."
         )
     if not draft.is_settled:
         check_affordable(spec)
@@ -58,7 +58,9 @@ def append_events(draft: Draft, admitted: Admitted, *, awaited: bool = False, sh
         return Ticket(draft.keys.incarnation, [])
 
     digests = clock_digests(admission.ledgers["clock"]) if spec.on_grid else None
-    pieces = pack_events(spec, events, digests)
+    is_new, planned = slots == NO_SLOT, slots.copy()
+    planned[is_new] = new_slots = draft.roster.next_slots(int(is_new.sum()))
+    pieces = pack_events(spec, events, planned, digests)
     size = sum(piece.size for piece in pieces)
     if size > draft.limits.max_backlog_bytes:
         raise TooLargeError(
@@ -70,7 +72,9 @@ def append_events(draft: Draft, admitted: Admitted, *, awaited: bool = False, sh
         draft.define(DEFAULT_SPEC)
     if not draft.is_settled:
         draft.define(spec)
-    draft.add_streams(names, slots)
+    if spec.shards > 1:
+        draft.categories.number(events)
+    draft.add_streams(names, slots, new_slots)
     draft.ledgers.write(slots, admission.ledgers)
     draft.count_rows(admission.late, admission.dropped)
     if spec.expire_after_seconds:

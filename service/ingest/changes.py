@@ -8,9 +8,11 @@ import numpy as np
 
 from bptt_engine.errors import BpttError, ConflictError, NotFoundError, TooLargeError
 from bptt_engine.spec import ModelSpec
+from bptt_engine.state.layout import VOCABULARY_FILE
 from bptt_engine.state.snapshot import check_restorable, settled_by, take_snapshot
+from bptt_engine.state.vocabulary import Vocabulary
 from workers.store import set_aside, snapshots
-from workers.store.catalog import Model, unknown_stream
+from workers.store.catalog import unknown_stream
 from workers.store.charges import MOST_VALUE_BYTES, check_affordable
 from workers.store.draft import Draft
 from workers.store.progress import Ticket
@@ -98,7 +100,7 @@ class DeleteStreams:
     prefix: str | None
 
     def apply(self, draft: Draft) -> int:
-        model = Model(draft.name, draft.existing_spec(), draft.files)
+        model = draft.stored
         slots = draft.roster.find(self.names)
         if self.prefix:
             slots = np.append(slots, model.slots_with_prefix(self.prefix))
@@ -130,7 +132,7 @@ class SaveSnapshot:
     max_snapshots: int
 
     def apply(self, draft: Draft) -> snapshots.Snapshot:
-        data = take_snapshot(draft.existing_spec(), draft.files)
+        data = take_snapshot(draft.existing_spec(), draft.stored.leading_shard())
         if snapshots.count(draft) >= self.max_snapshots:
             raise TooLargeError(
                 f"Model {draft.name!r} already keeps {self.max_snapshots} snapshots (BPTT_MAX_SNAPSHOTS). "
@@ -159,12 +161,15 @@ class RestoreSnapshot:
     """The snapshot's own, for a model that has settled on none."""
 
     def apply(self, draft: Draft) -> Ticket:
-        if draft.is_settled:
-            check_restorable(self.data, draft.existing_spec(), draft.files)
-        elif draft.spec is None:
+        was_settled = draft.is_settled
+        if draft.spec is None:
             draft.define(self.spec)
-        else:
+        elif not was_settled:
             draft.define(settled_by(self.spec, draft.spec, draft.first_spec or draft.spec))
+        if (spec := draft.existing_spec()).shards > 1:
+            draft.categories.merged(check_restorable(self.data, spec, draft.categories))
+        elif was_settled:
+            check_restorable(self.data, spec, Vocabulary(spec, draft.files.whole(VOCABULARY_FILE)))
         return draft.log_restore(self.data)
 
 

@@ -39,7 +39,7 @@ def _add(draft: Draft, submission: Submission) -> Accepted:
         return Accepted(receipt, Ticket(draft.keys.incarnation, []))
     ticket = append_events(draft, admitted, awaited=submission.wait)
     if submission.epochs > 1 and len(slots := admitted.slots[admitted.admission.repeated]):
-        ticket.entries.append(draft.log_epochs(slots, submission.epochs - 1))
+        ticket.entries.extend(draft.log_epochs(slots, submission.epochs - 1))
     accepted = Accepted(receipt, ticket)
     receipts.remember(draft, submission, accepted)
     return accepted

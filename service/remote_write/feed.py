@@ -37,8 +37,8 @@ class AddSamples:
         has_value = np.zeros(len(names), bool)
         has_value[np.repeat(np.arange(len(names)), events.counts)[~np.isnan(events.values[:, 0])]] = True
         new = np.flatnonzero((slots == NO_SLOT) & has_value)
-        room = max(0, min(self.max_series, draft.limits.max_streams) - draft.roster.count)
-        refusals = [Refusal(len(new) - room, self._why_full(draft))] if len(new) > room else []
+        room = max(0, min(self.max_series, draft.limits.max_streams * spec.shards) - draft.roster.count)
+        refusals = [Refusal(len(new) - room, self._why_full(draft, spec))] if len(new) > room else []
 
         wanted = (slots != NO_SLOT) & (events.counts > 0)
         wanted[new[:room]] = True
@@ -55,8 +55,9 @@ class AddSamples:
             draft.count_rows(0, {"out_of_order": older})
         return refusals
 
-    def _why_full(self, draft: Draft) -> str:
-        setting = "BPTT_REMOTE_WRITE_MAX_SERIES" if self.max_series <= draft.limits.max_streams else "BPTT_MAX_STREAMS"
+    def _why_full(self, draft: Draft, spec: ModelSpec) -> str:
+        most_streams = draft.limits.max_streams * spec.shards
+        setting = "BPTT_REMOTE_WRITE_MAX_SERIES" if self.max_series <= most_streams else "BPTT_MAX_STREAMS"
         return (
             f"Model {draft.name!r} has all the series that {setting} allows. Raise it, delete streams, or send fewer "
             "with write_relabel_configs."

@@ -46,11 +46,10 @@ def get_forecasts(
 
 def _parts(catalog: Catalog, model: Model) -> Iterator[pl.DataFrame]:
     """At least one, which may have no rows."""
-    results, first_slot = Results(model.spec, model.files), 0
-    count = streams_at_once(results)
+    count, first_slot = streams_at_once(model.spec), 0
     while True:
         streams = model.streams_from(first_slot, count)
-        part = forecast_table(results, list(streams), np.array(list(streams.values()), np.int64))
+        part = _table(model, streams)
         # A stream that was deleted meanwhile may have left its slot to another.
         if gone := dict(streams.items() - model.streams_from(first_slot, count).items()):
             part = part.filter(~part.to_series(0).is_in(list(gone)))
@@ -60,6 +59,14 @@ def _parts(catalog: Catalog, model: Model) -> Iterator[pl.DataFrame]:
         if len(streams) < count:
             return
         first_slot = max(streams.values()) + 1
+
+
+def _table(model: Model, streams: dict[str, int]) -> pl.DataFrame:
+    """In the order of the streams' slots within each shard."""
+    names, slots = np.array(list(streams), object), np.array(list(streams.values()), np.int64)
+    if not streams:
+        return forecast_table(Results(model.spec, model.files), [], slots)
+    return pl.concat(forecast_table(results, names[at].tolist(), own) for results, own, at in model.results(slots))
 
 
 def _spelled(column: pl.Series, spell: Callable[[pl.Series], list[str]]) -> pl.Series:

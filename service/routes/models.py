@@ -41,7 +41,8 @@ def describe(model: ModelState) -> dict[str, Any]:
         "newest_entry": max(0, model.next_entry - 1),
         "oldest_waiting_entry": model.oldest_waiting_entry,
         **model.report.summary(model.spec),
-        "trainer": model.trainer,
+        "trainer": next(iter(model.trainers), None),
+        "trainers": model.trainers,
         "set_aside": [
             {name: getattr(each, name) for name in answers.SetAside.model_fields} for each in model.set_aside
         ],

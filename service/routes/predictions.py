@@ -27,14 +27,15 @@ async def predict(model: ModelName, request: Request, gateway: GatewayDependency
 
     def prepare(body: bytes) -> tuple[ModelSpec, dict[str, bytes], list[str], Events]:
         found = gateway.catalog.open_results(model, forecasts=True)
-        stored = found.files.read([(name, 0, None) for name in PREDICTION_FILES])
+        shard = found.leading_shard()
+        spec, stored = shard.laid_out_for or found.spec, shard.read([(name, 0, None) for name in PREDICTION_FILES])
         files = dict(zip(PREDICTION_FILES, stored, strict=True))
         if not files[WEIGHTS_FILE]:
             raise ConflictError(f"Model {model!r} has no weights yet. Send it events with wait=true first.")
         content_type, encoding = headers.get("content-type", ""), headers.get("content-encoding")
         table = decode(body, content_type, encoding=encoding, max_decoded_bytes=settings.max_decoded_bytes)
-        reading = read_for_prediction(table, found.spec)
-        return found.spec, files, reading.names, admit_for_prediction(found.spec, reading.names, reading.events)
+        reading = read_for_prediction(table, spec)
+        return spec, files, reading.names, admit_for_prediction(spec, reading.names, reading.events)
 
     try:
         body = await read_body(request, settings.max_body_bytes, gateway.room)

@@ -35,7 +35,7 @@ def _describe(model: Model, streams: dict[str, int]) -> list[dict[str, Any]]:
     if not streams:
         return []
     slots = np.array(list(streams.values()))
-    results = Results(model.spec, model.files).streams(slots)
+    results = model.gather(slots, Results.streams)
     return [
         {"name": name, "id": stream_id, "next_offset": next_offset, **result}
         for name, stream_id, next_offset, result in zip(
@@ -47,10 +47,9 @@ def _describe(model: Model, streams: dict[str, int]) -> list[dict[str, Any]]:
 def _worst_first(model: Model, slots: np.ndarray) -> np.ndarray:
     if not len(slots):
         return slots
-    results = Results(model.spec, model.files)
     at_once = max(1, RANKED_VALUES_AT_ONCE // (len(model.spec.columns) * model.spec.horizon))
-    skills = np.concatenate([results.skills(slots[first : first + at_once]) for first in range(0, len(slots), at_once)])
-    return slots[np.argsort(skills, kind="stable")]
+    parts = [model.gather(slots[first : first + at_once], Results.skills) for first in range(0, len(slots), at_once)]
+    return slots[np.argsort(np.concatenate(parts), kind="stable")]
 
 
 @router.get("/streams", response_model=answers.StreamPage)
@@ -106,8 +105,8 @@ async def delete_streams(model: ModelName, request: Request, gateway: GatewayDep
 @router.get("/streams/{stream}/forecast", response_model=answers.Forecast)
 def get_forecast(model: ModelName, stream: StreamName, gateway: GatewayDependency) -> Response:
     """The newest forecast."""
-    opened = gateway.catalog.open_results(model, stream, forecasts=True)
-    if (forecast := Results(opened.spec, opened.files).forecast(opened.files.slot)) is None:
+    results, slot = gateway.catalog.open_results(model, stream, forecasts=True).stream_results()
+    if (forecast := results.forecast(slot)) is None:
         raise NotFoundError(
             f"No event of stream {stream!r} has been processed yet. Ask again shortly, or post with wait=true."
         )
@@ -124,5 +123,5 @@ def get_scores(
     newest: Annotated[bool, Query(description="The last `limit` steps, instead of those from `from_step`.")] = False,
 ) -> Response:
     """Per-step results that are still in the history, oldest first."""
-    opened = gateway.catalog.open_results(model, stream)
-    return Json(Results(opened.spec, opened.files).scores(opened.files.slot, None if newest else from_step, limit))
+    results, slot = gateway.catalog.open_results(model, stream).stream_results()
+    return Json(results.scores(slot, None if newest else from_step, limit))

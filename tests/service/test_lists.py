@@ -48,7 +48,7 @@ def test_models_in_trouble_come_first(http, store):
     }
     for name, report in reports.items():
         store.change(name, CreateModel(ModelSpec()))
-        store.client.set(f"bptt:{{{store.catalog.open(name).files.incarnation}}}:file:{REPORT_FILE}", report.encode())
+        store.client.set(f"bptt:{{{store.catalog.open(name).keys.incarnation}}}:file:{REPORT_FILE}", report.encode())
     assert [(model["name"], model["concerns"]) for model in walk(http, "", "models", limit=3, sort="concerns")] == [
         ("d-wild", ["exploding", "worse_than_naive"]),
         ("c-poor", ["worse_than_naive"]),

@@ -93,7 +93,7 @@ def test_a_long_call_keeps_its_lease(store):
         assert reached.wait(10)
         with training(store.url):
             go.wait(1.2)
-            assert store.catalog.state("m").trainer == slow[0].name
+            assert store.catalog.state("m").trainers == [slow[0].name]
             go.set()
 
 
@@ -235,14 +235,14 @@ def test_many_models_share_a_trainer_within_its_memory(store):
             for index in range(100):
                 store.send(f"m{index}", {"s": [value]})
             store.drain()
-        assert 0 < sum(model.trainer is not None for model in store.catalog.survey().models) <= 16
+        assert 0 < sum(len(model.trainers) for model in store.catalog.survey().models) <= 16
     assert all(store.recorded(f"m{index}", "s") == [1, 2] for index in range(100))
 
 
 def test_a_crowd_of_new_models_and_a_backfill_both_make_progress(store):
     store.send("backfill", {"s": [SLOW] * 30_000})
     with training(store.url):
-        wait_until(lambda: store.catalog.state("backfill").trainer, 10, pause=0.005)
+        wait_until(lambda: store.catalog.state("backfill").trainers, 10, pause=0.005)
         for index in range(150):
             store.send(f"m{index}", {"s": [SLOW] * 10})
         wait_until(lambda: store.catalog.state("m30").events_processed, 10, pause=0.005)
@@ -253,7 +253,7 @@ def test_a_crowd_of_new_models_and_a_backfill_both_make_progress(store):
 
 def test_busy_models_move_apart_when_a_trainer_joins_and_back_when_it_leaves(store):
     def holders():
-        return {model.trainer for model in store.catalog.survey().models}
+        return {next(iter(model.trainers), None) for model in store.catalog.survey().models}
 
     for model in "ab":
         store.send(model, {"s": [SLOW] * 30_000})

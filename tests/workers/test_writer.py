@@ -112,7 +112,7 @@ def test_a_cached_slot_is_not_used_after_another_gateway_deletes_its_stream(stor
     assert store.catalog.open("m").streams(0, 10)[0] == {"heir": 0, "old": 1}
     assert (store.recorded("m", "heir"), store.recorded("m", "old")) == ([2.0], [3.0])
     with pytest.raises(NotFoundError):
-        Files(store.client, store.catalog.open("m").files.incarnation, "old", 0).whole("history/0")
+        Files(store.client, store.catalog.open("m").keys, "old", 0).whole("history/0")
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,21 @@
 """Reading models, their streams and their results; and deleting models."""
 
+import heapq
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import msgspec
 import numpy as np
 import redis
 
 from bptt_engine.errors import NotFoundError
+from bptt_engine.results import Results
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import ANOMALIES_FILE, FORMAT_FILE, REPORT_FILE, WEIGHTS_FILE
+from bptt_engine.state.merging import LINEAGE_FILE, Lineage
 from bptt_engine.state.report import Report
 from bptt_engine.state.shape import Shape
 from bptt_engine.timeline.admission import WHY_DROPPED, DropReason
@@ -22,11 +25,14 @@ from workers.store.files import BIRTHS, Files, ledger_file
 from workers.store.keys import EXPIRING, Keys
 from workers.store.leases import live_trainers, sweep_trash
 from workers.store.log import SetAside
+from workers.store.shards import by_shard, engine_slots, model_slots
 
 SEARCH_PAGE = 10_000
 SURVEYED_AT_ONCE = 200
 SWEEP_ROUNDS = 50
 MIGRATION_WAIT_SECONDS, MIGRATION_POLL_SECONDS = 60.0, 0.1
+
+Item = TypeVar("Item")
 
 
 @lru_cache(maxsize=4096)
@@ -47,8 +53,8 @@ class ModelState:
     name: str
     spec: ModelSpec
     report: Report
-    trainer: str | None
-    """The live trainer that holds the model. An idle model may have none."""
+    trainers: list[str]
+    """The live trainers that hold its shards. An idle shard may have none."""
     streams: int
     set_aside: list[SetAside]
     """At most 100 of the entries that were set aside."""
@@ -85,6 +91,14 @@ class Survey:
     memory_limit_bytes: int
 
 
+class ShardResults(NamedTuple):
+    results: Results
+    slots: np.ndarray
+    """By which the shard knows some of the streams that were asked for."""
+    positions: np.ndarray
+    """Of these among all that were."""
+
+
 @dataclass(frozen=True)
 class Model:
     """One incarnation of a model, open for reading."""
@@ -92,10 +106,38 @@ class Model:
     name: str
     spec: ModelSpec
     files: Files
+    """The first shard's, and those that all share."""
+    shards: Sequence[Files]
 
     @property
     def keys(self) -> Keys:
-        return Keys(self.files.incarnation)
+        return self.files.keys
+
+    def results(self, slots: np.ndarray) -> Iterator[ShardResults]:
+        """Of each shard that has any of these streams."""
+        for shard, positions in by_shard(slots, self.spec.shards):
+            files = self.shards[shard]
+            results = Results(files.laid_out_for or self.spec, files)
+            yield ShardResults(results, engine_slots(slots[positions], self.spec.shards), positions)
+
+    def gather(self, slots: np.ndarray, read: Callable[[Results, np.ndarray], Iterable[Item]]) -> list[Item]:
+        """One item for each of these streams, which `read` gives for the slots of one shard at a time."""
+        items: dict[int, Item] = {}
+        for results, own, positions in self.results(slots):
+            items.update(zip(positions.tolist(), read(results, own), strict=True))
+        return [items[position] for position in range(len(slots))]
+
+    def stream_results(self) -> tuple[Results, int]:
+        """For the stream that the model was opened with: its shard's results, and its slot there."""
+        ((results, (slot,), _),) = self.results(np.array([self.files.slot]))
+        return results, int(slot)
+
+    def leading_shard(self) -> Files:
+        """The one whose stored weights have learned the most. Shards merge as they commit, so that is all of it."""
+        return max(self.shards, key=lambda files: Lineage.decode(files.whole(LINEAGE_FILE)).rank)
+
+    def report(self) -> Report:
+        return Report.pooled([Report.decode(files.whole(REPORT_FILE)) for files in self.shards], self.spec)
 
     def streams(self, first: int, count: int, search: str = "") -> tuple[dict[str, int], int]:
         """A page of names with their slots, in the order of the slots, and how many match in all."""
@@ -136,11 +178,16 @@ class Model:
     def stream_ids(self, slots: np.ndarray) -> list[str]:
         """Ids that a later stream of the same name does not share."""
         births = BIRTHS.read(self.files, slots).tolist()
-        return [f"{self.files.incarnation}-{slot}-{birth}" for slot, birth in zip(slots.tolist(), births, strict=True)]
+        return [f"{self.keys.incarnation}-{slot}-{birth}" for slot, birth in zip(slots.tolist(), births, strict=True)]
 
     def anomalies(self) -> list[dict[str, Any]]:
         """Newest first, each with its `slot`."""
-        return msgspec.json.decode(self.files.whole(ANOMALIES_FILE) or b"[]")
+        lists = [msgspec.json.decode(files.whole(ANOMALIES_FILE) or b"[]") for files in self.shards]
+        for shard, listed in enumerate(lists):
+            slots = model_slots(np.array([anomaly["slot"] for anomaly in listed], np.int64), shard, len(lists))
+            for anomaly, slot in zip(listed, slots.tolist(), strict=True):
+                anomaly["slot"] = slot
+        return list(heapq.merge(*lists, key=lambda anomaly: (anomaly["time"] or "", anomaly["step"]), reverse=True))
 
     def _matching(self, search: str) -> Iterator[tuple[str, int]]:
         wanted, start = search.casefold(), 0
@@ -186,11 +233,14 @@ class Catalog:
         """The same, once the streams' files can be read, and with the columns that those have."""
         deadline = time.monotonic() + MIGRATION_WAIT_SECONDS
         while True:
-            model, shape = self._locate(name, stream)
-            if shape.stage == "ready" or (shape.stage == "learning" and not forecasts):
-                spec = shape.narrowed(model.spec)
-                return Model(name, spec, replace(model.files, laid_out_for=spec))
-            run_script(self.client, "wake", model.files.incarnation)
+            model, shapes = self._locate(name, stream)
+            readable = ("ready",) if forecasts else ("ready", "learning")
+            shards = list(zip(model.shards, shapes, strict=True))
+            if not (behind := [files for files, shape in shards if shape.stage not in readable]):
+                laid_out = [replace(files, laid_out_for=shape.narrowed(model.spec)) for files, shape in shards]
+                return replace(model, shards=laid_out)
+            for files in behind:
+                run_script(self.client, "wake", files.keys.shard_id)
             if time.monotonic() > deadline or not self.live_trainers():
                 raise MigratingError(
                     f"Model {name!r} is being moved to a new format or new columns, which a running trainer does. "
@@ -198,14 +248,15 @@ class Catalog:
                 )
             time.sleep(MIGRATION_POLL_SECONDS)
 
-    def _locate(self, name: str, stream: str) -> tuple[Model, Shape]:
+    def _locate(self, name: str, stream: str) -> tuple[Model, list[Shape]]:
         if (reply := run_script(self.client, "locate", name, stream, FORMAT_FILE, WEIGHTS_FILE)) is None:
             raise unknown_model(name)
-        incarnation, spec, slot, shape, has_weights = reply
+        incarnation, text, slot, shapes = reply
         if stream and slot is None:
             raise unknown_stream(name, stream)
-        model = Model(name, parse_spec(spec), Files(self.client, incarnation.decode(), stream, int(slot or 0)))
-        return model, Shape.decode(model.spec, shape, has_weights)
+        spec, first = parse_spec(text), Keys(incarnation.decode())
+        shards = [Files(self.client, keys, stream, int(slot or 0)) for keys in first.all_shards(spec.shards)]
+        return Model(name, spec, shards[0], shards), [Shape.decode(spec, *shape) for shape in shapes]
 
     def delete(self, name: str) -> None:
         if run_script(self.client, "delete", name) is None:
@@ -221,19 +272,20 @@ class Catalog:
 
 
 def _model_state(reply: list[Any]) -> ModelState:
-    name, report, trainer, streams, set_aside, oldest, dropped, spec, commit_seconds, *counters = reply
+    name, shards, streams, set_aside, dropped, text, commit_seconds, *counters = reply
+    spec, (stored_reports, trainers, oldest) = parse_spec(text), zip(*shards, strict=True)
     reports = [msgspec.json.decode(text, type=SetAside) for text in set_aside[1::2]]
     by_reason = {reason: int(count or 0) for reason, count in zip(WHY_DROPPED, dropped, strict=True)}
-    report = Report.decode(report)
+    report = Report.pooled(list(map(Report.decode, stored_reports)), spec)
     by_reason["no_step"] = report.labels_unmatched  # Only the engine can tell.
     return ModelState(
         name.decode(),
-        parse_spec(spec),
+        spec,
         report,
-        trainer and trainer.decode(),
+        list(dict.fromkeys(trainer.decode() for trainer in trainers if trainer)),
         streams,
         sorted(reports, key=lambda report: report.entry),
-        oldest and int(oldest),
+        min((int(entry) for entry in oldest if entry), default=None),
         float(commit_seconds or 0),
         by_reason,
         *(int(counter or 0) for counter in counters),

@@ -26,7 +26,7 @@ ALLOCATION_SLACK = 1.25
 
 
 def model_charge(spec: ModelSpec) -> int:
-    return math.ceil(ALLOCATION_SLACK * costs_of(spec).model_bytes)
+    return math.ceil(ALLOCATION_SLACK * costs_of(spec).model_bytes) * spec.shards
 
 
 class Growth(NamedTuple):
@@ -57,7 +57,8 @@ class Growth(NamedTuple):
 
 def replay_charge(spec: ModelSpec, new_steps: int, charged_so_far: int) -> int:
     costs = costs_of(spec)
-    return max(0, min(math.ceil(new_steps * costs.replay_step_bytes), costs.most_replay_bytes - charged_so_far))
+    uncharged = costs.most_replay_bytes * spec.shards - charged_so_far
+    return max(0, min(math.ceil(new_steps * costs.replay_step_bytes), uncharged))
 
 
 def _steps(spec: ModelSpec, ledgers: np.ndarray) -> np.ndarray:

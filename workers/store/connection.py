@@ -128,7 +128,7 @@ class Commands:
         """Small writes travel joined, since each argument has its price, and large ones apart, to go uncopied."""
         names, offsets, blobs = zip(*changes.writes, strict=True) if changes.writes else ((), (), ())
         sizes = list(map(len, blobs))
-        plan = (keys.incarnation, changes.deletes, names, list(map(int, offsets)), sizes, LARGE_WRITE_BYTES)
+        plan = (keys.shard_id, changes.deletes, names, list(map(int, offsets)), sizes, LARGE_WRITE_BYTES)
         small = b"".join([blob for blob in blobs if len(blob) < LARGE_WRITE_BYTES])
         large = [memoryview(blob) for blob in blobs if len(blob) >= LARGE_WRITE_BYTES]
         self.add("FILES", msgspec.msgpack.encode(plan), small, *large)

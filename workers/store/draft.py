@@ -7,7 +7,7 @@ until `Writer` has confirmed that the model's version is still the one that the 
 import secrets
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -17,16 +17,18 @@ import redis
 
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.storage import Changes, RecordFile
+from bptt_engine.state.vocabulary import Vocabulary
 from bptt_engine.timeline.admission import DropReason
 from workers.store import charges, entries
 from workers.store.catalog import Model, parse_spec, unknown_model
 from workers.store.connection import Commands
 from workers.store.entries import Head, Kind, Piece
-from workers.store.files import BIRTHS, LAST_SEEN, Files, ledger_file
+from workers.store.files import BIRTHS, CATEGORIES_FILE, LAST_SEEN, Files, ledger_file
 from workers.store.keys import EXPIRING, Keys
 from workers.store.ledgers import Ledgers
 from workers.store.progress import Ticket
 from workers.store.roster import NO_SLOT, Roster
+from workers.store.shards import by_shard
 
 EMPTY_DRAFT_BYTES = 10_000
 HEADS_AT_ONCE = 1000
@@ -58,6 +60,7 @@ class Pending:
     needs_room: bool = False
     reserved: int = 0
     """What the new entries will add to Redis once they are processed."""
+    logged_shards: set[str] = field(default_factory=set)
     receipts: dict[str, bytes] = field(default_factory=dict)
     unseen_keys: list[str] = field(default_factory=list)
     """Idempotency keys that were taken to be new without asking."""
@@ -71,7 +74,7 @@ class Draft:
             (secrets.token_hex(8).encode(), 0, b"", b"", None, None, 0, 1, 0)
         )
         self.keys = Keys(incarnation.decode())
-        self.files = Files(client, self.keys.incarnation)
+        self.files = Files(client, self.keys)
         self.version: str = version.decode()
         """Changes with every stored draft; empty until the model is stored."""
         self.spec = parse_spec(spec) if spec else None
@@ -83,6 +86,7 @@ class Draft:
         self.races_lost = 0
         self.opened_at = 0.0
         self._ledgers: Ledgers | None = None
+        self._categories: Vocabulary | None = None
         self._stored_receipts: dict[str, bytes | None] = {}
 
     @property
@@ -100,6 +104,20 @@ class Draft:
             self._ledgers = Ledgers(self.files, ledger_file(self.existing_spec()))
         return self._ledgers
 
+    @property
+    def categories(self) -> Vocabulary:
+        """Only a settled model with several shards has any. A lone engine numbers its own."""
+        if self._categories is None:
+            self._categories = Vocabulary(self.existing_spec(), self.files.whole(CATEGORIES_FILE))
+        return self._categories
+
+    @property
+    def stored(self) -> Model:
+        """The model without the pending changes."""
+        spec = self.existing_spec()
+        shards = [Files(self.client, keys) for keys in self.keys.all_shards(spec.shards)]
+        return Model(self.name, spec, self.files, shards)
+
     def existing_spec(self) -> ModelSpec:
         if self.spec is None:
             raise unknown_model(self.name)
@@ -112,14 +130,17 @@ class Draft:
             self.first_spec, self.pending.needs_room = spec, True
             asked = spec.model_dump_json(exclude_unset=True)  # A restore must know which defaults were chosen.
             commands.add("HSET", self.keys.meta, "name", self.name, "first_spec", asked)
-        commands.add("HSET", self.keys.meta, "spec", text, *(("trained_spec", text) if spec.settled else ()))
+        commands.add("HSET", self.keys.meta, "spec", text, "shards", spec.shards)
+        for keys in self.keys.all_shards(spec.shards) if spec.settled else ():
+            commands.add("HSET", keys.shard_meta, "name", self.name, "trained_spec", text)
         commands.add("SADD" if spec.expire_after_seconds else "SREM", EXPIRING, self.name)
         self.spec = spec
 
-    def add_streams(self, names: list[str], slots: np.ndarray) -> None:
-        """Create the streams that have `NO_SLOT`, and fill in their slots."""
+    def add_streams(self, names: list[str], slots: np.ndarray, new_slots: list[int]) -> None:
+        """Create the streams that have `NO_SLOT`, and fill in their slots from the roster's next ones."""
         if len(new := np.flatnonzero(slots == NO_SLOT)):
-            slots[new] = self.roster.add([names[index] for index in new.tolist()], self.pending.commands)
+            slots[new] = new_slots
+            self.roster.add([names[index] for index in new.tolist()], new_slots, self.pending.commands)
             self._fill(BIRTHS, slots[new], self.next_entry)
 
     def drop_streams(self, slots: np.ndarray, names: list[str] | None = None) -> None:
@@ -128,7 +149,7 @@ class Draft:
         self.ledgers.clear(slots)
         if self.existing_spec().expire_after_seconds:
             self.note_seen(slots, 0)
-        self._log_order("drop", parts=entries.pack_parts(slots))
+        self._log_order("drop", slots=slots)
 
     def last_seen(self) -> np.ndarray:
         """For each slot, its `LAST_SEEN`."""
@@ -147,13 +168,21 @@ class Draft:
             commands.add("HSET", meta, "dropped_at", int(time.time()))
 
     def queued(self, slots: np.ndarray) -> np.ndarray:
-        """Which of these streams are in an entry that is still in the log."""
-        found, first = np.zeros(len(slots), bool), 0
-        while not found.all() and (page := cast(list, self.client.xrange(self.keys.log, first, count=HEADS_AT_ONCE))):
-            heads = [msgspec.msgpack.decode(fields[b"head"], type=Head) for _, fields in page]
-            found |= np.isin(slots, np.concatenate([head.parts["slot"] for head in heads]))
-            first = int(page[-1][0].partition(b"-")[0]) + 1
+        """Which of these streams are in an entry that is still in a log."""
+        found = np.zeros(len(slots), bool)
+        for shard, own in by_shard(slots, self.existing_spec().shards):
+            for logged in self._logged_slots(shard):
+                found[own] |= np.isin(slots[own], logged)
+                if found[own].all():
+                    break
         return found
+
+    def _logged_slots(self, shard: int) -> Iterator[np.ndarray]:
+        log, first = Keys(self.keys.incarnation, shard).log, 0
+        while page := cast(list, self.client.xrange(log, first, count=HEADS_AT_ONCE)):
+            heads = [msgspec.msgpack.decode(fields[b"head"], type=Head) for _, fields in page]
+            yield np.concatenate([head.parts["slot"] for head in heads])
+            first = int(page[-1][0].partition(b"-")[0]) + 1
 
     def log_events(
         self, slots: np.ndarray, pieces: list[Piece], growth: charges.Growth, *, awaited: bool, shared: bool
@@ -167,7 +196,7 @@ class Draft:
         for piece, reserved in zip(pieces, reservations, strict=True):
             parts = entries.pack_parts(slots[piece.streams], piece.counts, piece.ends)
             head = Head("events", piece.size, parts, first, shared, piece.packed_digests, reserved)
-            numbers.append(self._append(head, piece.body))
+            numbers.append(self._append(piece.shard, head, piece.body))
             self.pending.accepted += int(piece.counts.sum())
             self.pending.event_bytes += piece.size
         self.pending.needs_room = True
@@ -178,25 +207,25 @@ class Draft:
         text = spec.model_dump_json()
         self.pending.commands.add("HSET", self.keys.meta, "spec", text)
         self._log_order("patch", text.encode())
-        self.spec = spec
+        self.spec, self._categories = spec, None
 
     def set_expiry(self, seconds: float | None) -> None:
         """It is the gateways' business alone, so no entry waits for it. Streams' idle time counts from now on."""
         spec = self.existing_spec()
         if seconds and not spec.expire_after_seconds:
             every = np.arange(self.roster.next_slot)
-            self.note_seen(every, np.isin(every, Model(self.name, spec, self.files).slots()) * time.time())
+            self.note_seen(every, np.isin(every, self.stored.slots()) * time.time())
         self.spec = spec.model_copy(update={"expire_after_seconds": seconds})
         self.pending.commands.add("HSET", self.keys.meta, "spec", self.spec.model_dump_json())
         self.pending.commands.add("SADD" if seconds else "SREM", EXPIRING, self.name)
 
     def log_restore(self, snapshot: bytes) -> Ticket:
         self.pending.needs_room = True
-        return Ticket(self.keys.incarnation, [self._log_order("restore", snapshot, awaited=self.next_entry)])
+        return Ticket(self.keys.incarnation, self._log_order("restore", snapshot, awaited=True))
 
-    def log_epochs(self, slots: np.ndarray, passes: int) -> int:
-        """Have these streams' last sequences learned so many more times. Returns the entry's number."""
-        return self._log_order("epochs", str(passes).encode(), entries.pack_parts(slots), awaited=self.next_entry)
+    def log_epochs(self, slots: np.ndarray, passes: int) -> list[int]:
+        """Have these streams' last sequences learned so many more times. Returns the entries' numbers."""
+        return self._log_order("epochs", str(passes).encode(), slots, awaited=True)
 
     def receipt(self, key: str) -> bytes | None:
         """What is kept under an idempotency key. One that was not looked up is taken to be new, and storing checks."""
@@ -220,6 +249,10 @@ class Draft:
         self.roster.flush(commands)
         if self._ledgers:
             self._ledgers.flush(commands)
+        if self._categories and self._categories.changed:
+            changes, self._categories.changed = Changes(), False
+            changes.replace(CATEGORIES_FILE, self._categories.encode())
+            commands.change_files(self.keys, changes)
         if pending.entry_bytes:
             commands.add("HINCRBY", meta, "accepted", pending.accepted)
             commands.add("HINCRBY", meta, "backlog_bytes", pending.entry_bytes)
@@ -236,19 +269,31 @@ class Draft:
         self.roster.mark_stored()
         self.pending, self._stored_receipts, self.races_lost = Pending(), {}, 0
 
-    def _log_order(self, kind: Kind, body: bytes = b"", parts: bytes = b"", *, awaited: int = 0) -> int:
-        return self._append(Head(kind, len(parts) + len(body) + entries.ENTRY_OVERHEAD_BYTES, parts, awaited), body)
+    def _log_order(
+        self, kind: Kind, body: bytes = b"", slots: np.ndarray | None = None, *, awaited: bool = False
+    ) -> list[int]:
+        """An entry for each shard that has any of these streams, or without any, for every shard."""
+        shards, first = self.existing_spec().shards, self.next_entry if awaited else 0
+        if slots is None:
+            parts = dict.fromkeys(range(shards), b"")
+        else:
+            parts = {shard: entries.pack_parts(slots[own]) for shard, own in by_shard(slots, shards)}
+        size = len(body) + entries.ENTRY_OVERHEAD_BYTES
+        return [self._append(shard, Head(kind, size + len(own), own, first), body) for shard, own in parts.items()]
 
-    def _append(self, head: Head, body: bytes) -> int:
-        number = self.next_entry
-        if number == 1:  # Whatever its kind, it has a trainer store the weights.
-            head = msgspec.structs.replace(head, reserved=head.reserved + charges.model_charge(self.existing_spec()))
+    def _append(self, shard: int, head: Head, body: bytes) -> int:
+        """An entry's number, over the number of shards, leaves its shard's as the remainder."""
+        spec, keys = self.existing_spec(), Keys(self.keys.incarnation, shard)
+        if self.next_entry == 1:  # Whatever its kind, it has trainers store the weights.
+            head = msgspec.structs.replace(head, reserved=head.reserved + charges.model_charge(spec))
             self.pending.needs_room = True
+        number = self.next_entry + (shard - self.next_entry) % spec.shards
         self.pending.reserved += head.reserved
-        self.pending.commands.add("XADD", self.keys.log, number, "head", msgspec.msgpack.encode(head))
-        self.pending.commands.add("HSET", self.keys.bodies, number, memoryview(body))
+        self.pending.commands.add("XADD", keys.log, number, "head", msgspec.msgpack.encode(head))
+        self.pending.commands.add("HSET", keys.bodies, number, memoryview(body))
         self.pending.entry_bytes += head.size
-        self.next_entry += 1
+        self.pending.logged_shards.add(keys.shard_id)
+        self.next_entry = number + 1
         return number
 
     def _fill(self, records: RecordFile, slots: np.ndarray, value: float | np.ndarray) -> None:

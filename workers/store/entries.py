@@ -9,6 +9,7 @@ import numpy as np
 
 from bptt_engine.events import Events
 from bptt_engine.spec import ModelSpec
+from workers.store.shards import by_shard
 
 ENTRY_BYTES = 256 * 1024
 ENTRY_STREAMS = 4096
@@ -60,8 +61,9 @@ class Rows(msgspec.Struct, frozen=True):
 
 
 class Piece(NamedTuple):
-    """The events of one entry, before their streams have slots."""
+    """The events of one entry."""
 
+    shard: int
     streams: np.ndarray
     """Indices into the streams of the events that it was cut from."""
     counts: np.ndarray
@@ -74,12 +76,28 @@ class Piece(NamedTuple):
         return len(self.streams) * PART.itemsize + len(self.packed_digests) + len(self.body) + ENTRY_OVERHEAD_BYTES
 
 
-def pack_events(spec: ModelSpec, events: Events, digests: np.ndarray | None) -> list[Piece]:
+def pack_events(spec: ModelSpec, events: Events, slots: np.ndarray, digests: np.ndarray | None) -> list[Piece]:
     pieces = []
-    for streams, piece in split(spec, events):
-        packed_digests = b"" if digests is None else digests[streams].tobytes()
-        pieces.append(Piece(streams, piece.counts, piece.ends, pack_rows(piece), packed_digests))
+    for shard, positions, own in _deal(spec, events, slots):
+        for chosen, piece in split(spec, own):
+            streams = positions[chosen]
+            packed_digests = b"" if digests is None else digests[streams].tobytes()
+            pieces.append(Piece(shard, streams, piece.counts, piece.ends, pack_rows(piece), packed_digests))
     return pieces
+
+
+def _deal(spec: ModelSpec, events: Events, slots: np.ndarray) -> Iterator[tuple[int, np.ndarray, Events]]:
+    """Each shard's events, with the indices of their streams."""
+    if spec.shards == 1:
+        yield 0, np.arange(len(slots)), events
+        return
+    for shard, streams in by_shard(slots, spec.shards):
+        yield shard, streams, _part(spec, events, streams, 0, events.counts[streams])
+
+
+def _part(spec: ModelSpec, events: Events, streams: np.ndarray, depth: int, counts: np.ndarray) -> Events:
+    part = events.select(streams, np.full(len(streams), depth), counts)
+    return replace(part, labels=share_labels(spec, [part.values], [part.labels]))
 
 
 def clock_digests(clocks: np.ndarray) -> np.ndarray:
@@ -123,8 +141,7 @@ def split(spec: ModelSpec, events: Events) -> Iterator[tuple[np.ndarray, Events]
         counts = np.minimum(events.counts[streams] - depth, layer)
         groups = np.cumsum(np.maximum(counts, most_rows / ENTRY_STREAMS)) // (most_rows + 1)
         for group in np.split(np.arange(len(streams)), np.flatnonzero(np.diff(groups)) + 1):
-            piece = events.select(streams[group], np.full(len(group), depth), counts[group])
-            yield streams[group], replace(piece, labels=share_labels(spec, [piece.values], [piece.labels]))
+            yield streams[group], _part(spec, events, streams[group], depth, counts[group])
         depth += layer
         streams = streams[events.counts[streams] > depth]
 

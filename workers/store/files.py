@@ -1,4 +1,4 @@
-"""A model's files, as the engine's `Storage`."""
+"""A shard's files, as the engine's `Storage`. The first shard also has those under `store/` that all share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,11 +14,14 @@ from bptt_engine.state.storage import Range, RecordFile
 from bptt_engine.timeline.admission import ledger_dtype
 from workers.store.connection import Argument, run_script
 from workers.store.errors import MigratingError
+from workers.store.keys import Keys
 
 LAST_SEEN = RecordFile("store/last_seen", np.dtype("<f8"))
 """When each stream last got an event, in models whose streams expire; zero for a free slot."""
 BIRTHS = RecordFile("store/births", np.dtype("<i8"))
 """The entry with which each stream began. It tells a stream from an earlier one of the same name and slot."""
+CATEGORIES_FILE = "store/categories"
+"""The `Vocabulary` of a model with several shards. Each engine's own is the start of it."""
 
 
 def ledger_file(spec: ModelSpec) -> RecordFile:
@@ -29,7 +32,7 @@ def ledger_file(spec: ModelSpec) -> RecordFile:
 @dataclass(frozen=True)
 class Files:
     client: redis.Redis
-    incarnation: str
+    keys: Keys
     stream: str = ""
     """If given, reads fail once this stream no longer has `slot`, rather than show its successor's data."""
     slot: int = 0
@@ -51,7 +54,7 @@ class Files:
             # GETRANGE includes its end, and cannot spell an empty range at offset 0.
             first, last = (1, 0) if length == 0 else (offset, -1 if length is None else offset + length - 1)
             words += (name, int(first), int(last))
-        parts = run_script(self.client, "read", self.incarnation, self.stream, self.slot, *words)
+        parts = run_script(self.client, "read", self.keys.shard_id, self.stream, self.slot, *words)
         if parts is None:
             raise NotFoundError(f"Stream {self.stream!r} has just been deleted.")
         return parts

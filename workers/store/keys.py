@@ -1,30 +1,52 @@
 """The keys and channels that Python names. `lua/prelude.lua` spells these too, and those that only scripts use."""
 
 from dataclasses import dataclass
+from typing import Self
 
 MODELS = "bptt:models"
 """Hash: name -> incarnation, a random id that a later model of the same name does not share."""
 EXPIRING = "bptt:expiring"
 """Set: names of the models whose idle streams expire."""
 APPENDED = "bptt:appended"
-"""Channel: "incarnation trainer", when a model has news for its trainer (empty if it has none)."""
+"""Channel: "shard trainer", when a shard has news for its trainer (empty if it has none)."""
 COMMITTED = "bptt:committed"
-"""Channel: an incarnation whose log has moved on."""
+"""Channel: an incarnation with a log that has moved on."""
 
 
 @dataclass(frozen=True)
 class Keys:
-    """The keys of one incarnation of a model."""
+    """The keys of one incarnation of a model. Each shard has its own log, files and lease, and shares the rest."""
 
     incarnation: str
+    shard: int = 0
+
+    @classmethod
+    def of_shard(cls, shard_id: str) -> Self:
+        incarnation, _, shard = shard_id.partition(".")
+        return cls(incarnation, int(shard or 0))
+
+    @property
+    def shard_id(self) -> str:
+        return f"{self.incarnation}.{self.shard}" if self.shard else self.incarnation
+
+    def all_shards(self, shards: int) -> list["Keys"]:
+        return [Keys(self.incarnation, shard) for shard in range(shards)]
 
     def _key(self, part: str) -> str:
         return f"bptt:{{{self.incarnation}}}:{part}"
+
+    def _shard_key(self, part: str) -> str:
+        return f"bptt:{{{self.shard_id}}}:{part}"
 
     @property
     def meta(self) -> str:
         """Hash: specs, versions and counters."""
         return self._key("meta")
+
+    @property
+    def shard_meta(self) -> str:
+        """Hash: what a shard's next trainer must know. The first shard's is the model's `meta`."""
+        return self._shard_key("meta")
 
     @property
     def streams(self) -> str:
@@ -38,8 +60,8 @@ class Keys:
 
     @property
     def log(self) -> str:
-        """Stream: the heads of the entries not yet consumed."""
-        return self._key("log")
+        """Stream: the heads of the shard's entries not yet consumed. Entries are numbered across shards."""
+        return self._shard_key("log")
 
     @property
     def bodies(self) -> str:
@@ -70,8 +92,3 @@ class Keys:
     def snapshots(self) -> str:
         """Hash: snapshot id -> its description."""
         return self._key("snapshots")
-
-    @property
-    def files(self) -> str:
-        """Set: the names of the model's files."""
-        return self._key("files")

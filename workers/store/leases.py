@@ -1,4 +1,4 @@
-"""Which trainer holds which model. A lease lasts as long as its trainer's heartbeat, and its token fences the rest."""
+"""Which trainer holds which shard. A lease lasts as long as its trainer's heartbeat, and its token fences the rest."""
 
 import secrets
 import socket
@@ -15,8 +15,8 @@ from workers.store.keys import APPENDED
 
 class Load(NamedTuple):
     busy: float
-    """How many of a trainer's models have had a backlog lately, on average."""
-    models: int
+    """How many of a trainer's shards have had a backlog lately, on average."""
+    shards: int
 
 
 @dataclass(frozen=True)
@@ -24,13 +24,13 @@ class Pulse:
     loads: dict[str, Load]
     """Of every live trainer."""
     work: list[str]
-    """Incarnations with a backlog that are this trainer's or nobody's."""
+    """The ids of shards with a backlog that are this trainer's or nobody's."""
     has_trash: bool
 
 
 @dataclass(frozen=True)
 class Lease:
-    incarnation: str
+    shard_id: str
     token: str
     name: str
     spec: bytes
@@ -59,23 +59,23 @@ class Membership:
             trainer.decode(): msgspec.json.decode(packed, type=Load)
             for trainer, packed in zip(listed[::2], listed[1::2], strict=True)
         }
-        return Pulse(loads, [incarnation.decode() for incarnation in work], trash > 0)
+        return Pulse(loads, [shard_id.decode() for shard_id in work], trash > 0)
 
     def leave(self) -> None:
         self._news.close()
         run_script(self.client, "heartbeat", self.trainer, 0, "")
 
-    def claim(self, incarnation: str) -> Lease | None:
+    def claim(self, shard_id: str) -> Lease | None:
         token = f"{self.trainer} {secrets.token_hex(8)}"
-        reply = run_script(self.client, "claim", incarnation, self.trainer, token)
+        reply = run_script(self.client, "claim", shard_id, self.trainer, token)
         if reply is None:
             return None
         after_death, name, spec, suspicion = reply
-        return Lease(incarnation, token, name.decode(), spec, suspicion, bool(after_death))
+        return Lease(shard_id, token, name.decode(), spec, suspicion, bool(after_death))
 
     def release(self, leases: Sequence[Lease], heir: str = "") -> None:
         if leases:
-            words = [word for lease in leases for word in (lease.incarnation, lease.token)]
+            words = [word for lease in leases for word in (lease.shard_id, lease.token)]
             run_script(self.client, "release", heir, *words)
 
     def listen(self) -> None:
@@ -85,11 +85,11 @@ class Membership:
         self._news.get_message(timeout=1)
 
     def news(self, timeout_seconds: float) -> dict[str, str]:
-        """Models that have changed, each with its live trainer or "". Waits for the first one only."""
+        """Shards that have changed, each with its live trainer or "". Waits for the first one only."""
         heard = {}
         while message := self._news.get_message(timeout=timeout_seconds):
-            incarnation, _, trainer = message["data"].decode().partition(" ")
-            heard[incarnation], timeout_seconds = trainer, 0
+            shard, _, trainer = message["data"].decode().partition(" ")
+            heard[shard], timeout_seconds = trainer, 0
         return heard
 
 

@@ -5,7 +5,6 @@ import numpy as np
 from bptt_engine.state.storage import Changes, RecordFile
 from workers.store.connection import Commands
 from workers.store.files import Files
-from workers.store.keys import Keys
 from workers.store.roster import NO_SLOT
 
 
@@ -45,7 +44,7 @@ class Ledgers:
         if self._changed_slots:
             slots = np.unique(np.concatenate(self._changed_slots))
             writes = self._file.writes(slots, self._records.take(slots))
-            commands.change_files(Keys(self._files.incarnation), Changes(writes=writes))
+            commands.change_files(self._files.keys, Changes(writes=writes))
             self._changed_slots = []
 
     def _make_room(self, slots: np.ndarray) -> None:

@@ -1,5 +1,6 @@
-"""A trainer's side of a model's log: reading entries, and committing what came of them."""
+"""A trainer's side of a shard's log: reading entries, and committing what came of them."""
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -73,9 +74,10 @@ class Outcome:
 class Log:
     """Fetches and writes raise `LeaseLostError` once the lease is another's. It is also the learner's `Storage`."""
 
-    def __init__(self, client: redis.Redis, lease: Lease) -> None:
-        self.client, self.lease, self.keys = client, lease, Keys(lease.incarnation)
+    def __init__(self, client: redis.Redis, lease: Lease, shards: int) -> None:
+        self.client, self.lease, self.keys = client, lease, Keys.of_shard(lease.shard_id)
         self._next_entry = 0
+        self.shards = shards
         self._ahead: dict[int, bytes] = {}
         self._in_flight: Future[None] | None = None
 
@@ -87,11 +89,11 @@ class Log:
 
     def read(self, ranges: Sequence[Range]) -> list[bytes]:
         self.await_commit()
-        return Files(self.client, self.lease.incarnation).read(ranges)
+        return Files(self.client, self.keys).read(ranges)
 
     def slot_count(self) -> int:
-        """One more than the highest slot that a stream has had."""
-        return int(cast(bytes, self.client.hget(self.keys.meta, "next_slot")) or 0)
+        """One more than the highest slot that a stream can have had in the engine."""
+        return math.ceil(int(cast(bytes, self.client.hget(self.keys.meta, "next_slot")) or 0) / self.shards)
 
     def store(self, changes: Changes) -> None:
         """Change files without moving on in the log."""
@@ -107,13 +109,13 @@ class Log:
         return entries
 
     def confirm_lease(self) -> None:
-        run_script(self.client, "fetch", self.lease.incarnation, self.lease.token, "+", 1)
+        run_script(self.client, "fetch", self.lease.shard_id, self.lease.token, "+", 1)
 
     def peek(self) -> list[Entry]:
         """What `fetch` would return."""
         lease, entries = self.lease, []
         for number, packed, stored in run_script(
-            self.client, "fetch", lease.incarnation, lease.token, self._next_entry, FETCH_ENTRIES
+            self.client, "fetch", lease.shard_id, lease.token, self._next_entry, FETCH_ENTRIES
         ):
             head = msgspec.msgpack.decode(packed, type=Head)
             progress = head.parts["rows"] if stored is None else np.frombuffer(stored, PROGRESS)
@@ -123,17 +125,18 @@ class Log:
     def bodies(self, numbers: Sequence[int]) -> list[bytes]:
         """The next few entries come along, since a later read may have to wait for a commit in the background."""
         if missing := [number for number in numbers if number not in self._ahead]:
-            wanted = [*missing, *range(max(missing) + 1, min(max(missing) + 1 + READ_AHEAD, self._next_entry))]
+            following = range(max(missing) + self.shards, self._next_entry, self.shards)
+            wanted = [*missing, *following[:READ_AHEAD]]
             found = cast(list[bytes | None], self.client.hmget(self.keys.bodies, list(map(str, wanted))))
             self._ahead = {number: self._ahead[number] for number in numbers if number in self._ahead}
             self._ahead |= {number: body for number, body in zip(wanted, found, strict=True) if body is not None}
         if not self._ahead.keys() >= set(numbers):
-            raise LeaseLostError(self.lease.incarnation)
+            raise LeaseLostError(self.lease.shard_id)
         return [self._ahead.pop(number) for number in numbers]
 
     def record(self, suspicion: Suspicion) -> None:
         commands = Commands()
-        commands.add("HSET", self.keys.meta, "suspicion", msgspec.json.encode(suspicion))
+        commands.add("HSET", self.keys.shard_meta, "suspicion", msgspec.json.encode(suspicion))
         self.await_commit()
         self._commit(commands)
 
@@ -174,9 +177,9 @@ class Log:
             if count:
                 commands.add("HINCRBY", keys.meta, counter, count)
         commands.add("HINCRBYFLOAT", keys.meta, "commit_seconds", last_commit_seconds)
-        commands.add("HSET", keys.meta, "suspicion", msgspec.json.encode(suspicion))
+        commands.add("HSET", keys.shard_meta, "suspicion", msgspec.json.encode(suspicion))
         if outcome.spec:
-            commands.add("HSET", keys.meta, "trained_spec", outcome.spec.model_dump_json())
+            commands.add("HSET", keys.shard_meta, "trained_spec", outcome.spec.model_dump_json())
         self.await_commit()
         if in_background:
             self._in_flight = _senders.submit(self._commit, commands)
@@ -184,4 +187,4 @@ class Log:
             self._commit(commands)
 
     def _commit(self, commands: Commands) -> None:
-        run_script(self.client, "commit", self.lease.incarnation, self.lease.token, *commands.words)
+        run_script(self.client, "commit", self.lease.shard_id, self.lease.token, *commands.words)

@@ -38,23 +38,25 @@ class Roster:
             self._known.update(pair for pair in zip(asked, slots[unknown].tolist(), strict=True) if pair[1] != NO_SLOT)
         return slots
 
-    def add(self, names: list[str], commands: Commands) -> list[int]:
-        """Give new streams their slots, freed ones first."""
+    def next_slots(self, count: int) -> list[int]:
+        """Those that so many new streams would get: freed ones first."""
         slots: list[int] = []
-        if self.count < self.next_slot:
+        if count and self.count < self.next_slot:
             # Trainers only add to the end of this list, so its start is as stable as the model's version.
-            free = self._client.lrange(self._keys.free_slots, self._reused_slots, self._reused_slots + len(names) - 1)
+            free = self._client.lrange(self._keys.free_slots, self._reused_slots, self._reused_slots + count - 1)
             slots = [int(slot) for slot in cast(list[bytes], free)]
-        self._reused_slots += len(slots)
-        fresh = len(names) - len(slots)
-        slots += range(self.next_slot, self.next_slot + fresh)
+        return [*slots, *range(self.next_slot, self.next_slot + count - len(slots))]
+
+    def add(self, names: list[str], slots: list[int], commands: Commands) -> None:
+        """Give new streams the `next_slots`."""
+        fresh = max(0, slots[-1] + 1 - self.next_slot)
+        self._reused_slots += len(slots) - fresh
         self.next_slot += fresh
         self.count += len(names)
         self._known.update(zip(names, slots, strict=True))
         self._unstored_names += names
         pairs = [word for pair in zip(slots, names, strict=True) for word in pair]
         commands.add_each(["ZADD", self._keys.streams], cast(list[str | int], pairs))
-        return slots
 
     def remove(self, slots: np.ndarray, names: list[str] | None, commands: Commands) -> None:
         """The slots must ascend. Without their names, every name has to be looked up again."""

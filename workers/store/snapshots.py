@@ -7,8 +7,6 @@ from typing import cast
 import msgspec
 
 from bptt_engine.errors import NotFoundError
-from bptt_engine.state.layout import REPORT_FILE
-from bptt_engine.state.report import Report
 from bptt_engine.state.storage import Changes
 from workers.store.catalog import Model
 from workers.store.draft import Draft
@@ -26,8 +24,7 @@ def count(draft: Draft) -> int:
 
 
 def save(draft: Draft, data: bytes) -> Snapshot:
-    updates = Report.decode(draft.files.whole(REPORT_FILE)).updates
-    snapshot = Snapshot(secrets.token_hex(8), len(data), datetime.now(UTC), updates)
+    snapshot = Snapshot(secrets.token_hex(8), len(data), datetime.now(UTC), draft.stored.report().updates)
     draft.pending.needs_room = True
     draft.pending.commands.add("HSET", draft.keys.snapshots, snapshot.id, msgspec.json.encode(snapshot))
     draft.pending.commands.change_files(draft.keys, Changes(writes=[(_file(snapshot.id), 0, data)]))

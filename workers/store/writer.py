@@ -69,7 +69,7 @@ class Writer:
             "version": draft.version,
             "unseen_keys": pending.unseen_keys,
             "new_keys": list(pending.receipts),
-            "has_entries": pending.entry_bytes > 0,
+            "logged_shards": list(pending.logged_shards),
             "event_bytes": pending.event_bytes,
             "needs_room": pending.needs_room,
             "reserved": pending.reserved,

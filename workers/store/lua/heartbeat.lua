@@ -1,5 +1,5 @@
 #!lua flags=allow-oom
--- Keep a trainer, and with it all its leases, alive. Returns every live trainer's load, and the models with a
+-- Keep a trainer, and with it all its leases, alive. Returns every live trainer's load, and the shards with a
 -- backlog that are this trainer's or nobody's. A lifetime of zero says goodbye.
 local trainer, lifetime_ms, load = ARGV[1], tonumber(ARGV[2]), ARGV[3]
 if redis.call('SISMEMBER', RETIRED, trainer) == 1 then return false end
@@ -11,8 +11,8 @@ for _, dead in ipairs(redis.call('ZRANGEBYSCORE', TRAINERS, 0, now)) do
   redis.call('HDEL', LOADS, dead)
 end
 local work = {}
-for _, incarnation in ipairs(redis.call('SMEMBERS', PENDING)) do
-  local held_by, alive = holder(incarnation)
-  if held_by == trainer or not alive then work[#work + 1] = incarnation end
+for _, shard in ipairs(redis.call('SMEMBERS', PENDING)) do
+  local held_by, alive = holder(shard)
+  if held_by == trainer or not alive then work[#work + 1] = shard end
 end
 return {redis.call('HGETALL', LOADS), work, redis.call('SCARD', TRASH)}

@@ -1,6 +1,6 @@
 -- Put before every script. The names mirror keys.py.
 local MODELS, PENDING, TRASH, EXPIRING = 'bptt:models', 'bptt:pending', 'bptt:trash', 'bptt:expiring'
--- LEASES: incarnation -> "trainer token". TRAINERS: trainer -> when it counts as dead. LOADS: trainer -> its load.
+-- LEASES: shard -> "trainer token". TRAINERS: trainer -> when it counts as dead. LOADS: trainer -> its load.
 local LEASES, TRAINERS, LOADS, RETIRED = 'bptt:leases', 'bptt:trainers', 'bptt:loads', 'bptt:retired'
 -- RESERVED: the bytes that all queued entries will add once they are processed.
 local RESERVED = 'bptt:reserved'
@@ -11,8 +11,21 @@ if stored_format and tonumber(stored_format) > FORMAT then
   return redis.error_reply('FORMAT ' .. stored_format)
 end
 
-local function key(incarnation, part)
-  return 'bptt:{' .. incarnation .. '}:' .. part
+local function key(owner, part)
+  return 'bptt:{' .. owner .. '}:' .. part
+end
+
+-- The first shard's id is its model's incarnation, and the others' add a dot and their number.
+local function incarnation_of(shard)
+  return string.match(shard, '^[^.]+')
+end
+
+local function shards_of(incarnation)
+  local shards = {incarnation}
+  for number = 1, (redis.call('HGET', key(incarnation, 'meta'), 'shards') or 1) - 1 do
+    shards[number + 1] = incarnation .. '.' .. number
+  end
+  return shards
 end
 
 -- For commands that take only integers. Redis 7.2.0 to 7.2.4 would spell 100000000 as 1e+8.
@@ -25,9 +38,9 @@ local function now_ms()
   return time[1] * 1000 + math.floor(time[2] / 1000)
 end
 
--- The trainer that holds a model's lease, and whether it is alive.
-local function holder(incarnation)
-  local lease = redis.call('HGET', LEASES, incarnation)
+-- The trainer that holds a shard's lease, and whether it is alive.
+local function holder(shard)
+  local lease = redis.call('HGET', LEASES, shard)
   if not lease then return '', false end
   local trainer = string.match(lease, '^%S+')
   return trainer, (tonumber(redis.call('ZSCORE', TRAINERS, trainer)) or 0) > now_ms()
@@ -39,9 +52,9 @@ local function history()
 end
 
 -- A lease ends with the history in which it was claimed: its trainer may remember entries and commits that are gone.
-local function holds(incarnation, lease)
-  return redis.call('HGET', LEASES, incarnation) == lease
-    and redis.call('HGET', key(incarnation, 'meta'), 'claimed_in') == history()
+local function holds(shard, lease)
+  return redis.call('HGET', LEASES, shard) == lease
+    and redis.call('HGET', key(shard, 'meta'), 'claimed_in') == history()
 end
 
 -- Listeners poll too. So a refusal, as after a change of ACL, must not fail a script whose writes are made.
@@ -49,9 +62,9 @@ local function announce(channel, message)
   redis.pcall('PUBLISH', channel, message)
 end
 
-local function wake_trainer(incarnation)
-  local trainer, alive = holder(incarnation)
-  announce(APPENDED, incarnation .. ' ' .. (alive and trainer or ''))
+local function wake_trainer(shard)
+  local trainer, alive = holder(shard)
+  announce(APPENDED, shard .. ' ' .. (alive and trainer or ''))
 end
 
 -- Bytes in use, and the limit: half of the machine's memory where Redis sets none.
@@ -70,8 +83,8 @@ end
 
 -- Apply the `Changes` that `Commands.change_files` has put in ARGV at `at`.
 local function change_files(at)
-  local incarnation, deletes, names, offsets, sizes, large_bytes = unpack(cmsgpack.unpack(ARGV[at]))
-  local prefix, index = key(incarnation, 'file:'), key(incarnation, 'files')
+  local shard, deletes, names, offsets, sizes, large_bytes = unpack(cmsgpack.unpack(ARGV[at]))
+  local prefix, index = key(shard, 'file:'), key(shard, 'files')
   for _, name in ipairs(deletes) do
     if redis.call('DEL', prefix .. name) == 1 then redis.call('SREM', index, name) end
   end

@@ -1,12 +1,12 @@
 #!lua flags=allow-oom
 -- Remove some files of a deleted model. Returns 1 while there may be more to remove.
-local incarnation = redis.call('SRANDMEMBER', TRASH)
-if not incarnation then return 0 end
-local names = redis.call('SPOP', key(incarnation, 'files'), 2000)
+local shard = redis.call('SRANDMEMBER', TRASH)
+if not shard then return 0 end
+local names = redis.call('SPOP', key(shard, 'files'), 2000)
 if #names == 0 then
-  redis.call('SREM', TRASH, incarnation)
+  redis.call('SREM', TRASH, shard)
 else
-  for index, name in ipairs(names) do names[index] = key(incarnation, 'file:' .. name) end
+  for index, name in ipairs(names) do names[index] = key(shard, 'file:' .. name) end
   redis.call('UNLINK', unpack(names))
 end
 return 1

@@ -51,8 +51,8 @@ if #plan.new_keys > 0 then
   redis.call('PEXPIRE', receipts, integer(plan.idempotency_ms))
   redis.call('PEXPIRE', receipt_times, integer(plan.idempotency_ms))
 end
-if plan.has_entries then
-  redis.call('SADD', PENDING, incarnation)
-  wake_trainer(incarnation)
+for _, shard in ipairs(plan.logged_shards) do
+  redis.call('SADD', PENDING, shard)
+  wake_trainer(shard)
 end
 return {'ok'}
