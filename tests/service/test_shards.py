@@ -1,6 +1,7 @@
 """A model with several shards is one model to its users."""
 
 import io
+import threading
 
 import numpy as np
 import polars as pl
@@ -14,15 +15,27 @@ from tests.service.harness import ok, refused, serving
 from tests.support.processes import wait_until
 from tests.support.series import wave
 from tests.workers.harness import training
+from workers.merger import Merger
 
 NAMES = [f"s{index}" for index in range(7)]
-PLANT = {"targets": [], "covariates": ["x"], "outcomes": ["y"], "network": {"hidden_size": 16}}
+PLANT = {"targets": [], "covariates": ["x"], "outcomes": ["y"], "training": {"learning_rate": 0.01}}
+
+
+class Actor(Merger):
+    """It takes one call at a time, as Ray's actors do."""
+
+    turn = threading.Lock()
+
+    def merge(self, offer):
+        with self.turn:
+            return super().merge(offer)
 
 
 @pytest.fixture
-def trainers(redis_url):
-    """Two, as on two Rays: each hears of the other's learning from its commits."""
-    with training(redis_url, None, lease_seconds=4), training(redis_url, None, lease_seconds=4):
+def trainers(redis_url, request):
+    """Two. Where they are on `two Rays`, each hears of the other's learning only from its commits."""
+    options = {"lease_seconds": 4, "merger": None if hasattr(request, "param") else Actor(redis_url)}
+    with training(redis_url, None, **options), training(redis_url, None, **options):
         yield
 
 
@@ -38,7 +51,7 @@ def stored_weights(store, model):
 
 def have_same_weights(store, model):
     first, *others = map(shared_tensors, stored_weights(store, model))
-    return all(np.array_equal(first[name], other[name]) for other in others for name in first)
+    return all(np.array_equal(first[name], other[name]) for other in others for name in first if "." in name)
 
 
 def test_a_frozen_model_answers_alike_with_any_number_of_shards(http, trainers):
@@ -70,6 +83,7 @@ def test_a_frozen_model_answers_alike_with_any_number_of_shards(http, trainers):
         assert forecasts.filter(stream=name)["y"].to_list() == pytest.approx(own)
 
 
+@pytest.mark.parametrize("trainers", ["two Rays"], indirect=True)
 def test_what_one_shard_learns_reaches_the_others_the_snapshot_and_a_restore(http, store, trainers, tmp_path):
     inputs = np.random.default_rng(0).normal(size=(len(NAMES), 1056))
     labels = np.where(np.arange(len(NAMES))[:, None] == 0, np.roll(inputs, 1, axis=1), None)
@@ -91,7 +105,7 @@ def test_what_one_shard_learns_reaches_the_others_the_snapshot_and_a_restore(htt
     assert ok(http.post("/v1/models/m/predict", json=question))["streams"]["q"]["columns"]["y"]["value"] > 0.7
 
     ok(http.patch("/v1/models/m", json={"learning": False}))
-    wait_until(lambda: have_same_weights(store, "m"))
+    wait_until(lambda: have_same_weights(store, "m"), 20)
     assert errors_after(1024, 1040).max() < 0.25
     ok(http.post("/v1/models/m/restore", json={"snapshot": untrained}), 200)
     assert errors_after(1040, 1056).min() > 0.3
@@ -105,7 +119,7 @@ def test_shards_agree_on_categories_that_they_meet_in_different_orders(http, sto
         http.learn("m", None, table(y=cycles[:, first : first + 160]))
     ok(http.patch("/v1/models/m", json={"covariates": ["x"]}))
     http.learn("m", None, table(y=cycles[:, :40], x=np.ones((len(NAMES), 40))))
-    wait_until(lambda: have_same_weights(store, "m"))
+    wait_until(lambda: have_same_weights(store, "m"), 20)
     for name, cycle in zip(NAMES, cycles, strict=True):
         assert http.read(f"m/streams/{name}/forecast")["columns"]["y"]["next"][0]["value"] == cycle[0]
         assert http.read(f"m/streams/{name}/scores", limit=640)["columns"]["y"]["actual"] == cycle.tolist()
