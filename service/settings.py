@@ -52,6 +52,10 @@ class Settings(BaseSettings):
     """An existing Ray cluster. Left out, a private one is started."""
     workers: int | None = Field(None, ge=1, le=1024)
     """Trainers in the pool. Left out, the number follows from the cores."""
+    max_workers: int | None = Field(None, ge=1, le=1024)
+    """What backlogs can make the pool grow to, on a cluster that someone else started."""
+    worker_cpus: int | None = Field(None, ge=1, le=1024)
+    """CPUs that each trainer asks of Ray, and so its threads."""
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
 
     api_token: SecretStr | None = None
@@ -65,7 +69,7 @@ class Settings(BaseSettings):
     max_backlog_bytes: Bytes = ByteSize(256 * MIB)
     """Events of one model that are accepted and not yet processed."""
     max_streams: int = Field(100_000, ge=1)
-    """Streams in one model."""
+    """Streams in each of a model's shards."""
     max_models: int = Field(10_000, ge=1)
     max_snapshots: int = Field(20, ge=1)
     """Snapshots that one model keeps."""

@@ -1,5 +1,6 @@
 """What a model has still to process, and whose turn it is. Streams take turns; each one's rows stay in order."""
 
+import contextlib
 import sys
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
@@ -11,6 +12,8 @@ import numpy as np
 from bptt_engine.events import Events, spans, starts
 from bptt_engine.spec import ModelSpec
 from workers.pace import Pace
+from workers.spec_changes import SpecChanges
+from workers.store.catalog import parse_spec
 from workers.store.entries import FINISHED, Kind, share_labels, unpack_rows
 from workers.store.log import Entry, Outcome
 
@@ -25,6 +28,8 @@ SLOT, ENTRY, PART, ROW, LEFT, END, AWAITED = range(7)
 class Slice:
     slots: np.ndarray
     events: Events
+    spec: ModelSpec
+    """To process them under."""
     steps: int
     """About how many the events take."""
     entries: list[int]
@@ -38,6 +43,8 @@ class Slice:
 class Backlog:
     def __init__(self, spec: ModelSpec, load_bodies: Callable[[Sequence[int]], list[bytes]]) -> None:
         self.spec, self._load_bodies = spec, load_bodies
+        """As of the newest change that has come into force."""
+        self._changes = SpecChanges(spec)
         self.pace = Pace(spec)
         self.outcome = Outcome()
         self.has_answers = False
@@ -47,7 +54,7 @@ class Backlog:
         self._entries: dict[int, Entry] = {}
         self._bodies: dict[int, Events] = {}
         self._behind: deque[Entry] = deque()
-        """The first entry that is not one of events, and all that follow it."""
+        """The first order that has to wait for earlier events, and all that follow it."""
         self._behind_runs = 0
         self._awaited: Counter[int] = Counter()
         self._next_slot = 0
@@ -104,11 +111,18 @@ class Backlog:
     def due_order(self) -> Entry | None:
         """The next entry that is not one of events, if its time has come.
 
-        A change to the model waits for all earlier events. Deleting a stream waits for none: its own are dropped.
+        Restores, epochs and new columns wait for all earlier events. Deleting a stream waits for none: its own are
+        dropped.
         """
         if self._behind and (self._behind[0].head.kind == "drop" or not self._entries):
             return self._behind[0]
         return None
+
+    def change_spec(self, spec: ModelSpec) -> None:
+        """Carry out the order that is due, which gives the model this spec."""
+        self.spec = self.outcome.spec = spec
+        self._changes = SpecChanges(spec)
+        self.finish_order()
 
     def finish_order(self) -> None:
         self.outcome.finished.append(self.remove(self._behind[0].number))
@@ -161,6 +175,7 @@ class Backlog:
 
         # A call can end a stream's sequence once, and only after its last row.
         in_reach = sum_before(runs[END]) == 0 if only_entry is None else is_first & (runs[ENTRY] == only_entry)
+        in_reach, spec = self._under_one_spec(in_reach, firsts, stream)
         left = runs[LEFT] * in_reach
         pending = np.add.reduceat(left, firsts)
         order = self._turn_order(firsts, pending, in_reach)[:most_streams]
@@ -172,7 +187,7 @@ class Backlog:
             allowed[order[: len(granted)]] = granted
             allowed = allowed[stream] - sum_before(left)
             touched = in_reach & ((allowed > 0) | (allowed == left))
-            return self._gather(touched, np.minimum(allowed, left)[touched], (allowed >= left)[touched])
+            return self._gather(spec, touched, np.minimum(allowed, left)[touched], (allowed >= left)[touched])
 
         granted = self.pace.grant(pending[order], seconds)
         taken = cut(granted)
@@ -193,6 +208,16 @@ class Backlog:
         self.outcome.processed += len(taken.events)
         self._advance(taken.touched, taken.rows, taken.finished & (taken.rows == 0) if keep_open else taken.finished)
 
+    def _under_one_spec(
+        self, in_reach: np.ndarray, firsts: np.ndarray, stream: np.ndarray
+    ) -> tuple[np.ndarray, ModelSpec]:
+        """Events from before a change of the spec take turns with those from after it."""
+        if not self._changes.orders:
+            return in_reach, self.spec
+        versions = self._changes.versions(self._runs[ENTRY])
+        version = self._changes.next_turn(versions[firsts[in_reach[firsts]]])
+        return in_reach & (versions == version) & (versions[firsts] == version)[stream], self._changes.spec(version)
+
     def _turn_order(self, firsts: np.ndarray, pending: np.ndarray, in_reach: np.ndarray) -> np.ndarray:
         """The streams that may go next. Every other turn belongs to short ones that a request waits for, if any."""
         if self._awaited and self._favour_waiters:
@@ -206,7 +231,7 @@ class Backlog:
         passed = np.searchsorted(self._runs[SLOT, firsts[ready]], self._next_slot)
         return np.concatenate([ready[passed:], ready[:passed]])
 
-    def _gather(self, touched: np.ndarray, rows: np.ndarray, finished: np.ndarray) -> Slice:
+    def _gather(self, spec: ModelSpec, touched: np.ndarray, rows: np.ndarray, finished: np.ndarray) -> Slice:
         runs = self._runs.compress(touched, axis=1)
         by_entry, numbers, edges = _by_entry(runs)
         if missing := [number for number in numbers if number not in self._bodies]:
@@ -231,7 +256,7 @@ class Backlog:
         counts, ends = np.add.reduceat(rows, heads), np.add.reduceat(runs[END] * finished, heads) > 0
         real = (counts > 0) | ends
         events = Events(counts[real], ends[real], values, times, labels)
-        return Slice(runs[SLOT, heads[real]], events, len(events), numbers, touched, rows, finished)
+        return Slice(runs[SLOT, heads[real]], events, spec, len(events), numbers, touched, rows, finished)
 
     def _advance(self, touched: np.ndarray, rows: np.ndarray, finished: np.ndarray) -> None:
         places = np.flatnonzero(touched)
@@ -257,6 +282,7 @@ class Backlog:
     def _forget(self, entry: Entry) -> Entry:
         self._entries.pop(entry.number, None)
         self._bodies.pop(entry.number, None)
+        self._finish_changes()
         if request := entry.head.awaited:
             self._awaited[request] -= 1
             if not self._awaited[request]:
@@ -264,14 +290,36 @@ class Backlog:
                 self.has_answers = True
         return entry
 
+    def _finish_changes(self) -> None:
+        changes = self._changes
+        while changes.orders and changes.orders[0].number < next(iter(self._entries), sys.maxsize):
+            order, self.outcome.spec = changes.finish_oldest()
+            self.outcome.finished.append(order)
+
     def _admit(self) -> None:
-        """Turn entries into runs, up to the next order."""
+        """Turn entries into runs, up to the next order that has to wait."""
         entries = []
-        while self._behind and self._behind[0].head.kind == "events":
-            entries.append(self._behind.popleft())
-        if not entries:
-            return
-        self._entries.update((entry.number, entry) for entry in entries)
+        while self._behind:
+            if (entry := self._behind[0]).head.kind == "events":
+                entries.append(entry)
+                self._entries[entry.number] = entry
+            elif entry.head.kind == "patch" and self._entries and (spec := self._overtaking_spec(entry)):
+                self._changes.add(entry, spec)
+                self.spec = spec
+            else:
+                break
+            self._behind.popleft()
+        if entries:
+            self._add_runs(entries)
+
+    def _overtaking_spec(self, order: Entry) -> ModelSpec | None:
+        """None if it adds columns, which the earlier events lack, or if it is damaged, which its turn will show."""
+        with contextlib.suppress(ValueError):
+            if (spec := parse_spec(*self._load_bodies([order.number]))).columns == self.spec.columns:
+                return spec
+        return None
+
+    def _add_runs(self, entries: list[Entry]) -> None:
         sizes = np.array([len(entry.progress) for entry in entries])
         self._behind_runs -= int(sizes.sum())
         parts = np.frombuffer(b"".join(entry.head.packed_parts for entry in entries), entries[0].head.parts.dtype)

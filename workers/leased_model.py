@@ -137,11 +137,17 @@ class LeasedModel:
         if not self._is_up_to_date and self._migrate(seconds):
             return
         self._fetch()
+        if self.spec != self.backlog.spec:
+            self._follow_spec()
+        if not self._is_up_to_date:
+            self._commit_if_due(careful=False)
+            return
         if self._catches_up:  # With what the other shards have learned while this one was idle.
             self._catches_up = False
             self._merge()
         if self._takes_up_stale:
             self._takes_up_stale = False
+            self._open_engine().revise(self.spec)
             self._open_engine().rebuild_stale_streams()
         if not self.backlog and not self._rebuilding:
             self._careful_seconds = 0.0
@@ -240,6 +246,7 @@ class LeasedModel:
     def try_entry(self, number: int, on_start: Callable[[], None]) -> None:
         """Process all that is left of one entry, and store nothing."""
         self._fetch()
+        self.spec = self.backlog.spec
         engine = self._open_engine()
         if self._sibling:
             self._sibling.read_categories(engine)
@@ -278,11 +285,13 @@ class LeasedModel:
             if self.spec.on_grid:
                 self._clock_check.note(entries, self._suspicion.strikes)
             self.has_news = len(entries) == FETCH_ENTRIES
+        self._attempt = []
 
     def _step(self, seconds: float, only_entry: int | None, careful: bool) -> bool:
         """Apply the next order, stretch of a rebuild, or slice; False if there is none."""
         engine, order = self._open_engine(), self.backlog.due_order()
         if order and only_entry in (None, order.number):
+            engine.revise(self.spec)
             self._begin([order.number], careful)
             self._obey(order, seconds)
         elif self._rebuilding:
@@ -290,6 +299,7 @@ class LeasedModel:
         elif taken := self.backlog.take(seconds, only_entry, engine.streams_at_once, self._clocks):
             self._begin(taken.entries, careful)
             self.last_event_at = time.monotonic()
+            engine.revise(taken.spec)
             work = engine.processing(self._in_engine(taken.slots), taken.events) if len(taken.slots) else iter(())
             if only_entry is None:
                 self._underway = _Underway(taken, work, seconds)
@@ -347,11 +357,9 @@ class LeasedModel:
                 return
         elif order.head.kind == "patch":
             spec = parse_spec(*self._log.bodies([order.number]))
-            if self.spec.needs_new_engine(spec):
-                self._is_up_to_date = False
-            else:
-                engine.revise(spec)
-            self.spec = self.backlog.spec = self.backlog.outcome.spec = spec
+            self.backlog.change_spec(spec)
+            self._follow_spec()
+            return
         else:
             from bptt_engine.migrations import fitted
 
@@ -363,6 +371,14 @@ class LeasedModel:
             if self._sibling:
                 self._sibling.begin_era(order.head.awaited, engine, restored=True)
         self.backlog.finish_order()
+
+    def _follow_spec(self) -> None:
+        """Take up the backlog's newest spec, with a new engine if need be."""
+        if self.spec.needs_new_engine(self.backlog.spec):
+            self._is_up_to_date = False
+        else:
+            self._open_engine().revise(self.backlog.spec)
+        self.spec = self.backlog.spec
 
     def _repeat(self, order: Entry, seconds: float) -> bool:
         """Do about this much of an entry's epochs. False once they are done, or learning has been turned off."""

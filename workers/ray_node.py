@@ -21,7 +21,9 @@ import psutil
 
 log = logging.getLogger(__name__)
 
-OBJECT_STORE_BYTES = 80 * 2**20  # Ray's minimum: events travel through Redis, not through Ray.
+OBJECT_STORE_BYTES = (
+    80 * 2**20
+)  # Ray's minimum: only weights travel through Ray, and what does not fit goes by the disk.
 
 
 def prepare_driver() -> None:
@@ -77,7 +79,7 @@ def count_cores() -> int:
     return max(1, min(int(get_num_cpus()), allowed))
 
 
-def start(addresses: dict[str, Any], cpus: int) -> Any:
+def start(addresses: dict[str, Any], cpus: int, memory_bytes: int = 0) -> Any:
     """Start the node in the working directory. If any process of it ends, so does this one."""
     from ray._private.node import Node
     from ray._private.parameter import RayParams
@@ -90,6 +92,7 @@ def start(addresses: dict[str, Any], cpus: int) -> Any:
     shutil.rmtree(folder, ignore_errors=True)
     parameters = RayParams(
         num_cpus=cpus,
+        memory=memory_bytes or None,
         num_gpus=0,
         resources={"TPU": 0},  # Counting TPUs would ask a metadata address about them.
         object_store_memory=OBJECT_STORE_BYTES,

@@ -190,7 +190,14 @@ def _pool(settings: Settings, folder: Path, *, alone: bool) -> Part:
         _check_device(settings.device)
     trainer = settings.model_dump(include={"cache_bytes", "device", "lease_seconds"})
     options = PoolOptions(
-        settings.redis_url, trainer, settings.workers, settings.ray_address, alone, settings.accept_data_loss
+        redis_url=settings.redis_url,
+        trainer=trainer,
+        size=settings.workers,
+        most_size=settings.max_workers,
+        cpus_each=settings.worker_cpus,
+        ray_address=settings.ray_address,
+        alone=alone,
+        accept_data_loss=settings.accept_data_loss,
     )
     return pool_part(options, folder, _foreign_environment())
 

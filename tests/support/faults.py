@@ -31,6 +31,10 @@ def _kill(role):
     return fault
 
 
+def kill_merger(service, rng):
+    wait_until(lambda: service.find("merger"))[0].kill()
+
+
 def kill_supervisor(service, rng):
     service.process.kill()
     service.start()
@@ -145,6 +149,7 @@ FAULTS = {
     **{
         fault.__name__: fault
         for fault in (
+            kill_merger,
             kill_supervisor,
             kill_everything,
             freeze_trainer,

@@ -9,6 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from bptt_client import Client
 from tests.support.series import wave
 
+LATE = "late"
+"""The model that gets hourly rows, some of them late."""
+START = 1_000_000_800
+
 
 class Load:
     """One thread for each `(url, model, streams)`. A lone stream resends by offset too, the others by key alone."""
@@ -24,7 +28,10 @@ class Load:
         self._threads = ThreadPoolExecutor(len(targets))
 
     def __enter__(self):
-        self._feeds = [self._threads.submit(self._feed, *target) for target in self._targets]
+        self._feeds = [
+            self._threads.submit(self._feed_late if model == LATE else self._feed, client, model, streams)
+            for client, model, streams in self._targets
+        ]
         return self
 
     def __exit__(self, kind, *_):
@@ -52,6 +59,21 @@ class Load:
             for row in rows:
                 sent[row["stream"]].append(row["y"])
             time.sleep(rng.uniform(0.02, 0.2))
+
+    def _feed_late(self, client, model, streams):
+        """A row of each request is held back until the next."""
+        rng, cycle, sent, held = random.Random(self._seed), wave(2400, self._seed), self.sent[model], []
+        while not self._stop.is_set():
+            late, held, rows = held, [], []
+            for stream in streams:
+                steps = range(len(sent[stream]), len(sent[stream]) + rng.randint(3, 12))
+                sent[stream] += [cycle[step % len(cycle)] for step in steps]
+                own = [{"stream": stream, "time": START + 3600 * step, "y": sent[stream][step]} for step in steps]
+                held.append(own.pop(rng.randrange(1, len(own) - 1)))
+                rows += own
+            client.send(model, None, late + rows)
+            time.sleep(rng.uniform(0.1, 0.4))
+        client.send(model, None, held)
 
     def assert_consumed_once(self, client):
         for model, streams in self.sent.items():

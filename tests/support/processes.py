@@ -15,8 +15,8 @@ def require(program, package=None):
     return shutil.which(program) or give_up(f"needs {program}: run `make programs`, or install {package or program}")
 
 
-def run(*command):
-    return subprocess.run([*map(str, command)], check=True, capture_output=True, text=True).stdout
+def run(*command, env=None):
+    return subprocess.run([*map(str, command)], check=True, capture_output=True, text=True, env=env).stdout
 
 
 def free_port():

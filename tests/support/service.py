@@ -19,6 +19,7 @@ ROLES = {
     "gateway": "service.cli.gateway",
     "pool": "workers.pool",
     "trainer": "ray::TrainerActor",
+    "merger": "ray::Merger",
     "raylet": "raylet/raylet ",
     "gcs": "gcs/gcs_server ",
 }
@@ -48,10 +49,10 @@ def is_running(process):
 class Command:
     """A long-running `bptt` command, with its output in a file. `prefix` wraps it, as in `ip netns exec`."""
 
-    def __init__(self, folder, *arguments, env=None, prefix=()):
+    def __init__(self, folder, *arguments, env=None, prefix=(), program=BPTT):
         self.folder, self.env = Path(folder), env or {}
-        self.arguments = [*prefix, BPTT, *map(str, arguments)]
-        self._log = self.folder / f"{arguments[0]}-{id(self)}.log"
+        self.arguments = [*prefix, program, *map(str, arguments)]
+        self._log = self.folder / f"{Path(arguments[0]).stem}-{id(self)}.log"
         self.process = None
 
     def __enter__(self):

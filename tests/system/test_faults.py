@@ -1,6 +1,6 @@
 """Seeded faults under load. For a long run:
 
-BPTT_TEST_FAULTS=200 BPTT_TEST_SEED=1 pytest -s tests/system/test_faults.py
+BPTT_TEST_FAULTS=1000 BPTT_TEST_SEED=1 pytest -s tests/system/test_faults.py
 """
 
 import os
@@ -9,7 +9,7 @@ import time
 
 from bptt_client import Client
 from tests.support.faults import FAULTS, LEASE_SECONDS
-from tests.support.load import Load
+from tests.support.load import LATE, Load
 from tests.support.processes import require, wait_until
 from tests.support.series import assert_twins
 from tests.support.service import Service, is_running
@@ -28,7 +28,7 @@ def plan(rng):
 
 def wait_until_healed(service, client, workers):
     """Until the pool is whole, and each model has processed events that it was sent after this call."""
-    for model in ("lone", "fleet"):
+    for model in ("lone", "fleet", LATE):
         mark = client.status(model)["events_accepted"]
         wait_until(lambda model=model, mark=mark: client.status(model)["events_processed"] > mark, HEALING_SECONDS)
     wait_until(lambda: len(service.find("trainer")) == workers, HEALING_SECONDS)
@@ -45,9 +45,11 @@ def test_every_acknowledged_event_is_consumed_once_whatever_fails(tmp_path):
             (service.url, "lone", ["s"]),
             (service.url, "fleet", [f"a{index}" for index in range(8)]),
             (service.url, "fleet", [f"b{index}" for index in range(3)]),
+            (service.url, LATE, ["a", "b", "c"]),
         ]
         client.create("lone")
-        client.create("fleet")
+        client.create("fleet", shards=2)
+        client.create(LATE, shards=2, interval="1h")
         with Load(targets, seed) as load:
             for name in plan(rng):
                 time.sleep(rng.uniform(0.1, 0.5))

@@ -8,7 +8,7 @@ from service.cli.serve import environment_for
 from service.settings import Settings
 from workers import embedded_redis
 from workers.folders import run_folder
-from workers.pool import plan_pool
+from workers.pool import PoolOptions, plan_pool
 from workers.supervisor import StartError
 
 
@@ -55,7 +55,17 @@ def test_the_gateway_gets_the_supervisors_settings(monkeypatch):
 
 @pytest.mark.parametrize(
     ("cores", "asked", "plan"),
-    [(1, None, (1, 1)), (2, None, (1, 2)), (8, None, (4, 2)), (64, None, (8, 8)), (2, 3, (3, 1))],
+    [
+        (1, {}, (1, 1, 1)),
+        (2, {}, (1, 1, 2)),
+        (8, {}, (4, 4, 2)),
+        (64, {}, (8, 8, 8)),
+        (2, {"size": 3}, (3, 3, 1)),
+        (4, {"cpus_each": 1}, (4, 4, 1)),
+        (8, {"ray_address": "auto"}, (4, 32, 1)),
+        (8, {"ray_address": "auto", "size": 2}, (2, 2, 1)),
+        (8, {"ray_address": "auto", "size": 2, "most_size": 5, "cpus_each": 4}, (2, 5, 4)),
+    ],
 )
-def test_trainers_share_the_cores(cores, asked, plan):
-    assert plan_pool(cores, asked) == plan
+def test_trainers_share_the_cores_or_ask_a_cluster_for_them(cores, asked, plan):
+    assert plan_pool(cores, PoolOptions("redis://127.0.0.1", {}, **asked)) == plan

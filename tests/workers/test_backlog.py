@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from tests.workers.harness import SPEC, events_of
 from workers.backlog import Backlog
 from workers.balance import plan_handover
+from workers.demand import GROW_SECONDS, SHRINK_SECONDS, Demand
 from workers.store import entries
+from workers.store.catalog import parse_spec
 from workers.store.leases import Load
 from workers.store.log import Entry
 
@@ -18,12 +20,19 @@ WORDS = SPEC.model_copy(update={"categorical": ["y"]})
 
 class Queue:
     def __init__(self, spec=SPEC):
-        self.spec, self.bodies, self.entries = spec, {}, []
-        self.restart()
+        self.spec, self.bodies, self.entries, self.threshold = spec, {}, [], spec.anomaly_threshold
+        self.backlog = Backlog(spec, self.load)
+
+    def load(self, numbers):
+        return [self.bodies[number] for number in numbers]
 
     def restart(self):
-        self.backlog = Backlog(self.spec, lambda numbers: [self.bodies[number] for number in numbers])
-        self.backlog.add([entry for entry in self.entries if entry.progress.max() > entries.FINISHED])
+        outcome = self.backlog.outcome
+        self.spec = outcome.spec or self.spec
+        for entry in outcome.finished:
+            del self.bodies[entry.number]
+        self.backlog = Backlog(self.spec, self.load)
+        self.backlog.add([entry for entry in self.entries if entry.number in self.bodies])
 
     def add(self, streams, end=False, awaited=False):
         slots, first = np.array(list(streams)), len(self.entries) + 1
@@ -35,10 +44,21 @@ class Queue:
             self.entries.append(Entry(number, head, head.parts["rows"].copy()))
             self.backlog.add(self.entries[-1:])
 
+    def patch(self):
+        """Each gives the model another threshold."""
+        number = len(self.entries) + 1
+        self.threshold = 1 / number
+        self.bodies[number] = self.spec.patched({"anomaly_threshold": self.threshold}).model_dump_json().encode()
+        self.entries.append(Entry(number, entries.Head("patch", 0), np.zeros(0, entries.PROGRESS)))
+        self.backlog.add(self.entries[-1:])
+
     def take(self, seconds=0.01):
+        while order := self.backlog.due_order():
+            self.backlog.change_spec(parse_spec(self.bodies[order.number]))
         if not (taken := self.backlog.take(seconds)):
             return None
         self.backlog.count_as_processed(taken)
+        self.taken_under = taken.spec.anomaly_threshold
         events, codes = taken.events, taken.events.values[:, 0].tolist()
         cells = iter([events.labels["y"][int(code)] for code in codes] if self.spec.categorical else codes)
         return {
@@ -50,15 +70,15 @@ class Queue:
 requests = st.tuples(st.dictionaries(st.integers(0, 40), st.integers(0, 300), min_size=1), st.booleans(), st.booleans())
 
 
-@settings(max_examples=60)
-@given(st.lists(requests | st.sampled_from(["take", "restart"]), max_size=25), st.sampled_from([SPEC, WORDS]))
-def test_each_stream_gets_its_rows_and_ends_once_and_in_order(actions, spec):
+@settings(max_examples=100)
+@given(st.lists(requests | st.sampled_from(["take", "restart", "patch"]), max_size=25), st.sampled_from([SPEC, WORDS]))
+def test_each_stream_gets_its_rows_and_ends_once_in_order_and_under_the_spec_of_their_time(actions, spec):
     queue, sent, seen, rng = Queue(spec), defaultdict(list), defaultdict(list), np.random.default_rng(0)
 
     def take():
         taken = queue.take(0.001)
         for slot, rows in (taken or {}).items():
-            seen[slot] += rows
+            seen[slot] += [(row, queue.taken_under) for row in rows]
         return taken is not None
 
     for action in actions:
@@ -66,13 +86,15 @@ def test_each_stream_gets_its_rows_and_ends_once_and_in_order(actions, spec):
             take()
         elif action == "restart":
             queue.restart()
+        elif action == "patch":
+            queue.patch()
         else:
             counts, end, awaited = action
             kind = str if spec.categorical else float
             streams = {slot: list(map(kind, rng.integers(0, 50, count))) for slot, count in counts.items()}
             queue.add(streams, end, awaited)
             for slot, rows in streams.items():
-                sent[slot] += rows + ["end"] * end
+                sent[slot] += [(row, queue.threshold) for row in rows + ["end"] * end]
     while take():
         pass
     assert seen == {slot: rows for slot, rows in sent.items() if rows}
@@ -121,3 +143,19 @@ def test_busy_models_move_apart_and_idle_ones_even_out():
     assert plan_handover({"a": 1.0}, {"other": Load(0, 0)})[1] == []
     assert plan_handover({"a": 1.0, "b": 0.0, "c": 0.0}, {"other": Load(0, 0)}) == ("other", ["b"])
     assert len(plan_handover(dict.fromkeys("abcdefgh", 0.0), {"other": Load(0, 2)})[1]) == 3
+
+
+def test_a_pool_grows_with_lasting_backlogs_and_shrinks_long_after():
+    demand, now = Demand(least=1, most=6, now=0), 0
+
+    def trainers_after(seconds, busy_shards):
+        nonlocal now
+        for _ in range(int(seconds)):
+            demand.note(busy_shards, now := now + 1)
+        return demand.trainers
+
+    assert trainers_after(GROW_SECONDS - 1, 50) == trainers_after(SHRINK_SECONDS + 1, 1.2) == 1
+    assert trainers_after(GROW_SECONDS + 1, 3.9) == 4
+    assert trainers_after(GROW_SECONDS + 1, 50) == trainers_after(SHRINK_SECONDS - 1, 0) == 6
+    assert trainers_after(SHRINK_SECONDS, 1) == 2
+    assert trainers_after(SHRINK_SECONDS + 1, 0) == 1

@@ -134,6 +134,25 @@ def test_a_patch_applies_between_the_events_around_it_even_after_a_restart(store
     assert store.recorded("m", "b") == [1, ["frozen", 2], ["frozen", 3]]
 
 
+@pytest.mark.parametrize("change", [{"learning": False}, {"learning": False, "horizon": 2}])
+def test_a_patch_and_the_events_after_it_overtake_a_backfill(store, change):
+    backfill = {f"old{index}": [SLOW] * 500 for index in range(4)}
+    store.send("m", backfill)
+    store.change("m", PatchSpec(change))
+    store.send("m", {"old0": [2.0]})
+    ticket = store.send("m", {"live": [3.0]}, awaited=True)
+    with training(store.url):
+        wait_until(lambda: fates(store.client, [ticket]) == [Fate.PROCESSED], pause=0.005)
+    assert store.catalog.state("m").backlog > 0 and store.recorded("m", "live") == [["frozen", 3]]
+    with training(store.url):
+        store.drain()
+    store.send("m", {"live": [4.0]})
+    with training(store.url):
+        store.drain()
+    assert store.recorded("m", "old0") == [SLOW] * 500 + [["frozen", 2]] and store.recorded("m", "old3") == [SLOW] * 500
+    assert store.recorded("m", "live") == [["frozen", 3], ["frozen", 4]]
+
+
 def test_deleting_a_stream_drops_its_backlog_and_its_files(store):
     store.send("m", {"gone": [1.0] * 50, "kept": [2.0]})
     store.change("m", DeleteStream("gone"))

@@ -4,13 +4,13 @@ import secrets
 import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import msgspec
 import redis
 
 from workers.store.connection import connect, run_script
-from workers.store.keys import APPENDED
+from workers.store.keys import APPENDED, LOADS
 
 
 class Load(NamedTuple):
@@ -101,6 +101,11 @@ def release_all_leases(redis_url: str) -> None:
 
 def live_trainers(client: redis.Redis) -> int:
     return run_script(client, "trainers")
+
+
+def busy_shards(client: redis.Redis) -> float:
+    """How many have had a backlog lately, on average, by the loads that trainers publish."""
+    return sum(msgspec.json.decode(load, type=Load).busy for load in cast(list[bytes], client.hvals(LOADS)))
 
 
 def sweep_trash(client: redis.Redis, most_rounds: int) -> None:

@@ -1,0 +1,40 @@
+"""Changes of the spec that have overtaken a model's earlier events, so that later ones need not wait for those."""
+
+import numpy as np
+
+from bptt_engine.spec import ModelSpec
+from workers.store.log import Entry
+
+KEPT_FOR_EARLIER_EVENTS = "learning", "anomaly_threshold", "training"
+"""These decide what becomes of an event, which is processed with the values that they had when it was accepted."""
+
+
+class SpecChanges:
+    """A change stays in the log until the events before it are done, so a new trainer finds the same versions."""
+
+    def __init__(self, oldest: ModelSpec) -> None:
+        self.orders: list[Entry] = []
+        self._specs = [oldest]
+        self._last_turn = 0
+
+    def add(self, order: Entry, spec: ModelSpec) -> None:
+        self.orders.append(order)
+        self._specs.append(spec)
+
+    def finish_oldest(self) -> tuple[Entry, ModelSpec]:
+        del self._specs[0]
+        return self.orders.pop(0), self._specs[0]
+
+    def versions(self, entries: np.ndarray) -> np.ndarray:
+        """How many of the changes precede each entry."""
+        return np.searchsorted([order.number for order in self.orders], entries)
+
+    def next_turn(self, ready: np.ndarray) -> int:
+        """Which of these versions goes next."""
+        later = ready[ready > self._last_turn]
+        self._last_turn = int((later if len(later) else ready).min(initial=len(self.orders)))
+        return self._last_turn
+
+    def spec(self, version: int) -> ModelSpec:
+        kept = {name: getattr(self._specs[version], name) for name in KEPT_FOR_EARLIER_EVENTS}
+        return self._specs[-1].model_copy(update=kept)
