@@ -2,7 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -17,10 +17,10 @@ from bptt_engine.tables import mistakes
 from bptt_engine.tables.formats import read_file
 from bptt_engine.tables.frames import plain_columns
 from bptt_engine.tables.labels import MAX_LABEL_LENGTH, check_stream_name, read_categories, read_streams
-from bptt_engine.tables.numerals import proven_mark, resolve, scan
+from bptt_engine.tables.numerals import only_mark, resolve, scan
 from bptt_engine.tables.profiles import Profile
 from bptt_engine.tables.roles import COUNT_TARGET, Survey
-from bptt_engine.tables.rows_ahead import check_plans_are_marked, note_trailing_rows
+from bptt_engine.tables.rows_ahead import check_plans_are_marked, check_reach, note_trailing_rows
 from bptt_engine.tables.table import Table, check_size, from_columns, from_rows
 from bptt_engine.tables.times import read_times
 from bptt_engine.tables.words import listed, shown
@@ -82,9 +82,8 @@ class Reading:
         name = next((name for name in self.sources if self.sources[name] == source), None)
         if name is None:
             column = Profile(self.table, source, spec)
-            return (
-                f"ignored ({(column.why_no_target or 'not in the spec') if column.kind == 'numbers' else column.kind})"
-            )
+            reason = (column.why_no_target or "not in the spec") if column.kind == "numbers" else column.kind
+            return f"ignored ({reason})"
         if name not in spec.columns:
             return "time" if name in spec.time_columns else "stream"
         role = "target" if name in (spec.targets or []) else "outcome" if name in spec.outcomes else "covariate"
@@ -142,28 +141,31 @@ def _read(table: Table, spec: ModelSpec, stream: str | None, end_sequence: bool,
     codes, names = (None, [stream]) if stream is not None else _streams(table, spec, sources)
     values, labels = _values(table, spec, sources, survey)
     streams = np.arange(table.height) if codes is None and len(names) > 1 else codes
-    read = partial(read_times, table, _time_sources(table, spec, sources), streams, values)
+    time_sources, times = _time_sources(table, spec, sources), None
     if survey:
-        spec, times = survey.settle_steps(spec, read, streams)
-    else:
-        times = read(spec).microseconds if spec.time_column else None
+        spec, times = survey.settle_steps(spec, time_sources, streams)
+    elif time_sources:
+        times = read_times(table, time_sources, spec, streams).microseconds
+    if times is not None:
+        check_reach(table, time_sources[0], spec, values, times)
 
     counts, order = _grouping(codes, len(names), table.height, times)
-    ends = np.ones(len(names), bool) if end_sequence else np.zeros(len(names), bool)
-    events = Events(counts, ends, values, times, labels)
+    events = Events(counts, np.full(len(names), end_sequence), values, times, labels)
     if order is not None:
         events = replace(events, values=values.take(order, axis=0), times=None if times is None else times[order])
-    chose_targets = survey is not None and survey.spec.targets is None
+    unused, chose_targets = _unused(table, sources), survey is not None and survey.spec.targets is None
     if len(names) < table.height:
         series = mistakes.SeriesCheck(table, spec, times, codes)
         if stream is not None and spec.stream_column in sources and spec.stream_column not in spec.columns:
             series.by_label(sources[spec.stream_column])
         if chose_targets and stream is not None and not spec.aggregate and not labels:
-            series.by_name(_unused(table, sources))
+            series.by_name(unused)
         if events.times is not None and spec.on_grid and not spec.aggregate:
-            series.by_time(events.times, _unused(table, sources) + (survey.whole_targets if survey else []))
+            # One of several chosen targets may be a shop's or a meter's number instead.
+            chosen = [sources[name] for name in spec.targets or [] if chose_targets and spec.columns[1:]]
+            series.by_time(events.times, unused + chosen)
     notes = table.notes + (survey.notes if survey else [])
-    notes += note_trailing_rows(spec, events, _unused(table, sources), chose_targets=chose_targets)
+    notes += note_trailing_rows(spec, events, unused, chose_targets=chose_targets)
     return Reading(spec, names, events, table, sources, notes)
 
 
@@ -206,15 +208,15 @@ def _values(
     check_size(table.height, len(columns), table.max_bytes)
     labels: dict[str, list[str]] = {name: [] for name in spec.categorical or []}
     numerals = {
-        name: survey.profiles[sources[name]].numerals if survey else scan(table, sources[name], spec, thorough=False)
+        name: survey.profiles[sources[name]].numerals if survey else scan(table, sources[name], spec, seeks_mark=False)
         for name in columns
         if name in sources and name not in labels
     }
-    mark = proven_mark(numerals.values())
+    mark = only_mark(found.mark for found in numerals.values())
     values = np.empty((table.height, len(columns)))
     for position, name in enumerate(columns):
         if name in numerals:
-            values[:, position] = resolve(table, name, numerals[name], spec, mark)
+            values[:, position] = resolve(table, sources[name], name, numerals[name], spec, mark)
         elif name in sources:
             values[:, position], labels[name] = read_categories(table, sources[name], spec.missing_values)
         else:

@@ -14,36 +14,40 @@ from bptt_engine.tables.spellings import look_like_dates, tidied
 from bptt_engine.tables.table import Table, holds_typed_times
 from bptt_engine.tables.times import numeric_time_format
 from bptt_engine.tables.words import folded
+from bptt_engine.tables.zones import is_named_zone
 
 _SAMPLE_ROWS = 64
 _STEADY_SHARE = 0.9
 _LEAST_ROW_NUMBERS = 20
-_TIME_NAME = re.compile(
+_TIME_NAME = (
     r"[_@#]? ?((unix|epoch|utc|local|event|start|observation) ?)?"
     r"(t|ts|ds|dt|time|date|date ?time|time ?stamp|epoch|unix|datum|zeit|zeitstempel|uhrzeit|fecha|hora|heure|période)"
-    r"(,? ?((utc|gmt).*|local|s|ms|us|ns|millis|\(.*\)|\[.*\]))?"
+    r"(,? ?((utc|gmt)(?!.?offset).*|local|s|ms|us|ns|millis|\(.*\)|\[.*\]))?"
 )
-_HINT_OF_TIME = re.compile(r"time|dat[eu]|zeit|epoch|yyyymm|stamp|^(column 1|ms|millis|seconds)$")
+_HINT_OF_TIME = r".*(time|dat[eu]|zeit|epoch|yyyymm|stamp).*|column 1|ms|millis|seconds"
 _LONG_MOMENT = r"^(?:1[2-9]\d{8}(?:\d{3}){0,3}(?:\.\d+)?|(?:19|20)\d\d[01]\d[0-3]\d(?:\d\d){0,3})$"
 """An epoch since 2008, or a date in digits alone."""
-_MOMENT_NAME = re.compile(r".* (at|timestamp|date)")
+_VERSION = r"^(?:\d+\.){2}\d\d$"
+"""Such as 1.2.10, which is spelled like a date."""
 # The names of each part of a time, and its largest value: HR is also a heart rate.
 PARTS = (
-    (("year", "yr", "yyyy", "jahr", "año", "année"), 2100),
-    (("month", "mo", "mnth", "mon", "monat", "mes", "mois", "quarter", "qtr"), 12),
-    (("day", "dy", "dd", "day of month", "tag", "día", "jour"), 31),
-    (("hour", "hr", "hh", "hour of day", "stunde", "hora", "heure"), 24),
-    (("minute", "mn"), 59),
-    (("second",), 60),
+    ("year|yr|yyyy|jahr|año|année", 2100),
+    ("month|mo|mnth|mon|monat|mes|mois|quarter|qtr", 12),
+    ("day|dy|dd|day of month|tag|día|jour", 31),
+    ("hour|hr|hh|hour of day|stunde|hora|heure", 24),
+    ("minute|mn", 59),
+    ("second", 60),
 )
-_CALENDAR_NAME = re.compile(
+FISCAL_NAME = r"(fiscal|financial|tax|school|academic) ?(year|yr|quarter|qtr|month|period)|fy|fyear|geschäftsjahr"
+_CALENDAR_NAME = (
     r"(is ?)?(week ?day|week ?end|work(ing)? ?day|holiday)|(day ?of ?|week ?of ?)(week|year)|dow|doy|week|season"
-    r"|(decimal|fractional) ?(date|year)|year ?month|period"
+    rf"|(decimal|fractional) ?(date|year)|year ?month|period|{FISCAL_NAME}"
 )
-_ROW_NUMBER_NAME = re.compile(
+_ROW_NUMBER_NAME = (
     r"|#|unnamed(: ?\d+)?|index|idx|row|row ?(id|no|num|number)|no\.|nr\.?|step|record"
     r"|instant|seq|sequence|index level \d+"
 )
+_OFFSETS_IN_A_YEAR = 2
 
 
 @dataclass(eq=False)
@@ -54,7 +58,7 @@ class Profile:
 
     @cached_property
     def numerals(self) -> Numerals:
-        return scan(self.table, self.name, self.spec, thorough=True)
+        return scan(self.table, self.name, self.spec, seeks_mark=True)
 
     @cached_property
     def finite(self) -> np.ndarray:
@@ -76,6 +80,10 @@ class Profile:
     def mostly(self, pattern: str) -> bool:
         return self.kind != "nested" and 2 * self.sample.str.contains(pattern).sum() > len(self.sample)
 
+    def is_named(self, pattern: str) -> bool:
+        """A capital T is a temperature, and no name of a time."""
+        return self.name.strip() != "T" and bool(re.fullmatch(pattern, folded(self.name)))
+
     @cached_property
     def kind(self) -> str:
         """`numbers`, `true or false`, `text`, `dates`, `nested` or `empty`. Some bad cells leave numbers numbers."""
@@ -85,39 +93,40 @@ class Profile:
         if holds_typed_times(column):
             return "dates"
         if plain_numbers(column) is not None:
-            if np.isnan(self.numerals.values).all():
-                return "empty"
-            first = column[int(np.isnan(self.numerals.values).argmin())]
-            return "true or false" if isinstance(first, bool) else "numbers"
+            first = int(np.isnan(self.numerals.values).argmin())
+            is_empty = np.isnan(self.numerals.values[first])
+            return "empty" if is_empty else "true or false" if isinstance(column[first], bool) else "numbers"
         are_dates = look_like_dates(self.sample) & self.sample.cast(pl.Float64, strict=False).is_null()
-        if len(are_dates) and are_dates.all():
+        if 2 * are_dates.sum() >= max(1, len(are_dates)):
             return "dates"
         if self.numerals.unit in (TRUTH, *SWITCHES):
             return "true or false"
         readable = np.count_nonzero(~np.isnan(self.numerals.values))
-        if readable >= len(self.numerals.unreadable):
-            return "text" if self._holds_codes() else "numbers" if readable else "empty"
-        return "dates" if 2 * are_dates.sum() >= max(1, len(are_dates)) else "text"
+        if readable < len(self.numerals.unreadable) or self._holds_codes():
+            return "text"
+        return "numbers" if readable else "empty"
 
     def _holds_codes(self) -> bool:
         """Whether the digits spell a name, as 007 and 5G do."""
-        if self.numerals.mark or len(self.numerals.undecided):
-            return False
         pattern = r"^\s*(?:0[0-9]+|[0-9]\p{L})\s*$" if self.numerals.unit else r"^\s*0[0-9]+\s*$"
-        return bool(self.text.str.contains(pattern).any())
+        has_marks = self.numerals.mark or self.numerals.with_comma is not None
+        return not has_marks and bool(self.text.str.contains(pattern).any())
 
     @cached_property
     def holds_dates(self) -> bool:
-        name = folded(self.name)
-        if self.kind == "numbers" and len(self.finite):
-            if self.is_named_like_time or name in ("day", "month", "period", "year month"):
-                return numeric_time_format(self.finite, name) is not None
-            runs = _HINT_OF_TIME.search(name) and self.gaps.any() and self.is_steady
-            return bool(runs) and len(self.table.columns) > 1 and self.mostly(_LONG_MOMENT)
-        # Versions such as 1.2.10 are spelled like dates.
-        return self.kind == "dates" and (
-            self.is_named_like_time or self.is_first or not self.mostly(r"^(?:\d+\.){2}\d\d$")
-        )
+        if self.kind != "numbers" or not len(self.finite):
+            return self.kind == "dates" and (self.is_named_like_time or self.is_first or not self.mostly(_VERSION))
+        if self.is_named_like_time or self.is_named("day|month|period|year month"):
+            return numeric_time_format(self.finite, self.name) is not None
+        runs = self.is_named(_HINT_OF_TIME) and self.finite.min() < self.finite.max() and self.is_steady
+        return runs and len(self.table.columns) > 1 and self.mostly(_LONG_MOMENT)
+
+    @cached_property
+    def holds_zones(self) -> bool:
+        if self.kind == "numbers" and self.is_named("offset"):  # A sensor has one too, and so has a log.
+            return self.mostly(r"^[-+]?(?:1[0-4]|0?\d)(?:\.[05]|[03]0)?$") and self.variety <= _OFFSETS_IN_A_YEAR
+        is_spelled_so = self.kind == "text" and self.mostly(r"^(?:(?:utc|gmt)[-+]\d|[-+]\d\d:\d\d$)")
+        return is_spelled_so or (self.kind in ("numbers", "text") and is_named_zone(self.name))
 
     @cached_property
     def variety(self) -> int:
@@ -127,14 +136,11 @@ class Profile:
     def is_whole(self) -> bool:
         return not np.any(self.finite > np.floor(self.finite))
 
-    @cached_property
-    def gaps(self) -> np.ndarray:
-        return np.diff(self.finite.clip(-1e300, 1e300))
-
     @property
     def is_steady(self) -> bool:
         """Whether its numbers mostly run one way."""
-        return not len(self.gaps) or max((self.gaps >= 0).mean(), (self.gaps <= 0).mean()) >= _STEADY_SHARE
+        earlier, later = self.finite[:-1], self.finite[1:]
+        return bool(max((later >= earlier).sum(), (later <= earlier).sum()) >= _STEADY_SHARE * len(later))
 
     @property
     def is_first(self) -> bool:
@@ -142,12 +148,11 @@ class Profile:
 
     @property
     def is_named_time(self) -> bool:
-        """A capital T is a temperature."""
-        return self.name.strip() != "T" and bool(_TIME_NAME.fullmatch(folded(self.name)))
+        return self.is_named(_TIME_NAME)
 
     @property
     def is_named_like_time(self) -> bool:
-        return self.is_named_time or bool(_MOMENT_NAME.fullmatch(folded(self.name)))
+        return self.is_named(f"{_TIME_NAME}|.* (at|timestamp|date)")
 
     @property
     def is_named_id(self) -> bool:
@@ -157,20 +162,20 @@ class Profile:
     def part(self) -> int | None:
         """Which part of a time it is, from 0 for the year."""
         for part, (names, largest) in enumerate(PARTS):
-            if folded(self.name) in names and self.kind not in ("nested", "dates", "empty"):
+            if self.is_named(names) and self.kind not in ("nested", "dates", "empty"):
                 return part if self.is_whole and not np.any(self.finite > largest) else None
         return None
 
     @cached_property
     def why_no_target(self) -> str | None:
         """Why a column of numbers measures nothing, if so."""
-        if _CALENDAR_NAME.fullmatch(folded(self.name)) or self.part is not None:
+        if self.is_named(_CALENDAR_NAME) or self.part is not None or self.holds_zones:
             return "calendar"
         if self.is_named_id or self.holds_dates:
             return "an id" if self.is_named_id else "times"
-        counts_up = len(self.finite) >= _LEAST_ROW_NUMBERS and self.finite[0] in (0, 1) and (self.gaps == 1).all()
-        named_so = _ROW_NUMBER_NAME.fullmatch(folded(self.name))
-        if (counts_up and self.is_first) or (named_so and self.is_whole and self.is_steady):
+        may_count = self.is_first and len(self.finite) >= _LEAST_ROW_NUMBERS and self.finite[0] in (0, 1)
+        counts_up = may_count and (self.finite[1:] == self.finite[:-1] + 1).all()
+        if counts_up or (self.is_named(_ROW_NUMBER_NAME) and self.is_whole and self.is_steady):
             return "row numbers"
         return "elapsed time" if self.is_named_like_time and self.is_steady else None
 

@@ -1,6 +1,5 @@
 """Settle what a spec leaves open from the first table: which columns are times, targets or neither."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,13 +8,13 @@ from bptt_engine.errors import DataError
 from bptt_engine.intervals import DAY
 from bptt_engine.spec import MAX_COLUMNS, ModelSpec
 from bptt_engine.tables import mistakes
-from bptt_engine.tables.numerals import SWITCHES, TRUTH, guessed_mark, proven_mark
+from bptt_engine.tables.numerals import SWITCHES, TRUTH, only_mark
 from bptt_engine.tables.profiles import Profile
 from bptt_engine.tables.table import Table
-from bptt_engine.tables.time_columns import find_time_columns
-from bptt_engine.tables.times import Times
+from bptt_engine.tables.time_columns import check_is_not_fiscal, find_time_columns
+from bptt_engine.tables.times import read_times
 from bptt_engine.tables.words import listed, setting, shown
-from bptt_engine.tables.zones import zone_named_in
+from bptt_engine.tables.zones import check_zone_column, zone_named_in
 from bptt_engine.timeline import grid
 
 COUNT_TARGET = "count"
@@ -28,36 +27,35 @@ class Survey:
         self.table, self.spec = table, spec
         self.profiles = {name: Profile(table, name, spec) for name in table.columns}
         self.notes: list[str] = []
-        self.whole_targets: list[str] = []
-        """Chosen beside others, they may be a shop's or a meter's number instead."""
-
-    def settle_roles(self, *, find_times: bool) -> ModelSpec:
-        """All but what needs the times to be read."""
-        spec, stream = self.spec, self._find(self.spec.stream_column)
-        present = {name: column for name in spec.columns if (column := self._find(name))}
-        taken = [*present.values(), *map(self._find, spec.time_columns), stream]
-        free = [column for column in self.profiles.values() if column not in taken]
-        if spec.targets is None:
-            mistakes.check_time_runs_down([column.name for column in free])
-        if find_times and not spec.time_columns and (found := find_time_columns(free, stream, self.notes)):
-            names = [column.name.strip() or column.name for column in found]
-            spec = _with(spec, time_column=names if names[1:] else names[0])
-            free = [column for column in free if column not in found]
-        targets = spec.targets
-        if targets is None:
-            declared = {self._find(name): name for name in spec.categorical or []}
-            chosen = [] if spec.aggregate == "count" else _choose_targets(spec, free, list(declared))
-            self.whole_targets = [column.name for column in chosen if chosen[1:] and column.is_whole]
-            named = {declared.get(column) or column.name.strip() or column.name: column for column in chosen}
-            targets, present = [COUNT_TARGET] if spec.aggregate == "count" else list(named), present | named
-        return _with(spec, targets=targets, **self._settle_cells(present, [*targets, *spec.outcomes]))
+        named = list(map(self._find, [*spec.columns, *spec.time_columns, spec.stream_column]))
+        self._free = [column for column in self.profiles.values() if column not in named]
 
     def _find(self, name: str) -> Profile | None:
         source = self.table.find(name, self.spec.columns)
         return None if source is None else self.profiles[source]
 
-    def _settle_cells(self, present: dict[str, Profile], predicted: list[str]) -> dict[str, Any]:
+    def settle_roles(self, *, find_times: bool) -> ModelSpec:
+        """All but what needs the times to be read."""
+        spec, free = self.spec, self._free
+        if spec.targets is None:
+            mistakes.check_time_runs_down([column.name for column in free])
+        if find_times and not spec.time_columns:
+            found = find_time_columns(free, self._find(spec.stream_column), self.notes)
+            names = [column.name.strip() or column.name for column in found]
+            spec = _with(spec, time_column=names if names[1:] else next(iter(names), None))
+            free = [column for column in free if column not in found]
+        targets = spec.targets
+        if targets is None and spec.aggregate == "count":
+            targets = [COUNT_TARGET]
+        elif targets is None:
+            declared = {self._find(name): name for name in spec.categorical or []}
+            chosen = _choose_targets(spec, free, list(declared))
+            targets = [declared.get(column) or column.name.strip() or column.name for column in chosen]
+        return _with(spec, targets=targets, **self._settle_cells([*targets, *spec.outcomes]))
+
+    def _settle_cells(self, predicted: list[str]) -> dict[str, Any]:
         spec, categorical = self.spec, self.spec.categorical
+        present = {name: column for name in [*predicted, *spec.all_covariates] if (column := self._find(name))}
         if categorical is None:
             categorical = [
                 name
@@ -65,8 +63,8 @@ class Survey:
                 if column.kind in ("text", "dates") or (column.kind == "true or false" and name in predicted)
             ]
         numeric = {name: column.numerals for name, column in present.items() if name not in categorical}
-        guesses = {guessed_mark(self.table, found) for found in numeric.values() if len(found.undecided)} - {None}
-        mark = spec.decimal_mark or proven_mark(numeric.values()) or (guesses.pop() if len(guesses) == 1 else None)
+        proven = only_mark(found.mark for found in numeric.values())
+        mark = spec.decimal_mark or proven or only_mark(found.likely_mark for found in numeric.values())
         units = {
             name: found.unit
             for name, found in numeric.items()
@@ -75,21 +73,23 @@ class Survey:
         return {"categorical": categorical, "decimal_mark": mark, "units": units | spec.units}
 
     def settle_steps(
-        self, spec: ModelSpec, read_times: Callable[[ModelSpec], Times], streams: np.ndarray | None
+        self, spec: ModelSpec, sources: list[str], streams: np.ndarray | None
     ) -> tuple[ModelSpec, np.ndarray | None]:
-        """The rest of the spec, and the rows' times."""
-        if not spec.time_column:
+        """The rest of the spec, and the rows' times, which are in the columns `sources`."""
+        if not sources:
             if spec.aggregate or spec.interval not in (None, "event"):
                 raise DataError(
                     f"The spec sets {'aggregate' if spec.aggregate else 'an interval'}, which needs times, but no "
                     "column holds any. Add one, or create the model with time_column and time_format."
                 )
             return _with(spec, interval="event"), None
-        times, time_format, is_local = read_times(spec)
-        needs_zone = is_local and spec.timezone == "UTC" and (times % DAY).any()
-        if needs_zone and (zone := zone_named_in(" ".join(spec.time_columns), self.table.preamble)):
+        if spec.interval != "event" and self.profiles[sources[0]].kind == "dates":
+            check_is_not_fiscal(self.profiles[sources[0]])
+        times, time_format, is_local = read_times(self.table, sources, spec, streams)
+        if is_local and spec.timezone == "UTC" and (times % DAY).any() and (zone := self._find_zone(spec)):
             self.notes.append(f"The model's timezone is {zone}, which the table names.")
-            times = read_times(spec := _with(spec, timezone=zone)).microseconds
+            spec = _with(spec, timezone=zone)
+            times = read_times(self.table, sources, spec, streams).microseconds
         interval = spec.interval if spec.on_grid else "event"
         if spec.aggregate and not interval:
             first = times if streams is None else times[streams == 0]
@@ -99,6 +99,12 @@ class Survey:
                     f"with an interval too, such as {setting(interval=mistakes.round_interval(first))}."
                 )
         return _with(spec, interval=interval, time_format=spec.time_format or time_format), times
+
+    def _find_zone(self, spec: ModelSpec) -> str | None:
+        for column in self._free if spec.interval != "event" else ():
+            if column.holds_zones:
+                check_zone_column(column.name, column.text, spec.time_columns)
+        return zone_named_in(" ".join(spec.time_columns), self.table.preamble)
 
 
 def _with(spec: ModelSpec, **fields: Any) -> ModelSpec:

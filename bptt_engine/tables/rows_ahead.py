@@ -8,27 +8,33 @@ from bptt_engine.errors import DataError
 from bptt_engine.events import Events, starts
 from bptt_engine.intervals import DAY
 from bptt_engine.spec import ModelSpec
+from bptt_engine.tables.table import Table
 from bptt_engine.tables.words import listed, setting, shown
 from bptt_engine.timeline.grid import plan_like
 
-MOST_YEARS_AHEAD = 50
+_MOST_YEARS_AHEAD = 50
 _YEAR = 366 * DAY
+_YEAR_1000 = int(np.datetime64("1000-01-01", "us").astype(np.int64))
 
 
-def find_too_far_ahead(spec: ModelSpec, values: np.ndarray, times: np.ndarray, latest: int) -> tuple[int, str] | None:
-    """The row that is furthest past its limit, and words that continue "which is". `latest` is the greatest time."""
+def check_reach(table: Table, name: str, spec: ModelSpec, values: np.ndarray, times: np.ndarray) -> None:
+    """Refuse a time in column `name` that cannot be meant. Only a plan may lie well ahead."""
     now = time.time_ns() // 1000
+    earliest, latest = (times[0], times[0]) if len(times) == 1 else (times.min(), times.max())
+    if earliest < _YEAR_1000:
+        raise table.refusal(name, int(times.argmin()), "which is before the year 1000. Correct it.")
     if latest <= now + DAY:
-        return None
+        return
     is_plan = plan_like(spec, values)
-    excess = times - now - np.where(is_plan, MOST_YEARS_AHEAD * _YEAR, DAY)
-    if excess[row := int(excess.argmax())] <= 0:
-        return None
-    ahead = f"{MOST_YEARS_AHEAD} years" if is_plan[row] else "a day"
-    fault = f"more than {ahead} in the future. Correct it, or check time_format."
-    if not is_plan[row] and np.isnan(values[row, : len(spec.targets or [])]).any():
-        fault += " Only a plan may lie further ahead: a row with a value in one of future_covariates, and no target."
-    return row, fault
+    excess = times - now - np.where(is_plan, _MOST_YEARS_AHEAD * _YEAR, DAY)
+    if excess[row := int(excess.argmax())] > 0:
+        ahead = f"{_MOST_YEARS_AHEAD} years" if is_plan[row] else "a day"
+        fix = "Correct it, or check time_format."
+        if not is_plan[row] and np.isnan(values[row, : len(spec.targets or [])]).any():
+            fix += " Only a plan may lie further ahead: a row with a value in one of future_covariates, and no target."
+        raise table.refusal(
+            name, row, f"which as {spec.time_format or 'a time'} is more than {ahead} in the future. {fix}"
+        )
 
 
 def check_plans_are_marked(spec: ModelSpec, sources: dict[str, str]) -> None:

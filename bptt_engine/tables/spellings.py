@@ -37,22 +37,23 @@ _ZONE_HOURS = {
 
 MONTH_NAME = "(?:" + "|".join(name for name in _MONTHS if not name.isdigit()) + ")"
 _FIRST_SHORT_YEAR = 69  # As in POSIX, 69 is 1969 and 68 is 2068.
-_WIDEST_OFFSET_HOURS = 14
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
 _DAY = r"(?P<day>[0-9]{1,2})(?:st|nd|rd|th)?"
 _YEAR, _SHORT_YEAR = r"(?P<year>[0-9]{4})", r"(?P<year>[0-9]{4}|[0-9]{2})"
 _JOIN = r"(?:[-/.] ?| )"
 _TIME = (
-    r"(?P<hour>[0-9]{1,2})(?:[:.h]?(?P<minute>[0-9]{2})(?:[:.]?(?P<second>[0-9]{2})(?:[.,](?P<fraction>[0-9]+))?)?)?"
-    r"(?: ?(?P<half>[ap])\.? ?m\.?)?"
+    r"(?P<hour>[0-9]{1,2})(?:[:.h]?(?P<minute>[0-5][0-9])(?:[:.]?(?P<second>[0-5][0-9]|60)"
+    r"(?:[.,](?P<fraction>[0-9]{1,6})[0-9]*)?)?)?(?: ?(?P<half>[ap])\.? ?m\.?)?"
 )
 _ZONE = (
     rf" ?(?P<zone>{'|'.join(_ZONE_HOURS)})?"
-    r"(?:(?P<sign>[-+])(?P<zone_hours>[0-9]{1,2})(?::?(?P<zone_minutes>[0-5][0-9]))?(?: ?\(?[a-z ]+\)?|\[[a-z_/]+\])?)?"
+    r"(?:(?P<sign>[-+])(?P<zone_hours>1[0-4]|0?[0-9])(?::?(?P<zone_minutes>[0-5][0-9]))?"
+    r"(?: ?\(?[a-z ]+\)?|\[[a-z_/]+\])?)?"
 )
 _CLOCK = rf"(?:(?:[t_]|,? (?:at |- )?){_TIME}{_ZONE})?"
 # A span of time is read as its start.
-_SPAN_END = r"(?: (?:-|\u2013|to|bis) [0-9][-0-9:./ t]*(?:[ap]m)?)?"
+SPAN_JOINT = r"(?:-|\u2013|to|bis)"
+_SPAN_END = rf"(?: {SPAN_JOINT} [0-9][-0-9:./ t]*(?:[ap]m)?)?"
 _MONTH_NUMBER = r"(?P<month>[0-9]{1,2})"
 _ONE_READING = (
     rf"{_YEAR}{_JOIN}(?P<month>[0-9]{{1,2}}|{MONTH_NAME}){_JOIN}{_DAY}\.?{_CLOCK}",
@@ -74,15 +75,17 @@ _BY_ORDER = {
     "month_first": rf"{_MONTH_NUMBER}{_JOIN}{_DAY}{_JOIN}{_SHORT_YEAR}{_CLOCK}",
     "year_first": rf"(?P<year>[0-9]{{2}}){_JOIN}{_MONTH_NUMBER}{_JOIN}{_DAY}{_CLOCK}",
 }
+ORDERS = tuple(_BY_ORDER)
 _ANY_DATE = "|".join(re.sub(r"\?P<\w+>", "?:", pattern) for pattern in (*_ONE_READING, *_BY_ORDER.values()))
 
 
 class WallTimes(NamedTuple):
     walls: np.ndarray
     """Microseconds since 1970 on the writer's clock."""
-    offsets: np.ndarray
-    """Microseconds ahead of UTC; NaN where the text names no zone."""
-    readable: np.ndarray
+    offsets: np.ndarray | int | None
+    """Microseconds ahead of UTC, or NaN where a cell names no zone. Just 0 if all are in UTC; None if all are local."""
+    readable: np.ndarray | None = None
+    """None if all are."""
 
 
 def tidied(text: pl.Series) -> pl.Series:
@@ -101,50 +104,39 @@ def needs_order(text: pl.Series) -> pl.Series:
 
 def read_spelled(text: pl.Series, order: str | None) -> WallTimes:
     """Read every cell that has one reading, and those that need it in the given order."""
-    found = WallTimes(np.zeros(len(text), np.int64), np.full(len(text), np.nan), np.zeros(len(text), bool))
-    rows = np.arange(len(text))
-    for pattern in (*([_BY_ORDER[order]] if order else []), *_ONE_READING, *_DIGITS_ALONE):
-        if not len(rows):
-            break
-        pattern = f"^{_WEEKDAY}{pattern}{_SPAN_END}$"
-        matches = text.str.contains(pattern).fill_null(False)
-        if matches.any():
+    walls, offsets, readable = np.zeros(len(text), np.int64), np.full(len(text), np.nan), np.zeros(len(text), bool)
+    unread = np.arange(len(text))
+    for form in (*([_BY_ORDER[order]] if order else []), *_ONE_READING, *_DIGITS_ALONE):
+        pattern = f"^{_WEEKDAY}{form}{_SPAN_END}$"
+        if (matches := text.str.contains(pattern).fill_null(False)).any():
             parts = text.filter(matches).str.extract_groups(pattern).struct.unnest()
-            for whole, part in zip(found, _assembled(parts), strict=True):
-                whole[rows[matches.to_numpy()]] = part
-            text, rows = text.filter(~matches), rows[~matches.to_numpy()]
-    return found
+            rows, unread, text = unread[matches.to_numpy()], unread[~matches.to_numpy()], text.filter(~matches)
+            walls[rows], offsets[rows], readable[rows] = _assembled(parts)
+        if not len(unread):
+            break
+    return WallTimes(walls, offsets, readable)
 
 
 def _assembled(parts: pl.DataFrame) -> WallTimes:
-    def number(name: str, default: int = 0) -> np.ndarray:
-        if name not in parts.columns:
+    def number(name: str, default: float = 0, meanings: dict[str, int] | None = None) -> np.ndarray:
+        if name not in parts.columns or not parts[name].count():
             return np.full(len(parts), default)
-        return parts[name].cast(pl.Int64).fill_null(default).to_numpy()
+        cells = parts[name].str.pad_end(6, "0") if name == "fraction" else parts[name]
+        numbers = cells.replace_strict(meanings, default=None) if meanings else cells.cast(pl.Int64)
+        return numbers.fill_null(default).to_numpy()
 
-    def looked_up(name: str, meanings: dict[str, int], default: float) -> np.ndarray:
-        if name not in parts.columns or parts[name].null_count() == len(parts):
-            return np.full(len(parts), default)
-        return parts[name].replace_strict(meanings, default=None).fill_null(default).to_numpy()
+    year, day, hour = number("year"), number("day", 1), number("hour")
+    century = np.where(year < _FIRST_SHORT_YEAR, 2000, 1900) * (parts["year"].str.len_bytes() == 2).to_numpy()
+    month = number("month", 0, _MONTHS) if "month" in parts.columns else 3 * number("quarter", 1) - 2
+    months = ((century + year - 1970) * 12 + month - 1).astype("datetime64[M]")
+    dates = months.astype("datetime64[D]") + (day - 1)
 
-    year, day, hour, minute, second = number("year"), number("day", 1), *map(number, ("hour", "minute", "second"))
-    year = np.where(
-        parts["year"].str.len_bytes().to_numpy() == 2, year + np.where(year < _FIRST_SHORT_YEAR, 2000, 1900), year
-    )
-    month = looked_up("month", _MONTHS, 0) if "month" in parts.columns else 3 * number("quarter", 1) - 2
-    months = ((year - 1970) * 12 + month - 1).astype("datetime64[M]")
-    first_day, next_first_day = ((months + ahead).astype("datetime64[D]").astype(np.int64) for ahead in (0, 1))
-    readable = (month > 0) & (day > 0) & (day <= next_first_day - first_day) & (minute < 60) & (second <= 60)
+    half = number("half", -1, {"a": 0, "p": 1})
+    time_of_day = np.where(half < 0, hour, hour % 12 + 12 * half) * HOUR
+    time_of_day += number("minute") * MINUTE + number("second") * SECOND + number("fraction")
+    is_real = (month > 0) & (dates.astype(months.dtype) == months) & (time_of_day <= DAY) & ((half < 0) | (hour <= 12))
 
-    afternoon = looked_up("half", {"a": 0, "p": 1}, -1)
-    readable &= (afternoon < 0) | (hour <= 12)
-    hour = np.where(afternoon < 0, hour, hour % 12 + 12 * afternoon)
-    time_of_day = hour * HOUR + minute * MINUTE + second * SECOND
-    if "fraction" in parts.columns:
-        time_of_day += parts["fraction"].str.pad_end(6, "0").str.slice(0, 6).cast(pl.Int64).fill_null(0).to_numpy()
-    readable &= (time_of_day <= DAY) & (number("zone_hours") <= _WIDEST_OFFSET_HOURS)
-
-    sign = looked_up("sign", {"+": 1, "-": -1}, 0)
-    named = looked_up("zone", _ZONE_HOURS, np.nan) * HOUR
-    offsets = np.where(sign, sign * (number("zone_hours") * HOUR + number("zone_minutes") * MINUTE), named)
-    return WallTimes((first_day + day - 1) * DAY + time_of_day, offsets, readable)
+    sign = number("sign", 0, {"+": 1, "-": -1})
+    offsets = sign * (number("zone_hours") * HOUR + number("zone_minutes") * MINUTE)
+    offsets = np.where(sign, offsets, number("zone", np.nan, _ZONE_HOURS) * HOUR)
+    return WallTimes(dates.astype(np.int64) * DAY + time_of_day, offsets, is_real)

@@ -14,20 +14,32 @@ from bptt_engine.errors import DataError
 from bptt_engine.intervals import DAY, SECOND
 from bptt_engine.spec import ModelSpec
 from bptt_engine.tables.numerals import plain_numbers
-from bptt_engine.tables.rows_ahead import find_too_far_ahead
-from bptt_engine.tables.spellings import WallTimes, needs_order, read_spelled, tidied
+from bptt_engine.tables.spellings import ORDERS, SPAN_JOINT, WallTimes, needs_order, read_spelled, tidied
 from bptt_engine.tables.table import Column, Table, holds_typed_times
 from bptt_engine.tables.words import folded, setting, shown
-from bptt_engine.tables.zones import localized, offset_in_name
+from bptt_engine.tables.zones import as_offsets, is_named_zone, localized, offset_in_name
 
-_ORDERS = ("day_first", "month_first", "year_first")
-_EARLIEST = int(np.datetime64("1000-01-01", "us").astype(np.int64))
-_MICROSECONDS = {"epoch_s": 1e6, "epoch_ms": 1e3, "epoch_us": 1.0, "epoch_ns": 1e-3, "excel": float(DAY)}
-_LEAST_EPOCH = {"epoch_ns": 1e17, "epoch_us": 1e14, "epoch_ms": 1e11, "epoch_s": 1e8}  # 1973, in each unit.
-_SERIAL_OF_1955, _SERIAL_OF_1970, _SERIAL_OF_2000, _SERIAL_OF_2064 = 20_090, 25_569, 36_526, 59_902
+_EPOCH_UNITS = {"epoch_ns": 1e-3, "epoch_us": 1.0, "epoch_ms": 1e3, "epoch_s": 1e6}
+_UNITS = _EPOCH_UNITS | {"excel": float(DAY)}
+"""In microseconds."""
+_EARLIEST_EPOCH = 1e14
+"""1973, in microseconds. A number is in the finest unit that puts it after this."""
+_SECONDS_OF_2001, _WEEKS_INTO_1970 = 1e9, 100 * DAY
+"""The epoch of a recent time, read in too fine a unit, lands early in 1970."""
 _LARGEST_MICROSECONDS = 4e18  # Safely within 64 bits.
+_SERIAL_OF_1955, _SERIAL_OF_1970, _SERIAL_OF_2064 = 20_090, 25_569, 59_902
+_MONTH = "(?:0[1-9]|1[0-2])"
+_DATE_IN_DIGITS = re.compile(
+    rf"(?:1[7-9]|20)\d\d(?:{_MONTH}(?:[0-3]\d)?)?"
+    rf"|(?:19[7-9]|20\d)\d{_MONTH}[0-3]\d[0-2]\d"  # Years before 1970 are left to the epoch seconds of 2030.
+    rf"|(?:19|20)\d\d{_MONTH}[0-3]\d[0-2]\d(?:[0-5]\d){{1,2}}"
+)
 _LEAST_FULLNESS, _CLEAR_LEAD = 0.2, 4
 """An order of day and month wins if it fills this share of a grid, and this many times the share of the next."""
+_UNTIL = rf"\s?{SPAN_JOINT}\s?"
+_CLOCK_SPAN = rf"(?i)^(?:(\d\d?(?:[:.]\d\d)?(?:\s?[ap]m)?){_UNTIL}\d|(\d\d?:\d\d:\d\d){_UNTIL}\d\d?:\d\d:\d\d).*"
+"""Its start is the first group or the second. 09:00:00-10:00 is none: it has an offset."""
+_DASHED_CLOCKS = re.compile(r"(?:^| )(\d\d?:\d\d)-(\d\d?:\d\d)(?: |$)")
 _UTC, _NAIVE, _TEXT = pa.timestamp("us", "UTC"), pa.timestamp("us"), pa.large_string()
 
 
@@ -39,63 +51,93 @@ class Times(NamedTuple):
     """Whether the model's zone decided any of them."""
 
 
-class _Walls(NamedTuple):
-    microseconds: np.ndarray
-    offsets: np.ndarray | int | None
-    """One for each row, NaN where it names none; or 0 if all are in UTC; or None if all are local."""
-    format: str | None
-
-
-def read_times(
-    table: Table, names: Sequence[str], streams: np.ndarray | None, values: np.ndarray, spec: ModelSpec
-) -> Times:
+def read_times(table: Table, names: Sequence[str], spec: ModelSpec, streams: np.ndarray | None) -> Times:
     """Read one column, or several that spell a time together. `streams` has each row's, if there are several."""
     if len(names) > 1:
-        table = _joined(table, names)
-    walls, offsets, time_format = _wall_times(table, names[0], spec.time_format)
-    times, is_local = walls, False
-    if not isinstance(offsets, int):
-        named = offset_in_name(" ".join(names)[:512])
-        is_local = named is None and (offsets is None or bool(np.isnan(offsets).any()))
-        times = localized(walls, spec.timezone, streams) if named is None else walls - named
-        if offsets is not None:
-            times = np.where(np.isnan(offsets), times, walls - np.nan_to_num(offsets).astype(np.int64))
-    earliest, latest = (times[0], times[0]) if len(times) == 1 else (times.min(), times.max())
-    if found := find_too_far_ahead(spec, values, times, latest):
-        row, fault = found
-        raise table.refusal(names[0], row, f"which as {time_format or 'a time'} is {fault}")
-    if earliest < _EARLIEST:
-        raise table.refusal(names[0], int(times.argmin()), "which is before the year 1000. Correct it.")
-    return Times(times, time_format, is_local)
+        table = replace(table, columns={names[0]: _joined(table, names)})
+    else:
+        _check_dashes(table, names[0], are_spans=False)
+    (walls, offsets, readable), time_format = _wall_times(table, names[0], spec.time_format)
+    if readable is not None and not readable.all():
+        raise table.refusal(
+            names[0],
+            int(readable.argmin()),
+            f"which is not a date or time{f' in the format {shown(time_format)}' if time_format else ''}. "
+            "Give every row a time such as 2024-12-31T23:00:00Z, or set the model's time_format.",
+        )
+    if isinstance(offsets, int):
+        return Times(walls, time_format, False)
+    named = offset_in_name(" ".join(names))
+    times = localized(walls, spec.timezone, streams) if named is None else walls - named
+    if offsets is None:
+        return Times(times, time_format, named is None)
+    times = np.where(np.isnan(offsets), times, walls - np.nan_to_num(offsets).astype(np.int64))
+    return Times(times, time_format, named is None and bool(np.isnan(offsets).any()))
 
 
-def _wall_times(table: Table, name: str, time_format: str | None) -> _Walls:
-    column, order = table.columns[name], time_format if time_format in _ORDERS else None
+def _joined(table: Table, names: Sequence[str]) -> pl.Series:
+    """A date and a time of day, or year, month, day, hour, minute and second; and then perhaps an offset."""
+    *others, last = names
+    if others and (is_named_zone(last) or re.match("(?i)[-+]|utc|gmt", str(table.columns[last][0]))):
+        return _joined(table, others) + " " + as_offsets(table.text(last)).fill_null("?")
+    first, *rest = (table.text(name).str.strip_chars().str.strip_suffix(".0") for name in names)
+    if not rest:
+        return first
+    if first.str.contains(r"^[0-9]{4}$").any():
+        joints = ["-q" if folded(names[1]) in ("quarter", "qtr") else "-", "-", " ", ":", ":"]
+        rest[0] = rest[0].str.strip_chars_start("qQ")
+    else:
+        joints = [" ", ":", ":", ".", "."]
+        first = first.str.replace(r"[T ]00:00(:00(\.0+)?)?$", "")
+    for name, joint, part in zip(names[1:], joints, rest, strict=False):
+        if joint == " " and part.str.contains(SPAN_JOINT).any():
+            _check_dashes(table, name, are_spans=True)
+            part = part.str.replace(_CLOCK_SPAN, "$1$2")
+        first = first + joint + (part.str.zfill(2) if joint == ":" else part).fill_null("?")
+    return first
+
+
+def _check_dashes(table: Table, name: str, *, are_spans: bool) -> None:
+    """09:00-10:00 is a span beside a date, and has an offset after one. A span's end moves with its start."""
+    column = table.columns[name]
+    if isinstance(first := column[0], str) and _DASHED_CLOCKS.search(first):
+        starts, ends = (table.text(name).str.extract(_DASHED_CLOCKS.pattern, part).n_unique() for part in (1, 2))
+        if (2 * ends < starts) if are_spans else (ends == starts > 1):
+            raise table.refusal(
+                name,
+                0,
+                "whose end could be that of a span, or an offset from UTC. Write a span as 2024-12-31 09:00 - 10:00, "
+                "and an offset as 2024-12-31T09:00:00-10:00.",
+            )
+
+
+def _wall_times(table: Table, name: str, time_format: str | None) -> tuple[WallTimes, str | None]:
+    column = table.columns[name]
     if holds_typed_times(column):
-        return _typed(table, name, column, None)
+        return _typed(column), None
     if time_format and "%" in time_format:
-        return _by_pattern(table, name, time_format)
+        return _by_pattern(table.text(name).str.strip_chars(), time_format), time_format
     # ISO 8601 has one meaning, so every model takes it.
-    if (walls := _plain_iso(column)) or (not order and (walls := _epochs(table, name, time_format))):
-        return walls
+    if found := _plain_iso(column):
+        return found, "iso8601"
+    order = time_format if time_format in ORDERS else None
+    if not order and (epochs := _epochs(table, name, time_format)):
+        return epochs
     text = tidied(table.text(name))
     if time_format is None and (open_cells := needs_order(text)).any():
-        order, found = _in_likely_order(table, name, text, int(open_cells.arg_true()[0]))
-    else:
-        found = read_spelled(text, order)
-    _check_readable(table, name, found.readable, time_format or order)
+        return _in_likely_order(table, name, text, open_cells.arg_true()[0])
     # A named month shows nothing about how the sender would write a numbered one.
-    return _Walls(found.walls, found.offsets, order or ("iso8601" if text[0][:4].isdigit() else None))
+    return read_spelled(text, order), time_format or ("iso8601" if (text[0] or "")[:4].isdigit() else None)
 
 
-def _typed(table: Table, name: str, moments: pl.Series, time_format: str | None) -> _Walls:
-    if moments.null_count():
-        _check_readable(table, name, moments.is_not_null().to_numpy(), time_format)
-    offset = 0 if getattr(moments.dtype, "time_zone", None) else None
-    return _Walls(moments.dt.epoch("us").to_numpy(), offset, time_format)
+def _typed(moments: pl.Series) -> WallTimes:
+    readable = moments.is_not_null().to_numpy() if moments.null_count() else None
+    return WallTimes(
+        moments.dt.epoch("us").to_numpy(), 0 if getattr(moments.dtype, "time_zone", None) else None, readable
+    )
 
 
-def _plain_iso(column: Column) -> _Walls | None:
+def _plain_iso(column: Column) -> WallTimes | None:
     if not isinstance(column, list | pl.Series) or not isinstance(first := column[0], str) or first[4:5] != "-":
         return None
     zoned = len(first) > len("2024-12-31") and (first[-1] == "Z" or "+" in first or first.count("-") > 2)
@@ -106,75 +148,11 @@ def _plain_iso(column: Column) -> _Walls | None:
             text = column.to_arrow(compat_level=pl.CompatLevel.oldest())
         if not text.null_count:
             walls = np.frombuffer(text.cast(_UTC if zoned else _NAIVE).buffers()[1], np.int64, len(text))
-            return _Walls(walls, 0 if zoned else None, "iso8601")
+            return WallTimes(walls, 0 if zoned else None)
     return None
 
 
-def _joined(table: Table, names: Sequence[str]) -> Table:
-    """A date and a time of day, or year, month, day, hour, minute and second, as one text in the first's place."""
-    first, *rest = (table.text(name).str.strip_chars().str.strip_suffix(".0") for name in names)
-    if first.str.contains(r"^[0-9]{4}$").any():
-        joints = ["-q" if folded(names[1]) in ("quarter", "qtr") else "-", "-", " ", ":", ":"]
-        rest[0] = rest[0].str.strip_chars_start("qQ")
-    else:
-        first, joints = first.str.replace(r"[T ]00:00(:00(\.0+)?)?$", ""), [" ", ":", ":", ".", "."]
-        # 00:00-01:00 is a span here, and not a time with an offset.
-        rest[0] = rest[0].str.replace(r"^(\d\d?:\d\d)[-\u2013]\d\d?:\d\d$", "$1")
-    for joint, part in zip(joints, rest, strict=False):
-        first = first + joint + (part.str.zfill(2) if joint == ":" else part).fill_null("?")
-    return replace(table, columns={names[0]: first})
-
-
-def _epochs(table: Table, name: str, time_format: str | None) -> _Walls | None:
-    if (numbers := plain_numbers(table.columns[name])) is None:
-        numbers = table.text(name).str.strip_chars().cast(pl.Float64, strict=False).to_numpy()
-    finite = np.isfinite(numbers)
-    if 2 * np.count_nonzero(finite) <= len(numbers):
-        return None
-    if time_format not in _MICROSECONDS:
-        guess = numeric_time_format(numbers[finite], name)
-        if guess == "iso8601":
-            return None
-        _check_readable(table, name, ~finite if time_format else finite, time_format)
-        time_format = guess or "epoch_s"
-    assert time_format is not None
-    _check_readable(table, name, finite, time_format)
-    unit = _MICROSECONDS[time_format]
-    scaled = np.minimum(np.maximum(numbers, -_LARGEST_MICROSECONDS / unit), _LARGEST_MICROSECONDS / unit) * unit
-    if time_format == "excel":
-        # A serial number is written with too few decimals for more than whole seconds.
-        return _Walls(np.rint(scaled / SECOND).astype(np.int64) * SECOND - _SERIAL_OF_1970 * DAY, None, time_format)
-    if time_format != "epoch_s" and numbers[0] >= 1e9 and scaled[0] < 100 * DAY:
-        fix = setting(time_format=numeric_time_format(numbers[:1], name))
-        raise table.refusal(name, 0, f"which is in a coarser unit than {time_format}. Give the model {fix}.")
-    return _Walls(np.rint(scaled).astype(np.int64), 0, time_format)
-
-
-def numeric_time_format(numbers: np.ndarray, name: str) -> str | None:
-    """How finite numbers spell times, by their size. Small ones only count or measure, and get None."""
-    middle, whole = float(np.median(numbers)), bool((numbers == np.rint(numbers)).all())
-    digits = str(int(middle))
-    if whole and len(digits) in (4, 6, 8, 10, 12, 14):
-        year, month, day = int(digits[:4]), int(digits[4:6] or 1), int(digits[6:8] or 1)
-        # Ten digits from 19 or 20 would be epoch seconds after 2029, but by then they no longer look like a date.
-        earliest = 1970 if len(digits) == 10 else 1900 if len(digits) > 8 else 1700
-        if earliest <= year <= 2100 and 1 <= month <= 12 and 1 <= day <= 31:
-            dated = len(digits) > 6 or folded(name) not in ("t", "time", "ts", "timestamp")
-            return "iso8601" if dated else None
-    if _SERIAL_OF_1955 <= middle < _SERIAL_OF_2064 and ("dat" in folded(name) or _are_whole_minutes(numbers)):
-        return "excel"
-    return next((time_format for time_format, least in _LEAST_EPOCH.items() if middle >= least), None)
-
-
-def _are_whole_minutes(days: np.ndarray) -> bool:
-    minutes = days % 1 * 24 * 60
-    # Quarters of a day could be any decimals, unless several all fall in this century.
-    telling = (days * 1000 % 1 > 1e-3).any() or (len(days) > 2 and days.min() > _SERIAL_OF_2000 and minutes.any())
-    return bool(telling and np.allclose(minutes, np.rint(minutes), rtol=0, atol=1 / 50))
-
-
-def _by_pattern(table: Table, name: str, pattern: str) -> _Walls:
-    text = table.text(name).str.strip_chars()
+def _by_pattern(text: pl.Series, pattern: str) -> WallTimes:
     # In strptime a fraction follows its point; polars takes the two as one. It also needs a week's or month's day.
     complete, padded = pattern.replace(".%f", "%.f"), text
     if not re.search(r"%-?[dejaAuwFDscx+]", pattern) and (period := re.search(r"%-?([VUW])|%-?[mbB]", pattern)):
@@ -186,40 +164,70 @@ def _by_pattern(table: Table, name: str, pattern: str) -> _Walls:
             f"time_format {shown(pattern)} does not spell a whole date and time. Use a pattern such as "
             "'%d/%m/%Y %H:%M', or day_first or month_first."
         ) from None
-    iso = _plain_iso(text) if moments.null_count() == len(moments) else None
-    return iso or _typed(table, name, moments, pattern)
+    return (None if moments.count() else _plain_iso(text)) or _typed(moments)
 
 
-def _in_likely_order(table: Table, name: str, text: pl.Series, open_row: int) -> tuple[str, WallTimes]:
+def _epochs(table: Table, name: str, time_format: str | None) -> tuple[WallTimes, str] | None:
+    """None unless most cells are numbers that count from some day."""
+    if (numbers := plain_numbers(table.columns[name])) is None:
+        numbers = table.text(name).str.strip_chars().cast(pl.Float64, strict=False).to_numpy()
+    finite = np.isfinite(numbers)
+    if 2 * np.count_nonzero(finite) <= len(numbers):
+        return None
+    if time_format not in _UNITS:
+        by_size = numeric_time_format(numbers[finite], name)
+        if by_size == "iso8601":
+            return None
+        if time_format:
+            return WallTimes(numbers, None, ~finite), time_format
+        time_format = by_size or "epoch_s"
+    if not finite.all():
+        return WallTimes(numbers, None, finite), time_format
+    limit = _LARGEST_MICROSECONDS / _UNITS[time_format]
+    scaled = np.minimum(np.maximum(numbers, -limit), limit) * _UNITS[time_format]
+    if time_format == "excel":
+        # A serial number is written with too few decimals for more than whole seconds.
+        return WallTimes(np.rint(scaled / SECOND).astype(np.int64) * SECOND - _SERIAL_OF_1970 * DAY, None), time_format
+    if scaled[0] < _WEEKS_INTO_1970 and numbers[0] >= _SECONDS_OF_2001:
+        fix = setting(time_format=numeric_time_format(numbers[:1], name))
+        raise table.refusal(name, 0, f"which is in a coarser unit than {time_format}. Give the model {fix}.")
+    return WallTimes(np.rint(scaled).astype(np.int64), 0), time_format
+
+
+def numeric_time_format(numbers: np.ndarray, name: str) -> str | None:
+    """How finite numbers spell times, by their size. Small ones only count or measure, and get None."""
+    middle, are_whole = float(np.quantile(numbers, 0.5, method="lower")), (numbers == np.rint(numbers)).all()
+    if are_whole and _DATE_IN_DIGITS.fullmatch(digits := str(int(middle))):
+        return (
+            "iso8601" if len(digits) > len("YYYYMM") or folded(name) not in ("t", "time", "ts", "timestamp") else None
+        )
+    if _SERIAL_OF_1955 <= middle < _SERIAL_OF_2064:
+        # Elapsed seconds may be as large, but they begin small, and their fractions are no minutes of a day.
+        are_minutes = numbers.min() >= _SERIAL_OF_1955 and not np.any(np.rint(numbers % 1 * DAY / SECOND) % 60)
+        return "excel" if "dat" in folded(name) or (are_minutes and not are_whole) else None
+    return next((epoch for epoch, unit in _EPOCH_UNITS.items() if middle * unit >= _EARLIEST_EPOCH), None)
+
+
+def _in_likely_order(table: Table, name: str, text: pl.Series, open_row: int) -> tuple[WallTimes, str]:
     """The one order of day and month that gives real dates or, failing that, regular steps."""
     joint = text[open_row : open_row + 1].str.extract(r"[0-9]([-/. ])")[0]
-    readings = {order: read_spelled(text, order) for order in _ORDERS}
-    most = max(found.readable.sum() for found in readings.values())
-    readings = {order: found for order, found in readings.items() if found.readable.sum() == most}
+    readings = {order: read_spelled(text, order) for order in ORDERS}
+    real = {order: found.walls[found.readable] for order, found in readings.items()}
+    most = max(map(len, real.values()))
+    fullness = {order: _fullness(walls) for order, walls in real.items() if len(walls) == most}
     # Nobody writes 12.31.2024, or 24/12/31 where another reading works.
-    for order, unusual in (("month_first", joint == "."), ("year_first", joint != "-")):
-        if unusual and len(readings) > 1:
-            readings.pop(order, None)
-    fullness = {order: _fullness(found.walls[found.readable]) for order, found in readings.items()}
+    for order, is_unusual in (("month_first", joint == "."), ("year_first", joint != "-")):
+        if is_unusual and len(fullness) > 1:
+            fullness.pop(order, None)
     best, *others = sorted(fullness, key=fullness.__getitem__, reverse=True)
     if others and most == len(text) and fullness[best] < max(_LEAST_FULLNESS, _CLEAR_LEAD * fullness[others[0]]):
-        fixes = " or ".join(setting(time_format=order) for order in readings)
+        fixes = " or ".join(setting(time_format=order) for order in fullness)
         fault = f"and the dates here do not show which number is the day. Give the model {fixes}."
         raise table.refusal(name, open_row, fault)
-    return best, readings[best]
+    return readings[best], best
 
 
 def _fullness(walls: np.ndarray) -> float:
     """The share of steps that have a row, were these times on a grid."""
     gaps = np.diff(np.unique(walls))
     return min(1.0, float(np.quantile(gaps, 0.5, method="lower") / gaps.mean())) if len(gaps) else 1.0
-
-
-def _check_readable(table: Table, name: str, readable: np.ndarray, time_format: str | None) -> None:
-    if np.count_nonzero(readable) < len(readable):
-        raise table.refusal(
-            name,
-            int(readable.argmin()),
-            f"which is not a date or time{f' in the format {shown(time_format)}' if time_format else ''}. "
-            "Give every row a time such as 2024-12-31T23:00:00Z, or set the model's time_format.",
-        )

@@ -4,8 +4,10 @@ from bptt_engine.errors import DataError, UnknownFormatError
 from bptt_engine.tables.formats.arrow import read_arrow, read_parquet
 from bptt_engine.tables.formats.delimited import Delimited
 from bptt_engine.tables.formats.documents import read_json, read_json_lines
-from bptt_engine.tables.formats.transport import Inflater, is_utf16, media_format, to_text
+from bptt_engine.tables.formats.transport import Inflater, encoding_of, media_format, to_text
 from bptt_engine.tables.table import Table, check_bytes
+
+_SHOWN_BYTES = 4096
 
 
 def decode(body: bytes, content_type: str, *, encoding: str | None = None, max_decoded_bytes: int) -> Table:
@@ -29,6 +31,11 @@ def decode_as(name: str, body: bytes, charset: str | None, max_bytes: int) -> Ta
     return table
 
 
+def can_be_cut(text: bytes) -> bool:
+    """Whether the byte of a line feed ends a line."""
+    return not encoding_of(text[:_SHOWN_BYTES]).lower().startswith(("utf-16", "utf-32"))
+
+
 class BatchDecoder:
     """Reads lines in flat memory: `max_decoded_bytes` bounds what waits to be read, not the whole upload."""
 
@@ -46,7 +53,7 @@ class BatchDecoder:
         """The rows that `data` completes, if any. The final table has the notes of the whole upload."""
         pending = self._pending + self._inflater.inflate(data, final=final)
         check_bytes(len(pending), self._max_bytes)
-        if not self._rows and is_utf16(pending):
+        if not self._rows and not can_be_cut(pending):
             raise DataError("A streaming upload cannot be UTF-16. Send UTF-8, or send the file whole.")
         size = len(pending) if final else pending.rfind(b"\n") + 1 or pending.rfind(b"\r", 0, -1) + 1
         text, self._pending = to_text(pending[:size], self._charset), pending[size:]

@@ -12,8 +12,7 @@ import pyarrow.csv
 
 from bptt_engine.errors import DataError
 from bptt_engine.tables.formats.documents import JSON_START
-from bptt_engine.tables.formats.outline import HEAD_LINES, VALUE, Row, find_outline, usual_width
-from bptt_engine.tables.formats.sieve import COMMENT, Sieve
+from bptt_engine.tables.formats.layout import COMMENT, HEAD_LINES, VALUE, Layout, Row, usual_width
 from bptt_engine.tables.table import CELL_BYTES, Column, Table, check_bytes, check_size
 
 _SEPARATORS = "\t;|,"
@@ -25,6 +24,7 @@ _HEAD_CHARACTERS = 1 << 20
 _FEW_CHARACTERS = 4096
 """Up to here, arrays would be the main cost."""
 _BATCH_CELLS = 1 << 17
+_ROWS_WITHOUT_DOUBT = 3
 
 
 class Delimited:
@@ -32,51 +32,49 @@ class Delimited:
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._sieve: Sieve | None = None
+        self._layout: Layout | None = None
         self._separator = self._comments = self._held = ""
         self._line = 1
 
     def read(self, text: str, *, final: bool) -> Table:
         text, self._held = self._held + text, ""
         check_bytes(len(text), self._max_bytes)
-        if self._sieve is None:
+        if self._layout is None:
             text = self._begin(text, final)
-        if (sieve := self._sieve) is None:
+        if (layout := self._layout) is None:
             self._held = text
             return Table({}, 0)
-        if len(text) * len(sieve.outline.names) * CELL_BYTES > self._max_bytes:
-            check_size(max(text.count("\n"), text.count("\r")), len(sieve.outline.names), self._max_bytes)
-        columns, lines = self._read_even_rows(text, sieve) or self._read_rows(text, sieve)
+        if len(text) * len(layout.names) * CELL_BYTES > self._max_bytes:
+            check_size(max(text.count("\n"), text.count("\r")), len(layout.names), self._max_bytes)
+        columns, lines = self._read_even_rows(text, layout) or self._read_rows(text, layout)
         if final and self._held:
             raise DataError(f"Line {self._line} opens a quote that is never closed. Close or remove it.")
-        table = sieve.table(columns, lines, self._max_bytes, final=final)
+        table = layout.table(columns, lines, self._max_bytes, final=final)
         table.preamble += self._comments
         table.facts["separator"] = self._separator.replace(_NO_SEPARATOR, ",")
         return table
 
     def _begin(self, text: str, final: bool) -> str:
-        """Find the outline, if enough of the text has come, and give what is left to read."""
+        """Find the layout, if enough of the text has come, and give what is left to read."""
         if JSON_START.match(text):
             raise DataError("The body is JSON, but its Content-Type says CSV. Send Content-Type: application/json.")
-        self._comments = "".join(match[0] for match in islice(_TOP_COMMENTS.finditer(text), 1))
-        first_line = 1 + len(_LINE.findall(self._comments))
+        self._comments = next(_TOP_COMMENTS.finditer(text))[0]
         head = "".join(line[0] for line in islice(_LINE.finditer(text, len(self._comments)), HEAD_LINES))
-        self._separator, rows = _find_separator(head[:_HEAD_CHARACTERS], first_line)
+        self._separator, rows = _find_separator(head[:_HEAD_CHARACTERS], 1 + len(_LINE.findall(self._comments)))
         if not rows:
             return text
-        outline = find_outline(rows, first_line, self._commented_header() if self._comments else [])
+        last_comment = re.split(r"[\r\n]", self._comments.rstrip("#\r\n "))[-1].lstrip("#/ ")
+        commented = _filled_rows(last_comment, self._separator, 1) if last_comment else []
+        layout = Layout(rows, commented[0].cells if commented and all(commented[0].cells) else [])
         # Until a value is in sight, what looks like a header and a row may be a title and a header.
-        if not final and len(rows) - len(outline.above) < (1 if outline.valued and outline.header else 3):
+        rows_needed = 1 if layout.valued and layout.header else _ROWS_WITHOUT_DOUBT
+        if not final and sum(row.line >= layout.first_line for row in rows) < rows_needed:
             return text
-        self._sieve, self._line = Sieve(outline), outline.first_line
-        return _from_line(text, outline.first_line)
+        self._layout, self._line = layout, layout.first_line
+        return _from_line(text, layout.first_line)
 
-    def _commented_header(self) -> list[str]:
-        last = re.split(r"[\r\n]", self._comments.rstrip("#\r\n "))[-1].lstrip("#/ ")
-        return next((row.cells for row in _filled_rows(last, self._separator, 1) if all(row.cells)), [])
-
-    def _read_rows(self, text: str, sieve: Sieve) -> tuple[list[Column], np.ndarray]:
-        rows, width = sieve.sift(self._split(text)), len(sieve.outline.names)
+    def _read_rows(self, text: str, layout: Layout) -> tuple[list[Column], np.ndarray]:
+        rows, width = layout.sift(self._split(text)), len(layout.names)
         if len(text) <= _FEW_CHARACTERS:
             few = list(rows)
             return [[row.cells[at] or None for row in few] for at in range(width)], np.array([row.line for row in few])
@@ -95,11 +93,11 @@ class Delimited:
             yield row
         self._held = _from_line(text, self._line - first_line + 1) if '"' in text else ""
 
-    def _read_even_rows(self, text: str, sieve: Sieve) -> tuple[list[Column], np.ndarray] | None:
+    def _read_even_rows(self, text: str, layout: Layout) -> tuple[list[Column], np.ndarray] | None:
         """The same by Arrow's parser, which is several times as fast but takes only rows of one width and line."""
         if len(text) <= _FEW_CHARACTERS or _is_padded(text, self._separator):
             return None
-        names = list(map(str, range(len(sieve.outline.names))))
+        names = list(map(str, range(len(layout.names))))
         try:
             arrow = pyarrow.csv.read_csv(
                 pa.BufferReader(text.encode(errors="replace")),
@@ -122,7 +120,7 @@ class Delimited:
             return None
         lines = self._line + np.arange(arrow.num_rows)
         self._line += len(lines)
-        return sieve.sift_columns(columns, lines)
+        return layout.sift_columns(columns, lines)
 
 
 def _from_line(text: str, line: int) -> str:

@@ -13,11 +13,10 @@ import numpy as np
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from bptt_engine.errors import DataError, TooLargeError
-from bptt_engine.tables.formats.bodies import BatchDecoder, decode_as
+from bptt_engine.tables.formats.bodies import BatchDecoder, can_be_cut, decode_as
 from bptt_engine.tables.formats.documents import END_OF_ROW, JSON_START
-from bptt_engine.tables.formats.outline import HEAD_LINES, Row, find_outline
-from bptt_engine.tables.formats.sieve import Sieve
-from bptt_engine.tables.formats.transport import Inflater, encoding_of, is_utf16
+from bptt_engine.tables.formats.layout import HEAD_LINES, Layout, Row
+from bptt_engine.tables.formats.transport import Inflater, encoding_of
 from bptt_engine.tables.table import CELL_BYTES, Column, DecodedSizeError, Table, check_bytes
 from bptt_engine.tables.words import listed, shown
 
@@ -44,7 +43,7 @@ def read_blocks(path: Path | BinaryIO) -> Iterator[Table]:
     """The file as one or more tables. Decoding takes many times a table's size, so a large one comes in blocks."""
     with _opened(path) as (blocks, max_bytes):
         first = next(blocks)
-        if len(first) >= BLOCK_BYTES and (name := _format_of(first)) in ("csv", "ndjson") and not is_utf16(first):
+        if len(first) >= BLOCK_BYTES and (name := _format_of(first)) in ("csv", "ndjson") and can_be_cut(first):
             decoder = BatchDecoder(f"application/{name}", max_decoded_bytes=max_bytes)
             yield from _with_rows(
                 decoder.read(block, final=len(block) < BLOCK_BYTES) for block in chain([first], blocks)
@@ -99,7 +98,7 @@ def _unzipped(file: BinaryIO, max_bytes: int) -> Iterator[bytes]:
 def _format_of(body: bytes) -> str:
     if binary := next((name for name, magics in _MAGICS.items() if body.startswith(magics)), None):
         return binary
-    start = body[:_READ_BYTES].decode(encoding_of(body[:_READ_BYTES]) or "ascii", "ignore")
+    start = body[:_READ_BYTES].decode(encoding_of(body[:_READ_BYTES]), "ignore")
     return "csv" if not JSON_START.match(start) else "ndjson" if END_OF_ROW.search(start) else "json"
 
 
@@ -124,12 +123,12 @@ def _read_workbook(body: bytes, max_bytes: int) -> Table:
     rows = [row if any(cell != "" for cell in row.cells) else Row(row.line, row.next_line, []) for row in rows]
     if not (head := [row for row in map(Row.as_text, rows[:HEAD_LINES]) if any(row.cells)]):
         return Table({}, 0, facts={"format": "workbook"})
-    sieve = Sieve(outline := find_outline(head, 1, []))
-    rows = list(sieve.sift(rows[outline.first_line - 1 :]))
+    layout = Layout(head, [])
+    rows = list(layout.sift(rows[layout.first_line - 1 :]))
     columns: list[Column] = [
-        [None if row.cells[at] == "" else row.cells[at] for row in rows] for at in range(len(outline.names))
+        [None if row.cells[at] == "" else row.cells[at] for row in rows] for at in range(len(layout.names))
     ]
-    table = sieve.table(columns, np.array([row.line for row in rows]), max_bytes, final=True)
+    table = layout.table(columns, np.array([row.line for row in rows]), max_bytes, final=True)
     table.facts |= {"format": "workbook", "sheet": sheet.name}
     if others := [other.name for other in sheets if other is not sheet and other.height]:
         table.notes.append(f"Read sheet {shown(sheet.name)}, and skipped {listed(others)}.")

@@ -75,14 +75,8 @@ class Inflater:
 
 
 def encoding_of(body: bytes) -> str:
-    """Empty if it is no text. A terminal's colour codes are no sign of that."""
-    plain = body.replace(b"\x1b", b"")
-    return chardet.detect(plain, max_bytes=len(plain) or 1, include_encodings=_ENCODINGS)["encoding"] or ""
-
-
-def is_utf16(start: bytes) -> bool:
-    """Such text cannot be cut at the byte of a line feed."""
-    return b"\0" in start[:16]
+    # chardet takes text with a terminal's colour codes for binary, and names no encoding.
+    return chardet.detect(body, max_bytes=len(body) or 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
 
 
 def to_text(body: bytes, charset: str | None) -> str:

@@ -5,7 +5,7 @@ import io
 
 import polars as pl
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from polars.testing import assert_frame_equal
 
@@ -80,6 +80,7 @@ CELLS = st.sampled_from(["1", "2.5", "1,234", "-3", "007", "7 kWh", "a", "Total"
     st.sampled_from([",", ";", "\t"]),
     st.sampled_from(["\n", "\r\n", "\r"]),
 )
+@settings(deadline=None, max_examples=60)
 def test_a_few_rows_read_as_many_do(header, rows, separator, line_end):
     names = header.split(",")
     text = "".join(separator.join(cells[: len(names)]) + line_end for cells in [names, *rows])

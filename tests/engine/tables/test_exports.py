@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 import pytest
 import xlsxwriter
 
+from bptt_engine.errors import DataError
 from bptt_engine.spec import ModelSpec
 from bptt_engine.tables.columns import read_events
 from bptt_engine.tables.formats import BatchDecoder
@@ -38,6 +39,14 @@ HOURLY = {
     "start and end": export("y,End,Start", "{y},{b:%FT%T}Z,{a:%FT%T}Z"),
     "a span": export('"Time (UTC)","y"', '"{a:%d.%m.%Y %R} - {b:%d.%m.%Y %R}","{y}"'),
     "a span of clocks": export("Date,Interval,y", "{a:%F},{a:%R}-{b:%R},{y}"),
+    "a span of seconds": export("Date,Time,y", "{a:%F},{a:%T}-{b:%T},{y}"),
+    "a span of hours": export("Date,Hour,y", "{a:%F},{a:%H}-{b:%H},{y}"),
+    "a market's hours": export("Date,Hours,y", "{a:%d-%m-%Y},{a:%H}\xa0-\xa0{b:%H},{y}"),
+    "a span in words": export("Datum;Zeit;y", "{a:%d.%m.%Y};{a:%R}-{b:%R} Uhr;{comma}"),
+    "a span beside parts": export("year,month,day,slot,y", "{a:%Y,%m,%d},{a:%R}-{b:%R},{y}"),
+    "a clock with an offset": export("Date,Time,y", "{b:%F},{b:%T}+01:00,{y}"),
+    "an offset beside epochs": export("timestamp,gmtoffset,y", "{epoch},3600,{y}"),
+    "an offset of nothing": export("time,y,UTC offset", "{a:%F %T},{y},+00:00"),
     "a span within a day": export("Period;y", "{a:%F %R} \N{EN DASH} {b:%R};{comma}"),
     "utc beside local": export("local_timestamp,utc_timestamp,y", "{b:%FT%T},{a:%FT%T},{y}"),
     "one time in two spellings": export("timestamp,datetime,y", "{epoch},{a:%F %T},{y}"),
@@ -78,6 +87,7 @@ DAILY = {
     "the time of the maximum": export('"TIMESTAMP","y","AirT_TMx"', '"{a:%F %T}",{y},"{peak:%F %T}"', step=DAY),
     "the clock of the maximum": export("Date,y,Time of max", "{a:%F},{y},{peak:%R}", step=DAY),
     "sunrise": export("day,sunrise,y", "{a:%F},{peak:%FT%R},{y}", step=DAY),
+    "a fiscal year beside dates": export("FY,fiscal_quarter,date,y", "2010-11,3,{a:%F},{y}", step=DAY),
     "spans of days": export("Week,y", "{a:%F} - {b:%F},{y}", step=DAY),
     "three header lines": export("Price,y,id\nTicker,ABC,ABC\nDate,,", "{a:%F},{y},1", step=DAY),
 }
@@ -90,6 +100,27 @@ def test_an_export_gives_its_series(name):
     for reading in (first, read(body, first.spec)):
         assert times(reading) == [f"{START + row * step:%FT%T}Z" for row in range(COUNT)]
         assert (reading.spec.targets, cells(reading, "y")) == (["y"], VALUES)
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"), [("utc_offset", "+01:00"), ("offset", "1"), ("zone", "UTC+0100"), ("tz_cd", "CET")]
+)
+def test_a_column_of_offsets_is_read_once_the_model_says_how(name, cell):
+    body = export(f"date,time,{name},y", f"{{b:%F,%R}},{cell},{{y}}")
+    with pytest.raises(DataError, match=f"Column '{name}' gives a zone or an offset"):
+        read(body)
+    local, in_utc = read(body, time_column=["date", "time", name]), read(body, timezone="Etc/UTC")
+    assert (times(local)[0], times(in_utc)[0]) == ("2023-11-13T00:00:00Z", "2023-11-13T01:00:00Z")
+    assert local.spec.targets == in_utc.spec.targets == ["y"]
+
+
+def test_offsets_in_minutes_are_not_taken_for_hours():
+    with pytest.raises(DataError, match="not a date or time"):
+        read("time,tz_offset,y\n2024-01-01 10:00,-300,1\n", time_column=["time", "tz_offset"])
+
+
+def test_a_single_row_keeps_its_span():
+    assert times(read("Date,Interval,y\n2024-01-01,09:00-10:00,1\n")) == ["2024-01-01T09:00:00Z"]
 
 
 def test_a_command_that_repeats_its_two_header_lines():

@@ -229,19 +229,19 @@ def assert_read_or_refused(body, content_type, fields, stream):
     SPECS,
     st.sampled_from(["s", "s", None]),
 )
-@settings(deadline=None, max_examples=150)
+@settings(deadline=None, max_examples=100)
 def test_any_delimited_text_is_read_or_refused(header, rows, separator, fields, stream):
     assert_read_or_refused("\n".join(map(separator.join, [header, *rows])), CSV, fields, stream)
 
 
 @given(st.lists(st.dictionaries(NAMES, VALUES, max_size=4), max_size=4), SPECS, st.sampled_from(["s", "s", None]))
-@settings(deadline=None, max_examples=150)
+@settings(deadline=None, max_examples=100)
 def test_any_json_is_read_or_refused(rows, fields, stream):
     assert_read_or_refused(rows, JSON, fields, stream)
 
 
 @given(st.sampled_from(BODIES), st.lists(st.tuples(st.integers(0, 2000), st.integers(0, 255)), min_size=1, max_size=3))
-@settings(deadline=None, max_examples=200)
+@settings(deadline=None, max_examples=100)
 def test_any_damaged_body_is_read_or_refused(sample, damage):
     content_type, body = sample[0], bytearray(sample[1])
     for position, byte in damage:

@@ -7,6 +7,7 @@ import json
 import re
 import traceback
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ SETTLED = {"targets": ["y"], "categorical": [], "time_column": "time"}
 GOOD = "time,y\n2024-01-01,1\n2024-01-02,2\n"
 
 
-@dataclass
+@dataclass(eq=False)
 class Case:
     cause: str
     body: Any
@@ -205,6 +206,23 @@ CASES = [
     Case("'points'.*not understood", [{"name": "a", "points": [[1, 1_700_000_000]]}], GOOD),
     Case("mentions 'CET'", export("MTU (CET/CEST),y", "{a:%F %R} - {b:%F %R},{y}")),
     Case("mentions 'GMT-5'", export("# Times are GMT-5\ntime,y", "{a:%F %R},{y}")),
+    Case("'tz' gives a zone.*'America/Lima'", export("time,tz,y", "{a:%F %R},America/Lima,{y}")),
+    Case("'utc_offset' gives a zone", export("time,utc_offset,y", "{a:%F %R},-300,{y}")),
+    Case("'offset' gives a zone", export("time,offset,y", "{a:%F %R},-0500,{y}")),
+    Case("span, or an offset", export("time,y", "{a:%F %R}-{b:%R},{y}"), export("time,y", "{a:%F %R} - {b:%R},{y}")),
+    Case("span, or an offset", export("day,time,y", "{a:%F,%R}-05:00,{y}"), export("time,y", "{a:%FT%T}-05:00,{y}")),
+    *(
+        Case("fiscal year", table(f"{name},y", row, 7), table(f"first day,{name},y", f"200{{n}}-04-01,{row}", 7))
+        for name, row in [
+            ("Year", "FY1{n},{y}"),
+            ("Quarter", "Q1 FY201{n},{y}"),
+            ("Fiscal Year", "201{n},{y}"),
+            ("Season", "2019/20,{y}"),
+            ("Year", "2001-02,{y}"),
+            ("Year", "2019-2020,{y}"),
+        ]
+    ),
+    Case("fiscal year.*If these are months", "Year,y\n2001-02,1\n2002-03,2\n", spec={"time_column": "Year"}),
     Case("which number is the day", "time,y\n01/02/2024 10:00,1\n01/02/2024 11:00,2\n"),
     Case(
         "'15/03/2024'.*'iso8601'",
@@ -252,6 +270,7 @@ def send(body, fields, stream):
     return admit(reading.spec, ledgers, reading.names, reading.events)
 
 
+@cache
 def refusal(case):
     with pytest.raises(BpttError, match=case.cause) as caught:
         send(case.body, case.spec, case.stream)
