@@ -14,45 +14,20 @@ from bptt_engine.forecasting.columns import Columns
 from bptt_engine.forecasting.features import origins, others
 from bptt_engine.forecasting.features.trackers import SIDE_INPUTS
 from bptt_engine.forecasting.sampling import HORIZONS
+from bptt_engine.sizes import LEAST_CAPACITY, POOL_BYTES, STEPS_AN_ORIGIN, cell_shape, embedding_size
 from bptt_engine.spec import ModelSpec, NetworkSpec
-from bptt_engine.state.layout import FORECASTER_INPUTS, CoreSizes, EngineRecords, Layout
+from bptt_engine.state.layout import FORECASTER_INPUTS, GAP_BINS, CoreSizes, EngineRecords, Layout
 from bptt_engine.state.records import Record
 from bptt_engine.timeline.feed import LONGEST_FILLED_GAP
 
-FLOAT_BYTES = 4
-FIRST_CATEGORIES = 16
-"""What a new model has room for in each categorical column."""
-REPLAY_BYTES = 32 * 2**20
-"""The budget of each network's replay pool."""
-ORIGINS_A_STEP = 1 / 8
-LEAST_EMBEDDING_SIZE = 16
-
-
-class _Cell(NamedTuple):
-    input_gates: int
-    hidden_gates: int
-    state_parts: int
-
-
-_CELLS = {
-    "lstm": _Cell(4, 4, 2),
-    "gru": _Cell(3, 3, 1),
-    "elman": _Cell(1, 1, 1),
-    "reservoir": _Cell(1, 1, 1),
-    "lru": _Cell(2, 0, 3),
-}
+FLOAT_BYTES, HALF_FLOAT_BYTES = 4, 2
 _FIXED_COPIES = 2
 """Each weight is stored with its average, and a learned one with the optimizer's state too."""
 _LEARNED_COPIES = {"adamw": 4, "rprop": 4, "sgd": 3, "lbfgs": 2}
 
 
-def _cell(network: NetworkSpec) -> _Cell:
-    """An installed cell is taken for an LSTM."""
-    return _CELLS.get(network.cell, _CELLS["lstm"])
-
-
 def _core_weights(network: NetworkSpec, inputs: int) -> int:
-    cell, size = _cell(network), network.hidden_size
+    cell, size = cell_shape(network.cell), network.hidden_size
     read = inputs + (network.layers - 1) * size
     return size * (cell.input_gates * (read + network.layers) + cell.hidden_gates * network.layers * size)
 
@@ -83,23 +58,26 @@ def _series(spec: ModelSpec, layout: Layout, categories: int) -> _Network:
     weights += len(columns.labels) * categories * (SIDE_INPUTS + layout.lanes)
     half_floats = sum(map(math.prod, origins.shapes(HORIZONS, len(columns.known.columns))))
     features = FORECASTER_INPUTS + read_features + len(columns.labels)
-    replayed_bytes = FLOAT_BYTES * (features + ORIGINS_A_STEP * half_floats / 2)
+    replayed_bytes = FLOAT_BYTES * features + HALF_FLOAT_BYTES * half_floats / STEPS_AN_ORIGIN
     return _Network("series", layout.lanes, features, FORECASTER_INPUTS, weights, replayed_bytes)
 
 
 def _events(spec: ModelSpec, layout: Layout, categories: int) -> _Network:
     size = spec.network.hidden_size
     embedded = len(layout.categorical_targets) + len(layout.categorical_covariates)
-    embedding_size = max(LEAST_EMBEDDING_SIZE, size // 4) if embedded else 0
-    inputs = 2 * (layout.lanes + len(layout.numeric_covariates)) + embedding_size
+    embedding = embedding_size(size) if embedded else 0
+    inputs = 2 * (layout.lanes + len(layout.numeric_covariates)) + embedding
     classified = len(layout.categorical_targets) + len(layout.categorical_outcomes)
-    outputs = classified * categories + len(layout.numeric_outcomes)
+    next_gap = GAP_BINS if layout.has_gaps and len(layout.categorical_targets) else 0
+    outputs = classified * categories + len(layout.numeric_outcomes) + next_gap
     readout = size + 1 + inputs * (spec.network.readout == "mealy")
-    weights = embedded * categories * embedding_size + readout * outputs
-    return _Network("events", 1, len(layout.columns), inputs, weights, 2 * FLOAT_BYTES * len(layout.columns))
+    gap_vectors = (GAP_BINS + 1) * inputs if layout.has_gaps else 0
+    weights = embedded * categories * embedding + gap_vectors + readout * outputs
+    features = len(layout.columns) + layout.has_gaps
+    return _Network("events", 1, features, inputs, weights, np.dtype(float).itemsize * features)
 
 
-def weight_bytes(spec: ModelSpec, categories: int = FIRST_CATEGORIES) -> int:
+def weight_bytes(spec: ModelSpec, categories: int = LEAST_CAPACITY) -> int:
     """Of the weights file, with so many categories in each categorical column. The columns' roles must be known."""
     learned_copies = _LEARNED_COPIES[spec.training.optimizer]
     core_copies = _FIXED_COPIES if spec.network.cell == "reservoir" else learned_copies
@@ -113,7 +91,7 @@ def pass_floats(spec: ModelSpec) -> int:
     """The features and hidden outputs of one stream's longest backward pass, which is never split."""
     steps, network = spec.training.longest_pass, spec.network
     hidden = min(steps, spec.training.recompute_steps or steps) * network.hidden_size * network.layers
-    networks = _networks(spec, Layout(spec), FIRST_CATEGORIES)
+    networks = _networks(spec, Layout(spec), LEAST_CAPACITY)
     return max(each.lanes * (steps * each.features + hidden) for each in networks)
 
 
@@ -122,7 +100,7 @@ class Costs:
 
     def __init__(self, spec: ModelSpec) -> None:
         layout = Layout(spec)
-        networks = _networks(spec, layout, FIRST_CATEGORIES)
+        networks = _networks(spec, layout, LEAST_CAPACITY)
         self.lanes = sum(network.lanes for network in networks)
         usual = _core_weights(NetworkSpec(), FORECASTER_INPUTS)
         self.step_work = sum(
@@ -141,8 +119,8 @@ class Costs:
 
         training = spec.training
         replaying = networks if training.method != "rtrl" and training.replay != 0 else []
-        self.most_replay_bytes = REPLAY_BYTES * len(replaying)
-        state_bytes = FLOAT_BYTES / 2 * _state_size(spec.network) / training.window_steps
+        self.most_replay_bytes = POOL_BYTES * len(replaying)
+        state_bytes = HALF_FLOAT_BYTES * _state_size(spec.network) / training.window_steps
         overlap = training.longest_pass / training.window_steps if training.method == "truncated" else 1
         self.replay_step_bytes = sum(
             each.lanes * (overlap * each.replayed_step_bytes + state_bytes) for each in replaying
@@ -163,7 +141,7 @@ def _costs_of(spec: str) -> Costs:
 
 
 def _state_size(network: NetworkSpec) -> int:
-    return network.layers * _cell(network).state_parts * network.hidden_size
+    return network.layers * cell_shape(network.cell).parts * network.hidden_size
 
 
 def _record_bytes(spec: ModelSpec, layout: Layout, networks: list[_Network]) -> int:

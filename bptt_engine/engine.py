@@ -22,6 +22,7 @@ from bptt_engine.rebuild import STREAMS_AT_ONCE, Rebuild
 from bptt_engine.scoring.alarms import Alarms
 from bptt_engine.scoring.checker import Checker
 from bptt_engine.scoring.scorer import Scorer
+from bptt_engine.sizes import POOL_BYTES
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state import thresholds
 from bptt_engine.state.cache import StreamCache, by_lane
@@ -49,7 +50,6 @@ from bptt_engine.timeline.feed import Feed, place_events, rows_to_feed
 from bptt_engine.timeline.labels import label_rows, take_labels, with_labels
 from bptt_engine.training.loop import TrainingLoop
 from bptt_engine.training.model import Model
-from bptt_engine.training.replay import POOL_BYTES
 
 DEFAULT_CACHE_BYTES = 2**30
 EXPORT_BYTES = 16 * 2**20

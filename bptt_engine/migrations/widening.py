@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from bptt_engine.errors import DataError
 from bptt_engine.forecasting.columns import Columns
+from bptt_engine.models.columns import ColumnStats
 from bptt_engine.models.events.network import EventNetwork
 from bptt_engine.network.cores import CoreFactory
 from bptt_engine.network.devices import CPU
@@ -29,7 +30,6 @@ from bptt_engine.state.layout import (
 from bptt_engine.state.records import Record
 from bptt_engine.state.shape import Shape
 from bptt_engine.state.storage import Changes, RecordFile, Storage
-from bptt_engine.state.vocabulary import FIRST_LABEL
 from bptt_engine.training.model import Model
 
 STEPS_AT_ONCE = 2**18
@@ -145,10 +145,7 @@ def widened_weights(
     saved: Mapping[str, np.ndarray], old_spec: ModelSpec, spec: ModelSpec, core: CoreFactory | None
 ) -> Tensors:
     """The forecaster keeps each column's weights under its name, so only the event network's have to move."""
-    stats = {
-        "columns/known": np.full(len(spec.columns), FIRST_LABEL),
-        "columns/moments": np.zeros((len(spec.columns), 3)),
-    }
+    stats = ColumnStats(len(spec.columns), {}).export()
     for name, array in stats.items():
         array[_places(old_spec.columns, spec.columns)] = saved[name]
     weights = {name: array for name, array in saved.items() if not _of_events(name)} | stats

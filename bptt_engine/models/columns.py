@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from bptt_engine.sizes import LEAST_CAPACITY
 from bptt_engine.state.vocabulary import FIRST_LABEL, MISSING, OTHER
 
-LEAST_CAPACITY = 16
 INPUT_BOUND = 10.0
 """The most units that an input lies from its centre."""
 SMALLEST, LARGEST = 1e-290, 1e300

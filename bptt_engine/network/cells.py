@@ -13,8 +13,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bptt_engine.sizes import CELL_SHAPES
+
 Values = Sequence[Any]
 """Tensors, or `simd.Vector`s while a kernel is being compiled."""
+
+_ELMAN_RADIUS = 0.9
+"""Every direction of the state begins by fading at this slow rate, and none can grow."""
+_RESERVOIR_INPUT_GAIN = 0.5  # Saturated units forget.
+_RESERVOIR_BIAS = 0.2  # Without one, every feature is odd in the inputs.
+_SHORTEST_MEMORY, _LONGEST_MEMORY = 5, 400
+"""In steps, of a new LRU's units."""
+_LOG_RATE_BOUNDS = -20, 5
+_ANGLE_PACE = 1 / 32
+"""A change of angle is multiplied by the delay, so at the weights' learning rate long memories would never settle."""
 
 
 class Gate(NamedTuple):
@@ -39,7 +51,7 @@ class Cell(ABC):
     gates: int
     input_gates: int
     hidden_gates: int
-    parts: int = 1
+    parts: int
     kept: int
     """How many values `step` keeps for `reverse`."""
     dynamics: int = 0
@@ -74,8 +86,8 @@ class Cell(ABC):
 
 
 class Lstm(Cell):
-    gates = input_gates = hidden_gates = 4
-    parts, kept = 2, 5
+    input_gates, hidden_gates, parts = CELL_SHAPES["lstm"]
+    gates, kept = 4, 5
     in_torch = TorchLayer(nn.LSTM, torch.lstm, (0, 1, 2, 3))
 
     @staticmethod
@@ -108,8 +120,8 @@ class Lstm(Cell):
 class Gru(Cell):
     """The candidate is two gates, the first and the last, because the reset scales only what the state adds to it."""
 
-    gates, input_gates, hidden_gates = 4, 3, 3
-    kept = 4
+    input_gates, hidden_gates, parts = CELL_SHAPES["gru"]
+    gates = kept = 4
     in_torch = TorchLayer(nn.GRU, torch.gru, (2, 0, 1, 2))
 
     @staticmethod
@@ -134,7 +146,8 @@ class Gru(Cell):
 
 
 class Elman(Cell):
-    gates = input_gates = hidden_gates = kept = 1
+    input_gates, hidden_gates, parts = CELL_SHAPES["elman"]
+    gates = kept = 1
     in_torch = TorchLayer(nn.RNN, torch.rnn_tanh, (0,))
 
     @staticmethod
@@ -149,8 +162,7 @@ class Elman(Cell):
     @classmethod
     def initialize(cls, gates: Sequence[Gate], generator: torch.Generator | None) -> None:
         super().initialize(gates, generator)
-        # Every direction of the state fades at the same slow rate, and none can grow.
-        nn.init.orthogonal_(gates[0].hidden, gain=0.9, generator=generator)
+        nn.init.orthogonal_(gates[0].hidden, gain=_ELMAN_RADIUS, generator=generator)
 
 
 class Reservoir(Elman):
@@ -161,8 +173,8 @@ class Reservoir(Elman):
     @classmethod
     def initialize(cls, gates: Sequence[Gate], generator: torch.Generator | None) -> None:
         super().initialize(gates, generator)
-        gates[0].input.mul_(0.5)  # Saturated units forget.
-        gates[0].bias.uniform_(-0.2, 0.2, generator=generator)  # Without it, every feature is odd in the inputs.
+        gates[0].input.mul_(_RESERVOIR_INPUT_GAIN)
+        gates[0].bias.uniform_(-_RESERVOIR_BIAS, _RESERVOIR_BIAS, generator=generator)
 
 
 class Lru(Cell):
@@ -173,9 +185,9 @@ class Lru(Cell):
     they decay towards a good spread of memories rather than towards none.
     """
 
-    gates, input_gates, hidden_gates = 2, 2, 0
-    parts = kept = constants = 3
-    dynamics = 2
+    input_gates, hidden_gates, parts = CELL_SHAPES["lru"]
+    gates = dynamics = 2
+    kept = constants = 3
 
     @staticmethod
     def step(gates: Values, state: Values, constants: Values) -> tuple[Values, Values]:
@@ -201,7 +213,7 @@ class Lru(Cell):
     def unit_constants(cls, dynamics: Tensor) -> Tensor:
         start, scale = _lru_origin(dynamics.shape[1], dynamics.dtype, dynamics.device)
         log_rate, angle = torch.addcmul(start, scale, dynamics)
-        log_radius = -log_rate.clamp(-20, 5).exp()
+        log_radius = -log_rate.clamp(*_LOG_RATE_BOUNDS).exp()
         radius = log_radius.exp()
         gain = (-torch.expm1(2 * log_radius)).sqrt()  # White noise leaves every unit with the same variance.
         return torch.stack([radius * angle.cos(), radius * angle.sin(), gain])
@@ -212,11 +224,11 @@ class Lru(Cell):
 def _lru_origin(units: int, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     """Where units start, and how far their parameters move them. Stored weights are relative to both."""
     places = torch.arange(units, dtype=torch.float64) + 0.5
-    # Angles cover all frequencies evenly, and the golden ratio gives every band memories of 5 to 400 steps.
-    log_memory = math.log(5) + math.log(400 / 5) * (places * (math.sqrt(5) - 1) / 2).frac()
+    # Angles cover all frequencies evenly, and the golden ratio gives every band memories of all lengths.
+    spread = (places * (math.sqrt(5) - 1) / 2).frac()
+    log_memory = math.log(_SHORTEST_MEMORY) + math.log(_LONGEST_MEMORY / _SHORTEST_MEMORY) * spread
     start = torch.stack([-log_memory, math.pi * places / units])
-    # A change of angle is multiplied by the delay, so at the weights' learning rate long memories would never settle.
-    return start.to(device, dtype), torch.tensor([[1], [1 / 32]], dtype=dtype, device=device)
+    return start.to(device, dtype), torch.tensor([[1], [_ANGLE_PACE]], dtype=dtype, device=device)
 
 
 CELLS: dict[str, type[Cell]] = {"lstm": Lstm, "gru": Gru, "elman": Elman, "lru": Lru, "reservoir": Reservoir}

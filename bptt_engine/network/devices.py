@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from bptt_engine.errors import DeviceLostError
-from bptt_engine.network.cells import CELLS
+from bptt_engine.network.cells import CELLS, Lstm
 from bptt_engine.network.recurrent import Recurrent
 from bptt_engine.spec import ModelSpec, NetworkSpec
 
@@ -31,7 +31,7 @@ def choose_device(name: str, spec: ModelSpec) -> torch.device:
         check_device(name)
         return torch.device(name)
     network, gpu = spec.network, torch.device("cuda")
-    products = spec.training.batch_size * network.layers * 4 * network.hidden_size**2
+    products = spec.training.batch_size * network.layers * Lstm.gates * network.hidden_size**2
     if products < LEAST_PRODUCTS or gpu in _failed or _fault("cuda"):
         return CPU
     try:

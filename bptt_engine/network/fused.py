@@ -1,6 +1,6 @@
 """One layer on the fused kernels, as a differentiable function of float32 tensors on the CPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -11,10 +11,14 @@ from torch import Tensor
 from bptt_engine.network import buffers, loop
 from bptt_engine.network.cells import Cell
 from bptt_engine.network.compiler import position, positions
-from bptt_engine.network.loop import LayerShape
+from bptt_engine.network.loop import BackwardJob, ForwardJob, LayerShape
 from bptt_engine.network.matrix import add_up
 from bptt_engine.network.simd import LINE
 from bptt_engine.network.threads import run_all, share_out
+
+_FEW_LANES, _MANY_LANES, _LARGEST_CACHED_SIZE = 16, 32, 128
+"""Few lanes keep a step in the first cache. Weights too large for the second need many, to be worth a fetch."""
+_MOST_REMEMBERED_LANES = 1024
 
 
 def _odd_lines(floats: int) -> int:
@@ -38,8 +42,7 @@ def lay_out(cell: type[Cell], inputs: int, hidden: int, bias: bool) -> LayerShap
         record=_odd_lines(padding + inputs + 1 + (cell.parts + cell.kept) * hidden),
         padding=padding,
         gate_stride=_odd_lines(cell.gates * hidden),
-        # Few lanes keep a step in the first cache; weights too large for the second need many, to be worth a fetch.
-        block_lanes=16 if hidden <= 128 else 32,
+        block_lanes=_FEW_LANES if hidden <= _LARGEST_CACHED_SIZE else _MANY_LANES,
     )
 
 
@@ -71,8 +74,7 @@ class Pass:
         layout = self.layout
         outputs, final = buffers.empty(self.steps, self.lanes, layout.hidden), buffers.empty(self.lanes, layout.state)
         memory = positions(weight, constants, inputs, state, outputs, final, tape)
-        job = layout, loop.step_routine(self.cell), self.schedule, self.steps, *memory
-        run_all(self._run_share, self.shares, loop.forward, job)
+        run_all(self._forward_share, self.shares, ForwardJob(loop.step_routine(self.cell), *memory))
         return outputs, final
 
     def backward(
@@ -80,9 +82,9 @@ class Pass:
     ) -> tuple[Tensor | None, ...]:
         """Return the wanted gradients of the inputs, state, weight and constants."""
         layout, (weight, constants, tape), shares = self.layout, saved, len(self.shares)
-        d_outputs = (
-            weight.new_zeros(self.steps, self.lanes, layout.hidden) if d_outputs is None else d_outputs.contiguous()
-        )
+        if d_outputs is None:
+            d_outputs = weight.new_zeros(self.steps, self.lanes, layout.hidden)
+        d_outputs = d_outputs.contiguous()
         d_final = None if d_final is None else d_final.contiguous()
         d_inputs = buffers.empty(self.steps, self.lanes, layout.inputs) if wanted[0] else None
         d_state = buffers.empty(self.lanes, layout.state) if wanted[1] else None
@@ -92,14 +94,17 @@ class Pass:
         transposed = buffers.scratch(layout.weights, "weights")
         loop.transpose_weight(layout, position(weight), transposed, wanted[0])
         memory = positions(constants, tape, d_outputs, d_final, d_inputs, d_state, d_weight, d_constants)
-        job = layout, loop.reverse_routine(self.cell), self.schedule, self.steps, transposed, *memory
-        run_all(self._run_share, self.shares, loop.backward, job)
+        run_all(self._backward_share, self.shares, BackwardJob(loop.reverse_routine(self.cell), transposed, *memory))
         if shares > 1:
             d_weight, d_constants = _add_up(d_weight, shares), _add_up(d_constants, shares)
         return d_inputs, d_state, d_weight, d_constants
 
-    def _run_share(self, begin: int, end: int, kernel: Callable[..., None], job: tuple[Any, ...]) -> None:
-        kernel(begin, end, begin // max(self.shares[0][1], 1), buffers.scratch(self.scratch_size), *job)
+    def _forward_share(self, begin: int, end: int, job: ForwardJob) -> None:
+        loop.forward(begin, end, buffers.scratch(self.scratch_size), self.layout, self.schedule, job)
+
+    def _backward_share(self, begin: int, end: int, job: BackwardJob) -> None:
+        share = begin // max(self.shares[0][1], 1)
+        loop.backward(begin, end, share, buffers.scratch(self.scratch_size), self.layout, self.schedule, job)
 
 
 _recent_pass = lru_cache(maxsize=64)(Pass)
@@ -107,7 +112,7 @@ _recent_pass = lru_cache(maxsize=64)(Pass)
 
 def plan(cell: type[Cell], layout: LayerShape, steps: int, lengths: np.ndarray) -> Pass:
     """Small batches recur, and planning would be much of their cost."""
-    return (_recent_pass if len(lengths) <= 1024 else Pass)(cell, layout, steps, lengths.tobytes())
+    return (_recent_pass if len(lengths) <= _MOST_REMEMBERED_LANES else Pass)(cell, layout, steps, lengths.tobytes())
 
 
 def _add_up(stacked: Tensor | None, count: int) -> Tensor | None:

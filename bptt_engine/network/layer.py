@@ -46,8 +46,8 @@ class Layer(nn.Module):
     @torch.no_grad()
     def load_torch_weights(self, order: Sequence[int], weights: Sequence[Tensor]) -> None:
         """Copy one layer of a torch module's `all_weights`."""
-        self.layout = self.layout._replace(bias=int(len(weights) == 4))
         from_input, from_hidden, *biases = (weight.split(self.layout.hidden) for weight in weights)
+        self.layout = self.layout._replace(bias=int(bool(biases)))
         self.weight.zero_()
         for gate, theirs in zip(self.gates(self.weight), order, strict=True):
             for side, (matrix, source) in enumerate(((gate.input, from_input), (gate.hidden, from_hidden))):
@@ -63,9 +63,7 @@ class Layer(nn.Module):
         gates = self.gates(self.weight)
         if not self.layout.bias:
             gates = [gate._replace(bias=torch.zeros_like(gate.bias)) for gate in gates]
-        live = (
-            torch.arange(steps, device=inputs.device)[:, None, None] < torch.tensor(lengths).to(inputs.device)[:, None]
-        )
+        live = (torch.arange(steps)[:, None] < torch.tensor(lengths)).to(inputs.device)[..., None]
         inputs = inputs.where(live, 0)
         if self.cell.in_torch:
             outputs, final = self._run_torch_layer(self.cell.in_torch, gates, inputs, state, lengths)

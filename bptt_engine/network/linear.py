@@ -9,11 +9,12 @@ from torch import Tensor
 from bptt_engine.network import buffers
 from bptt_engine.network.compiler import kernel, position
 from bptt_engine.network.fused import needs_graph, refuse_second_derivatives
-from bptt_engine.network.matrix import TILE_ROWS, product, transpose
+from bptt_engine.network.matrix import TILE_ROWS, Matrix, product, transpose
 from bptt_engine.network.simd import fill
 from bptt_engine.network.threads import run_all, share_out
 
 _BLOCK_ROWS = 16 * TILE_ROWS
+_BLOCK_COLUMNS = 64
 
 
 def linear(inputs: Tensor | Sequence[Tensor], weight: Tensor, bias: Tensor) -> Tensor:
@@ -45,9 +46,9 @@ def _apply(
 ) -> None:
     """`out = start + values @ matrix` for some rows, a cache's worth at a time."""
     for row in range(begin, end, _BLOCK_ROWS):
-        target, initial = (out + row * width, width), (start + row * start_stride, start_stride)
-        left, right = (values + row * depth, depth, 1), (matrix, width, 0)
-        product(min(_BLOCK_ROWS, end - row), width, depth, *target, *initial, *left, *right, 0, 0)
+        target, initial = Matrix(out + row * width, width), Matrix(start + row * start_stride, start_stride)
+        left, right = Matrix(values + row * depth, depth), Matrix(matrix, width)
+        product((min(_BLOCK_ROWS, end - row), width, depth), target, left, right, start=initial)
 
 
 @kernel
@@ -55,9 +56,8 @@ def _correlate(rows: int, begin: int, end: int, out: int, values: int, size: int
     """`out = values.T @ gradients` for some columns. A `size` of 0 means ones, with `values` as scratch."""
     if not size:
         fill(1, values, 1)
-    product(
-        max(size, 1), end - begin, rows, out + begin, width, 0, 0, values, 1, size, gradients + begin, width, 0, 0, 0
-    )
+    left, right = Matrix(values, size), Matrix(gradients + begin, width)
+    product((max(size, 1), end - begin, rows), Matrix(out + begin, width), left, right, transposes_left=True)
 
 
 def _forward(weight: Tensor, bias: Tensor, *parts: Tensor) -> Tensor:
@@ -98,7 +98,9 @@ class _Linear(torch.autograd.Function):
 def _weight_gradients(d_outputs: Tensor, weight: Tensor, parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     rows, width = d_outputs.shape[:-1].numel(), weight.shape[1]
     d_weight, d_bias = buffers.empty(*weight.shape), buffers.empty(width)
-    shares = share_out(width, rows * weight.numel(), 64)  # By columns, so that no two threads add to one sum.
+    shares = share_out(
+        width, rows * weight.numel(), _BLOCK_COLUMNS
+    )  # By columns, so that no two threads add to one sum.
 
     def work(begin: int, end: int) -> None:
         out, gradients = position(d_weight), position(d_outputs)

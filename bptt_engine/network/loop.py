@@ -15,7 +15,7 @@ from numba.extending import register_jitable
 
 from bptt_engine.network.cells import Cell
 from bptt_engine.network.compiler import call, kernel, routine
-from bptt_engine.network.matrix import FAN_ROWS, product, transpose
+from bptt_engine.network.matrix import FAN_ROWS, Matrix, product, transpose
 from bptt_engine.network.simd import (
     LINE,
     Columns,
@@ -28,7 +28,7 @@ from bptt_engine.network.simd import (
 )
 
 LANE, LENGTH, RECORD = range(3)
-"""The rows of a schedule, which has a column for each lane from the longest down, and one to close it."""
+"""The rows of a schedule. It has a column for each lane from the longest down, and one for all steps and records."""
 
 PENDING_RECORDS = 96
 """Gradients of gates wait until there are this many, to reach the weights in one deep product."""
@@ -50,6 +50,34 @@ class LayerShape(NamedTuple):
     padding: int  # Before a record's input, to put its state at the start of a cache line.
     gate_stride: int
     block_lanes: int  # At most.
+
+
+class ForwardJob(NamedTuple):
+    """The cell's compiled `step`, and positions."""
+
+    step: int
+    weight: int
+    constants: int
+    inputs: int
+    initial: int
+    outputs: int
+    final: int
+    tape: int  # With 0, each step overwrites the records of the last.
+
+
+class BackwardJob(NamedTuple):
+    """The cell's compiled `reverse`, and positions. A gradient at 0 is zero, or not wanted."""
+
+    reverse: int
+    transposed: int  # As `transpose_weight` leaves it.
+    constants: int
+    tape: int
+    d_outputs: int
+    d_final: int
+    d_inputs: int
+    d_initial: int
+    d_weight: int  # This and the next hold a sum for each share.
+    d_constants: int  # It starts as zeros.
 
 
 @register_jitable
@@ -139,7 +167,7 @@ def plan(schedule: np.ndarray, lengths: np.ndarray, steps: int) -> int:
         place = places[steps - lengths[lane]]
         places[steps - lengths[lane]] += 1
         schedule[LANE, place], schedule[LENGTH, place] = lane, lengths[lane]
-    schedule[RECORD, 0] = 0
+    schedule[LENGTH, lanes], schedule[RECORD, 0] = steps, 0
     for place in range(lanes):  # One spare record a lane takes the state after its last step.
         schedule[RECORD, place + 1] = schedule[RECORD, place] + schedule[LENGTH, place] + 1
     return schedule[RECORD, lanes] - lanes
@@ -153,36 +181,22 @@ def _sum_gates(
     hidden, piece = layout.hidden, ahead // layout.gates
     if live == 1 and layout.input_gates == layout.hidden_gates == FAN_ROWS:
         depth = layout.inputs + 1 + hidden
-        product(FAN_ROWS, hidden, depth, sums, hidden, 0, 0, records, 0, 1, weight, hidden, depth * hidden, 0, 0)
+        out, right = Matrix(sums, hidden), Matrix(weight, hidden)
+        product((FAN_ROWS, hidden, depth), out, Matrix(records, 0), right, fan_skip=depth * hidden)
     else:
         for turn in range(layout.gates):
             gate = layout.gates - 1 - turn if last_first else turn  # The weights used last are still in cache.
             start, depth, matrix = gate_span(layout, gate)
-            out = sums + gate * hidden, layout.gate_stride
-            left, right = (records + start, layout.record, 1), (weight + matrix, hidden, 0)
-            product(live, hidden, depth, *out, 0, 0, *left, *right, records + ahead + turn * piece, piece)
+            out = Matrix(sums + gate * hidden, layout.gate_stride)
+            left, right = Matrix(records + start, layout.record), Matrix(weight + matrix, hidden)
+            product((live, hidden, depth), out, left, right, fetch=(records + ahead + turn * piece, piece))
 
 
 @kernel
-def forward(
-    begin: int,
-    end: int,
-    share: int,
-    scratch: int,
-    layout: LayerShape,
-    step_address: int,
-    schedule: np.ndarray,
-    steps: int,
-    weight: int,
-    constants: int,
-    inputs: int,
-    initial: int,
-    outputs: int,
-    final: int,
-    tape: int,
-) -> None:
-    """Run places `begin` to `end` of the schedule. With a `tape` of 0, each step overwrites the records of the last."""
-    lanes, hidden, size = schedule.shape[1] - 1, layout.hidden, layout.record
+def forward(begin: int, end: int, scratch: int, layout: LayerShape, schedule: np.ndarray, job: ForwardJob) -> None:
+    """Run places `begin` to `end` of the schedule."""
+    steps, lanes, hidden, size = schedule[LENGTH, -1], schedule.shape[1] - 1, layout.hidden, layout.record
+    tape = job.tape
     to_state = layout.inputs + 1
     block_lanes = _even_block(layout, end - begin)
     for block in range(begin, end, block_lanes):
@@ -190,30 +204,32 @@ def forward(
         records = tape + schedule[RECORD, block] * size if tape else scratch + layout.block_lanes * layout.gate_stride
         records += layout.padding
         for row in range(count):
-            copy(layout.state, records + row * size + to_state, initial + schedule[LANE, block + row] * layout.state)
+            copy(
+                layout.state, records + row * size + to_state, job.initial + schedule[LANE, block + row] * layout.state
+            )
         live = count
         for step in range(steps + 1):
             while live and schedule[LENGTH, block + live - 1] == step:
                 live -= 1
                 lane = schedule[LANE, block + live]
-                copy(layout.state, final + lane * layout.state, records + live * size + to_state)
+                copy(layout.state, job.final + lane * layout.state, records + live * size + to_state)
                 for later in range(step, steps):
-                    fill(hidden, outputs + (later * lanes + lane) * hidden, 0)
+                    fill(hidden, job.outputs + (later * lanes + lane) * hidden, 0)
             if not live:
                 break
             for row in range(live):
                 event = step * lanes + schedule[LANE, block + row]
-                copy(layout.inputs, records + row * size, inputs + event * layout.inputs)
+                copy(layout.inputs, records + row * size, job.inputs + event * layout.inputs)
                 fill(1, records + row * size + layout.inputs, layout.bias)
-                prefetch(layout.inputs, inputs + (event + lanes) * layout.inputs)
-                prefetch(hidden, outputs + event * hidden)
+                prefetch(layout.inputs, job.inputs + (event + lanes) * layout.inputs)
+                prefetch(hidden, job.outputs + event * hidden)
             ahead = live * size if tape else 0
-            _sum_gates(layout, live, scratch, records, weight, ahead, step % 2 == 1)
+            _sum_gates(layout, live, scratch, records, job.weight, ahead, step % 2 == 1)
             for row in range(live):
                 gates, state = scratch + row * layout.gate_stride, records + row * size + to_state
-                output = outputs + (step * lanes + schedule[LANE, block + row]) * hidden
+                output = job.outputs + (step * lanes + schedule[LANE, block + row]) * hidden
                 kept = state + layout.state if tape else 0
-                call(step_address, hidden, gates, constants, state, state + ahead, output, kept)
+                call(job.step, hidden, gates, job.constants, state, state + ahead, output, kept)
             records += ahead
 
 
@@ -233,34 +249,16 @@ def transpose_weight(layout: LayerShape, weight: int, to_hidden: int, with_input
 
 @kernel
 def backward(
-    begin: int,
-    end: int,
-    share: int,
-    scratch: int,
-    layout: LayerShape,
-    reverse_address: int,
-    schedule: np.ndarray,
-    steps: int,
-    to_hidden: int,
-    constants: int,
-    tape: int,
-    d_outputs: int,
-    d_final: int,
-    d_inputs: int,
-    d_initial: int,
-    d_weight: int,
-    d_constants: int,
+    begin: int, end: int, share: int, scratch: int, layout: LayerShape, schedule: np.ndarray, job: BackwardJob
 ) -> None:
-    """Write the gradients of places `begin` to `end`. One whose position is 0 is zero, or not wanted.
-
-    `d_weight` and `d_constants` hold a sum for each share, and the latter starts as zeros.
-    """
-    lanes, inputs, hidden = schedule.shape[1] - 1, layout.inputs, layout.hidden
+    """Write the gradients of places `begin` to `end`."""
+    steps, lanes, inputs, hidden = schedule[LENGTH, -1], schedule.shape[1] - 1, layout.inputs, layout.hidden
     size, stride, width = layout.record, layout.gate_stride, layout.state
-    to_inputs = to_hidden + layout.hidden_gates * hidden * hidden
-    d_constants += share * layout.constants * hidden
-    if d_weight:
-        d_weight += share * layout.weights
+    to_hidden = Matrix(job.transposed, hidden)
+    to_inputs = Matrix(job.transposed + layout.hidden_gates * hidden * hidden, inputs)
+    d_constants = job.d_constants + share * layout.constants * hidden
+    d_weight = job.d_weight + share * layout.weights
+    if job.d_weight:
         fill(layout.weights, d_weight, 0)
     flush_denormals(scratch)
     pending_end = scratch + LINE + (PENDING_RECORDS + layout.block_lanes) * stride
@@ -270,11 +268,11 @@ def backward(
     for block in range(begin, end, block_lanes):
         count = min(block_lanes, end - block)
         for row in range(count):
-            if d_final:
-                copy(width, d_state + row * width, d_final + schedule[LANE, block + row] * width)
+            if job.d_final:
+                copy(width, d_state + row * width, job.d_final + schedule[LANE, block + row] * width)
             else:
                 fill(width, d_state + row * width, 0)
-        records = tape + (schedule[RECORD, block + count] - count) * size + layout.padding
+        records = job.tape + (schedule[RECORD, block + count] - count) * size + layout.padding
         live = pending = 0
         for step in range(schedule[LENGTH, block] - 1, -1, -1):
             while live < count and schedule[LENGTH, block + live] > step:
@@ -283,31 +281,32 @@ def backward(
             pending += live
             d_gates = pending_end - pending * stride  # Filled from the end, to lie in the order of the tape.
             for row in range(live):
-                d_output = d_outputs + (step * lanes + schedule[LANE, block + row]) * hidden
+                d_output = job.d_outputs + (step * lanes + schedule[LANE, block + row]) * hidden
                 d_gate, d_next, state = d_gates + row * stride, d_state + row * width, records + row * size + inputs + 1
-                call(reverse_address, hidden, d_gate, d_next, d_constants, d_output, state, constants)
+                call(job.reverse, hidden, d_gate, d_next, d_constants, d_output, state, job.constants)
                 prefetch(hidden, d_output - lanes * hidden)
             if layout.hidden_gates:
-                out, left = (d_state, width), (d_gates + (layout.gates - layout.hidden_gates) * hidden, stride, 1)
+                out, depth = Matrix(d_state, width), layout.hidden_gates * hidden
+                left = Matrix(d_gates + layout.gates * hidden - depth, stride)
                 fetch = records - live * size, live * size
-                product(live, hidden, layout.hidden_gates * hidden, *out, *out, *left, to_hidden, hidden, 0, *fetch)
-            if d_inputs:
-                depth = layout.input_gates * hidden
-                product(live, inputs, depth, d_read, inputs, 0, 0, d_gates, stride, 1, to_inputs, inputs, 0, 0, 0)
+                product((live, hidden, depth), out, left, to_hidden, start=out, fetch=fetch)
+            if job.d_inputs:
+                out, depth = Matrix(d_read, inputs), layout.input_gates * hidden
+                product((live, inputs, depth), out, Matrix(d_gates, stride), to_inputs)
                 for row in range(live):
                     event = step * lanes + schedule[LANE, block + row]
-                    copy(inputs, d_inputs + event * inputs, d_read + row * inputs)
-            if d_weight and (pending >= PENDING_RECORDS or step == 0):
-                for gate in range(layout.gates):
+                    copy(inputs, job.d_inputs + event * inputs, d_read + row * inputs)
+            if pending >= PENDING_RECORDS or step == 0:
+                for gate in range(layout.gates if job.d_weight else 0):
                     start, rows, matrix = gate_span(layout, gate)
-                    out, left = (d_weight + matrix, hidden), (records + start, 1, size)
-                    product(rows, hidden, pending, *out, *out, *left, d_gates + gate * hidden, stride, 0, 0, 0)
-            if pending >= PENDING_RECORDS:
+                    out = Matrix(d_weight + matrix, hidden)
+                    left, right = Matrix(records + start, size), Matrix(d_gates + gate * hidden, stride)
+                    product((rows, hidden, pending), out, left, right, start=out, transposes_left=True)
                 pending = 0
         for row in range(count):
             lane = schedule[LANE, block + row]
-            if d_initial:
-                copy(width, d_initial + lane * width, d_state + row * width)
-            for later in range(schedule[LENGTH, block + row], steps if d_inputs else 0):
-                fill(inputs, d_inputs + (later * lanes + lane) * inputs, 0)
+            if job.d_initial:
+                copy(width, job.d_initial + lane * width, d_state + row * width)
+            for later in range(schedule[LENGTH, block + row], steps if job.d_inputs else 0):
+                fill(inputs, job.d_inputs + (later * lanes + lane) * inputs, 0)
     restore_denormals(scratch)

@@ -1,10 +1,11 @@
 """The one matrix product that every layer uses, built on a tile of registers, and a transpose to feed it."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.extending import register_jitable
 
 from bptt_engine.network.compiler import INT, inlined, kernel, routine
 from bptt_engine.network.simd import (
@@ -27,6 +28,16 @@ FAN_ROWS = 4
 _TILE_VECTORS = REGISTERS // 8
 _TILE_COLUMNS = _TILE_VECTORS * WIDTH
 _SLAB_DEPTH = 320
+_CASES_A_HEIGHT = 16
+
+
+class Matrix(NamedTuple):
+    position: int
+    stride: int
+    """Between rows."""
+
+
+ZEROS = Matrix(0, 0)
 
 
 def _emit_tile(
@@ -65,11 +76,11 @@ def _tile(builder: ir.IRBuilder, rows: ir.Value, columns: ir.Value, right_skip: 
     width_case = offset(builder, builder.zext(cgutils.is_not_null(builder, rest), INT), whole_vectors, 2)
     height_case = builder.select(cgutils.is_null(builder, right_skip), rows, INT(0))
     done = builder.append_basic_block()
-    switch = builder.switch(offset(builder, width_case, height_case, 16), done)
+    switch = builder.switch(offset(builder, width_case, height_case, _CASES_A_HEIGHT), done)
     for height in range(TILE_ROWS + 1):
         for halves in range(1, 2 * _TILE_VECTORS + 1):
             block = builder.append_basic_block()
-            switch.add_case(INT(16 * height + halves), block)
+            switch.add_case(INT(_CASES_A_HEIGHT * height + halves), block)
             builder.position_at_end(block)
             masks = [None] * (halves // 2) + [tail] * (halves % 2)
             _emit_tile(builder, height or FAN_ROWS, masks, 0 if height else right_skip, *operands)
@@ -94,6 +105,7 @@ def _product(
     fetch: int,
     fetch_size: int,
 ) -> None:
+    """`product` as a C function, which is compiled once and takes only integers."""
     work = -(-rows // TILE_ROWS) * -(-columns // _TILE_COLUMNS) * depth
     pace = min(-(-fetch_size // max(work, 1)), LINE)
     fetch = fetch or out
@@ -117,17 +129,35 @@ def _product(
 
 
 binding.add_symbol("bptt_product", routine(_product))
-product: Any = types.ExternalFunction("bptt_product", types.void(*[types.int64] * 15))
-"""`out = start + left @ right`, for kernels; the arguments are those of `_product`.
+_compiled_product: Any = types.ExternalFunction(
+    "bptt_product", types.void(*[types.int64] * _product.__code__.co_argcount)
+)
 
-Strides lie between rows. `left_step` lies between the columns of `left`, which may thus be read transposed. A `start`
-of 0 means zeros. Every element is summed in order of depth, so its bits do not depend on the other rows.
 
-A lone row has too few sums to keep the multipliers busy. So a *fan* does `FAN_ROWS` products of one row at once: each
-row has a right matrix of its own, `right_skip` floats after the last. Otherwise `right_skip` is 0.
+@register_jitable(forceinline=True)
+def product(
+    size: tuple[int, int, int],
+    out: Matrix,
+    left: Matrix,
+    right: Matrix,
+    start: Matrix = ZEROS,
+    transposes_left: bool = False,
+    fan_skip: int = 0,
+    fetch: tuple[int, int] = (0, 0),
+) -> None:
+    """`out = start + left @ right`, for kernels. `size` is the rows and columns of `out`, and the depth of each sum.
 
-Meanwhile `fetch_size` floats from `fetch` on are brought into cache, at a pace that hides the wait for them.
-"""
+    Every element is summed in order of depth, so its bits do not depend on the other rows.
+
+    A lone row has too few sums to keep the multipliers busy. So a *fan* does `FAN_ROWS` products of one row at once:
+    each row has a right matrix of its own, `fan_skip` floats after the last.
+
+    `fetch` is a position and a number of floats. They are brought into cache meanwhile, at a pace that hides the wait.
+    """
+    sums = out.position, out.stride, start.position, start.stride
+    left_strides = (1, left.stride) if transposes_left else (left.stride, 1)
+    factors = left.position, *left_strides, right.position, right.stride
+    _compiled_product(*size, *sums, *factors, fan_skip, *fetch)
 
 
 @inlined

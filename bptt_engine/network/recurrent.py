@@ -152,9 +152,8 @@ class Recurrent(nn.Module):
     def _run_layer(self, layer: Layer, inputs: Tensor, state: Tensor, lengths: np.ndarray) -> tuple[Tensor, Tensor]:
         weight = layer.weight
         on_cpu = weight.is_cpu and inputs.is_cpu and state.is_cpu
-        if not (
-            inputs.dtype == state.dtype == weight.dtype and (on_cpu or inputs.device == state.device == weight.device)
-        ):
+        on_one_device = on_cpu or inputs.device == state.device == weight.device
+        if not (on_one_device and inputs.dtype == state.dtype == weight.dtype):
             found = ", ".join(f"{tensor.dtype} on {tensor.device}" for tensor in (inputs, state, weight))
             raise ValueError(f"Inputs, state and weights must match, but are {found}. Convert them with .to().")
         if on_cpu and weight.dtype == torch.float32:

@@ -26,6 +26,7 @@ FLOATS, _INDICES = ir.VectorType(FLOAT, WIDTH), ir.VectorType(_INT32, WIDTH)
 _TANH_LIMIT = 8.0
 _TANH_P = (1.341982413e-08, 2.066126407e-05, 3.498996163e-03, 1.338398034e-01, 1.0)
 _TANH_Q = (7.804730253e-07, 3.291038518e-04, 2.589020670e-02, 4.671730182e-01, 1.0)
+_FLUSH_TO_ZERO, _DENORMALS_ARE_ZERO = 0x8000, 0x40  # Bits of x86's MXCSR register.
 
 
 def _intrinsic(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
@@ -44,7 +45,7 @@ def _splat(builder: ir.IRBuilder, scalar: ir.Value) -> ir.Value:
 
 def emit_prefetch(builder: ir.IRBuilder, position: ir.Value) -> None:
     """Start fetching a line into the second cache. Any position is safe."""
-    options = _INT32(0), _INT32(2), _INT32(1)
+    options = _INT32(0), _INT32(2), _INT32(1)  # To read, kept fairly long, and as data.
     _intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), _pointer(builder, position, FLOAT), *options)
 
 
@@ -206,7 +207,7 @@ def flush_denormals(builder: ir.IRBuilder, saved: ir.Value) -> None:
     if _TRIPLE.startswith("x86_64"):
         before, during = (_pointer(builder, offset(builder, saved, slot, 1), _INT32) for slot in range(2))
         _intrinsic(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), before)
-        builder.store(builder.or_(builder.load(before), _INT32(0x8040)), during)
+        builder.store(builder.or_(builder.load(before), _INT32(_FLUSH_TO_ZERO | _DENORMALS_ARE_ZERO)), during)
         _intrinsic(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), during)
 
 

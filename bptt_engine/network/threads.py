@@ -15,6 +15,8 @@ import torch
 
 _SHARE_PRODUCTS = 32_000_000  # Multiplications that take much longer than waking a thread.
 _MOST_SHARES = 16
+_USEFUL_SHARE = 0.9
+"""Helpers gained nothing if the work took more than this share of its CPU time."""
 
 REST_SECONDS = 0.25
 """How long callers work alone after helpers gained nothing, as happens while other processes hold the cores."""
@@ -106,5 +108,5 @@ def run_all(work: Callable[..., None], shares: list[tuple[int, int]], *arguments
         for helper in started:  # Even after an interrupt: they write to the caller's memory.
             helper.exception()
     cpu_seconds += sum(helper.result() for helper in started)
-    if (ended := time.perf_counter()) - began > 0.9 * cpu_seconds:
+    if (ended := time.perf_counter()) - began > _USEFUL_SHARE * cpu_seconds:
         _last_wasted = ended

@@ -6,10 +6,10 @@ import numpy as np
 
 from bptt_engine.events import spans, starts
 from bptt_engine.models.task import Excerpts
+from bptt_engine.sizes import POOL_BYTES
 from bptt_engine.state.layout import NO_ORIGINS, UNKNOWN_SLOT, ReplayFiles
 from bptt_engine.state.storage import Changes, RecordFile, Storage
 
-POOL_BYTES = 32 * 2**20
 LEAST_WINDOWS = 16
 LARGEST_STATE = 6e4
 """States are kept in float16."""

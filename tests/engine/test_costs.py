@@ -5,11 +5,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from bptt_engine import Learner, ModelSpec, costs
+from bptt_engine import Learner, ModelSpec
 from bptt_engine.costs import costs_of, weight_bytes
-from bptt_engine.models.columns import ColumnStats
 from bptt_engine.state.layout import WEIGHTS_FILE
-from bptt_engine.training.replay import POOL_BYTES
 from tests.engine.driver import Driver
 
 MIXED = {"targets": ["y", "z", "kind"], "covariates": ["x", "place"], "categorical": ["kind", "place"]}
@@ -18,6 +16,7 @@ SPECS = {
     "default": {"network": {}},
     "mixed": MIXED | {"network": {"cell": "gru", "hidden_size": 96, "layers": 2, "readout": "mealy"}},
     "outcomes": {"targets": [], "covariates": ["x"], "outcomes": ["y"], "network": {"hidden_size": 64}},
+    "timed log": {"categorical": ["y"], "outcomes": ["z"], "time_column": "time", "network": {"hidden_size": 48}},
     "reservoir": {"network": {"cell": "reservoir", "hidden_size": 200}, "training": {"optimizer": "sgd"}},
     "rprop": {"network": {"cell": "elman", "hidden_size": 100}, "training": FULL | {"optimizer": "rprop"}},
     "dense rtrl": {"network": {"cell": "elman", "hidden_size": 8}, "training": {"method": "rtrl"}},
@@ -31,7 +30,7 @@ def test_the_estimates_are_near_what_is_stored(fields):
     spec, estimate = driver.spec, costs_of(driver.spec)
     values = np.random.default_rng(0).normal(size=(steps, len(spec.columns)))
     values[:, [name in spec.categorical for name in spec.columns]] = np.nan
-    driver.send(0, values, end=True)
+    driver.send(0, values, np.arange(steps) if spec.time_column else None, end=True)
     driver.commit()
     assert weight_bytes(spec) == pytest.approx(driver.stored_bytes(WEIGHTS_FILE), rel=0.06)
     assert estimate.model_bytes == pytest.approx(driver.stored_bytes("model/"), rel=0.1)
@@ -40,11 +39,6 @@ def test_the_estimates_are_near_what_is_stored(fields):
     )
     assert estimate.pages(np.array(steps + 1)) * estimate.page_bytes >= driver.stored_bytes("history/")
     assert steps * estimate.replay_step_bytes == pytest.approx(driver.stored_bytes("replay/"), rel=0.3)
-
-
-def test_the_estimates_know_the_engines_constants():
-    assert costs.REPLAY_BYTES == POOL_BYTES
-    assert ColumnStats(1, {}).capacities(np.array([0])) == [costs.FIRST_CATEGORIES]
 
 
 def test_epochs_keep_to_the_cache():

@@ -42,7 +42,8 @@ class OldForecaster:
         change = self._track(values)
         unit = np.maximum(self._scale, SMALLEST)[:, None]
         now, coming = (self._traces(self._seen - 1 + ahead) for ahead in (0, 1))
-        inputs = self._inputs(values, change, (now - values[:, None]) / unit, (coming - now) / unit, numbers, ids)
+        own = self._own_inputs(change, (now - values[:, None]) / unit, (coming - now) / unit)
+        inputs = self._with_covariates(own, numbers, ids)
         along_traces = np.stack([coming - values[:, None], coming - now], axis=2).reshape(len(values), -1)
         steady = np.column_stack([self._fast - values, self._slow - values, -change, self._drift])
         paths = _bounded(np.hstack([steady, along_traces]) / unit, PATH_BOUND)
@@ -84,16 +85,9 @@ class OldForecaster:
             return np.full(len(self._values), np.nan)
         return self._values[:, step - period :: -period][:, :most].mean(axis=1)
 
-    def _inputs(
-        self,
-        values: np.ndarray,
-        change: np.ndarray,
-        trace_distances: np.ndarray,
-        trace_changes: np.ndarray,
-        numbers: np.ndarray,
-        ids: np.ndarray,
-    ) -> np.ndarray:
-        unit, jitter, zeros = np.maximum(self._scale, SMALLEST), np.maximum(self._jitter, SMALLEST), 0 * values
+    def _own_inputs(self, change: np.ndarray, trace_distances: np.ndarray, trace_changes: np.ndarray) -> np.ndarray:
+        values, zeros = self._values[:, self._seen - 1], np.zeros_like(change)
+        unit, jitter = np.maximum(self._scale, SMALLEST), np.maximum(self._jitter, SMALLEST)
         columns = [zeros, 0.5 * change / jitter, jitter / unit - 0.5]
         columns += [(self._fast - values) / unit, (self._slow - values) / unit, self._drift / jitter]
         for slot, period in enumerate(self._seasons):
@@ -101,9 +95,12 @@ class OldForecaster:
             columns += [zeros + np.sin(angle), zeros + np.cos(angle)]
             for trace in range(TRACES_A_SEASON * slot, TRACES_A_SEASON * (slot + 1)):
                 columns += [trace_distances[:, trace], trace_changes[:, trace]]
-        for number in numbers.T[::-1]:
-            columns += [number, zeros]
-        inputs = _bounded(np.column_stack(columns), INPUT_BOUND)
+        return np.column_stack(columns)
+
+    def _with_covariates(self, own: np.ndarray, numbers: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """Each number comes with whether it is missing."""
+        pairs = [np.column_stack([number, np.zeros_like(number)]) for number in numbers.T[::-1]]
+        inputs = _bounded(np.hstack([own, *pairs]), INPUT_BOUND)
         vectors = [self._weights[f"embeddings.tables.{index}"][column] for index, column in enumerate(ids.T)]
         return np.hstack([inputs, sum(vectors)]) if vectors else inputs
 

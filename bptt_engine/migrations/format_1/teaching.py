@@ -31,7 +31,12 @@ BAND_REACH = 1.28
 """From the median to the edge of the 80% band, in standard deviations."""
 COVARIATE_MEMORIES = (0.0, 0.0, 0.7, 0.95)
 """How much of a covariate is left a step later. The old weights do not say, so the streams differ."""
+FLOORS = (-0.5, 0.1, 0.3, 3.0)
+"""Where a series' lowest value lies, in its ranges. The old forecaster never saw where zero lay; the new does."""
+UNJUDGED_ROUNDS = 2
+"""After these, both forecasters have seen a few seasons."""
 MEAN_DEVIATION = 0.8
+"""Of a standard normal variable. The old forecaster read covariates in that unit."""
 LARGEST_VALUE = 1e6
 USUAL_SEASONS = [24, 168]
 
@@ -67,7 +72,7 @@ class Lesson:
         self._engine.process(slots, events)
         self._storage.apply(self._engine.export())
         self._rounds += 1
-        if self._rounds > 2:  # By then both have seen a few seasons.
+        if self._rounds > UNJUDGED_ROUNDS:
             ratio = np.median(self._errors(slots) / old_errors)
             enough = TAUGHT if self._engine.model.spec.learning else WORTH_TEACHING
             self._going_on = ratio > enough and self._rounds < MOST_ROUNDS
@@ -118,9 +123,8 @@ class _MadeUpSeries:
         self._median, self._reach, self._step = np.zeros(lanes), np.full(lanes, BAND_REACH), 0
         self._offsets = np.zeros(lanes)
         settling = self.next_steps(SETTLING_STEPS)[0][:, OPENING_STEPS:, layout.numeric_targets]
-        # The old forecaster never saw where zero lay, but the new one does. So most series are lifted above it.
         low, high = settling.min(axis=1).ravel(), settling.max(axis=1).ravel()
-        self._offsets = (high - low) * self._random.choice([-0.5, 0.1, 0.3, 3.0], lanes) - low
+        self._offsets = (high - low) * self._random.choice(FLOORS, lanes) - low
 
     def next_steps(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """(streams, count, columns) with categories as their places among the labels, and each lane's mean error."""

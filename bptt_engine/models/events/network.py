@@ -9,12 +9,12 @@ from torch import Tensor, nn
 
 from bptt_engine.models.interface import Embeddings, Loss, Network, Readout, Window
 from bptt_engine.network.cores import CoreFactory
+from bptt_engine.sizes import embedding_size
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.vocabulary import END, OTHER
 
 OPENING_STATE = 0.5
 """What a readout sees before a sequence's first step. From zeros, only its bias could learn how sequences open."""
-LEAST_EMBEDDING_SIZE = 16
 GAP_GAIN = 4.0
 """The vectors for gaps begin at zero. This lets them grow as large as the other inputs in a hundred updates."""
 
@@ -61,7 +61,7 @@ class EventNetwork(Network):
     def __init__(
         self, spec: ModelSpec, sizes: EventSizes, generator: torch.Generator, core: CoreFactory | None = None
     ) -> None:
-        embeddings = Embeddings(sizes.embedded, max(LEAST_EMBEDDING_SIZE, spec.network.hidden_size // 4), generator)
+        embeddings = Embeddings(sizes.embedded, embedding_size(spec.network.hidden_size), generator)
         super().__init__(spec, sizes.numbers, embeddings, generator, core)
         self.targets = len(sizes.targets)
         self.mealy = spec.network.readout == "mealy"

@@ -20,12 +20,13 @@ from bptt_engine.models.forecaster.windows import ForecasterWindow, Packing
 from bptt_engine.models.task import Appetite, Excerpts, Predictions, Span, Task, on_device
 from bptt_engine.network.cores import CoreFactory
 from bptt_engine.network.linear import linear
+from bptt_engine.sizes import STEPS_AN_ORIGIN
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.cache import Cached, StreamCache, by_lane
 from bptt_engine.state.layout import Layout, Progress, Trackers
 
 REPLAYED_IN_ALL = 16
-STEPS_AN_ORIGIN, MOST_ORIGINS = 8, 32
+MOST_ORIGINS = 32
 CROWD_STREAMS = 1024
 """With more open sequences than this, a window has a single origin: there are plenty."""
 UNPLANNED_SHARE = 0.125

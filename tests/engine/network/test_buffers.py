@@ -1,7 +1,10 @@
+from collections import deque
+
 from bptt_engine.network import buffers
 
 
-def test_memory_is_reused_only_once_no_view_of_it_lives():
+def test_memory_is_reused_only_once_no_view_of_it_lives(monkeypatch):
+    monkeypatch.setattr(buffers, "_idle", deque())  # Earlier tests leave blocks that would fit too.
     first = buffers.empty(300, 1000).fill_(1)
     address, view = first.data_ptr(), first.detach()[5]
     del first
