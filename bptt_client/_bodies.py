@@ -15,6 +15,8 @@ from bptt_engine.tables.frames import plain_columns
 ARROW = "application/vnd.apache.arrow.stream"
 JSON = "application/json"
 SAMPLE_ROWS = 4096
+_WORTH_TRYING, _FILL = 1.5, 0.9
+"""As shares of the limit: the estimated size up to which rows are tried as one body, and the size that parts aim at."""
 _ARRAY_LIBRARIES = ("numpy", "polars", "pyarrow")
 
 
@@ -64,12 +66,12 @@ class Table:
         stop = self.rows if stop is None else stop
         sample = min(stop - start, SAMPLE_ROWS)
         body = self.body(start, start + sample)
-        if start + sample < stop and len(body.content) * (stop - start) / sample < 1.5 * max_bytes:
+        if start + sample < stop and len(body.content) * (stop - start) / sample < _WORTH_TRYING * max_bytes:
             body = self.body(start, stop)
         if body.stop == stop and (len(body.content) <= max_bytes or stop - start == 1):
             yield body
             return
-        step = max(1, int(0.9 * (body.stop - start) * max_bytes / len(body.content)))
+        step = max(1, int(_FILL * (body.stop - start) * max_bytes / len(body.content)))
         for edge in range(start, stop, step):
             yield from self.bodies(max_bytes, edge, min(edge + step, stop))
 

@@ -1,6 +1,5 @@
 import contextlib
 import io
-import itertools
 import logging
 import os
 import random
@@ -16,7 +15,7 @@ from urllib.parse import quote
 import httpx
 
 from bptt_client._bodies import SAMPLE_ROWS, Body, Table
-from bptt_client._errors import BUSY_STATUSES, BpttError, DataError, NotFoundError, UnavailableError, error_from
+from bptt_client._errors import BpttError, DataError, NotFoundError, UnavailableError, error_from, error_from_fault
 from bptt_client._results import Forecast, Receipt, Scores
 
 if TYPE_CHECKING:
@@ -27,9 +26,15 @@ log = logging.getLogger("bptt_client")
 DEFAULT_URL = "http://127.0.0.1:8000"
 PART_BYTES = 48 * 2**20
 WAIT_SECONDS = 30
+CONNECT_SECONDS = 10
 FIRST_CONTACT_SECONDS = 2
-LONGEST_PAUSE_SECONDS = 5
+SHORTEST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.05, 5
 SHORTEST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.02, 0.5
+POLL_SHARE = 0.05
+"""Of the time waited so far, what is added between polls."""
+JITTER_SECONDS = 0.1
+"""So that clients which were told the same wait do not all return at once."""
+PAGE_SIZE = 1000
 
 
 class Client:
@@ -67,7 +72,7 @@ class Client:
         self._http = httpx.Client(
             base_url=address,
             headers=_authorization(token),
-            timeout=httpx.Timeout(timeout_seconds, connect=10),
+            timeout=httpx.Timeout(timeout_seconds, connect=CONNECT_SECONDS),
             transport=transport,
             verify=address.scheme == "https" and _authorities(),  # They are slow to load, so only where needed.
             trust_env=not local,  # A proxy cannot reach this machine's loopback, and must not see its token.
@@ -138,7 +143,7 @@ class Client:
         goal = status["newest_entry"]
         while (waiting := status["oldest_waiting_entry"]) is not None and waiting <= goal:
             on_status(status)
-            time.sleep(min(LONGEST_POLL_SECONDS, SHORTEST_POLL_SECONDS + (time.monotonic() - began) / 20))
+            time.sleep(min(LONGEST_POLL_SECONDS, SHORTEST_POLL_SECONDS + POLL_SHARE * (time.monotonic() - began)))
             status = self.status(model)
         return status
 
@@ -261,53 +266,25 @@ class Client:
             log.warning("The events are stored; still waiting for a trainer to process them.")
 
     def _get(self, path: str, **options: Any) -> dict[str, Any]:
-        response = self._request(
-            "GET", path, params={name: value for name, value in options.items() if value is not None}
-        )
-        return response.json()
+        given = {name: value for name, value in options.items() if value is not None}
+        return self._request("GET", path, params=given).json()
 
     def _pages(self, path: str, field: str) -> Iterator[dict[str, Any]]:
         cursor = None
         while True:
-            page = self._get(path, cursor=cursor, limit=1000)
+            page = self._get(path, cursor=cursor, limit=PAGE_SIZE)
             yield from page[field]
             if (cursor := page.get("next_cursor")) is None:
                 return
 
-    def _download(self, method: str, path: str, file: IO[bytes], **request: Any) -> httpx.Response:
-        start = file.tell()
-        with self._http.stream(method, path, **request) as response:
-            if not _is_answer(response):
-                response.read()
-                return response
+    def _request(self, method: str, path: str, *, repeatable: bool = True, **request: Any) -> httpx.Response:
+        started, backoff = time.monotonic(), SHORTEST_PAUSE_SECONDS
+        while True:
+            pause, patience = backoff * random.uniform(0.5, 1), self._retry_seconds if repeatable else 0
             try:
-                file.writelines(response.iter_bytes())
-            except httpx.TransportError:
-                file.truncate(file.seek(start))
-                raise
-            return response
-
-    def _request(
-        self, method: str, path: str, *, repeatable: bool = True, into: IO[bytes] | None = None, **request: Any
-    ) -> httpx.Response:
-        started = time.monotonic()
-        for attempt in itertools.count():
-            pause = min(LONGEST_PAUSE_SECONDS, 0.05 * 2 ** min(attempt, 8)) * random.uniform(0.5, 1)
-            patience = self._retry_seconds if repeatable else 0
-            try:
-                if into is None:
-                    response = self._http.request(method, path, **request)
-                else:
-                    response = self._download(method, path, into, **request)
+                response = self._ask(method, path, **request)
             except httpx.TransportError as fault:
-                if "CERTIFICATE_VERIFY_FAILED" in str(fault):
-                    raise BpttError(
-                        f"The certificate of {self.url} is not trusted ({fault}). For a private authority, name its "
-                        "certificate in SSL_CERT_FILE."
-                    ) from None
-                error: BpttError = UnavailableError(
-                    f"Cannot reach {self.url} ({fault or type(fault).__name__}). Is `bptt serve` running there?"
-                )
+                error = error_from_fault(fault, self.url)
                 if isinstance(fault, httpx.ConnectError | httpx.ConnectTimeout) and not self._has_answered:
                     patience = min(patience, FIRST_CONTACT_SECONDS)  # More likely a wrong address than a restart.
             else:
@@ -315,17 +292,29 @@ class Client:
                 if _is_answer(response):
                     return response
                 error = error_from(response)
-                if response.status_code not in BUSY_STATUSES:
-                    raise error
                 if response.status_code == httpx.codes.TOO_MANY_REQUESTS and self._outwait_backlog:
                     started = time.monotonic()
                 if (asked := response.headers.get("retry-after", "")).isdecimal():
-                    pause = int(asked) + pause / 10
-            if time.monotonic() + pause - started > patience:
-                break
+                    pause = int(asked) + random.uniform(0, JITTER_SECONDS)
+            if not isinstance(error, UnavailableError) or time.monotonic() + pause - started > patience:
+                raise error
             log.info("%s Trying again in %.1f s.", error, pause)
             time.sleep(pause)
-        raise error
+            backoff = min(2 * backoff, LONGEST_PAUSE_SECONDS)
+
+    def _ask(self, method: str, path: str, into: IO[bytes] | None = None, **request: Any) -> httpx.Response:
+        """One try. An answer goes `into` the file if there is one, and leaves it as it was if it breaks off."""
+        with self._http.stream(method, path, **request) as response:
+            if into is None or not _is_answer(response):
+                response.read()
+                return response
+            start = into.tell()
+            try:
+                into.writelines(response.iter_bytes())
+            except httpx.TransportError:
+                into.truncate(into.seek(start))
+                raise
+            return response
 
 
 def _is_answer(response: httpx.Response) -> bool:

@@ -31,11 +31,10 @@ class UnavailableError(BpttError):
     """The service stayed out of reach, or full, for as long as the client would wait."""
 
 
-BUSY_STATUSES = (429, 502, 503, 504)
 _KINDS: dict[int, type[BpttError]] = {
     **dict.fromkeys((400, 413, 415, 422), DataError),
     **dict.fromkeys((401, 403), AccessError),
-    **dict.fromkeys(BUSY_STATUSES, UnavailableError),
+    **dict.fromkeys((429, 502, 503, 504), UnavailableError),
     404: NotFoundError,
     409: ConflictError,
 }
@@ -49,3 +48,14 @@ def error_from(response: httpx.Response) -> BpttError:
         if response.status_code == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
             detail = "A proxy refused the body as too large. Raise its limit: in nginx, client_max_body_size."
     return _KINDS.get(response.status_code, BpttError)(detail, response.status_code)
+
+
+def error_from_fault(fault: httpx.TransportError, url: str) -> BpttError:
+    if "CERTIFICATE_VERIFY_FAILED" in str(fault):
+        return BpttError(
+            f"The certificate of {url} is not trusted ({fault}). For a private authority, name its certificate in "
+            "SSL_CERT_FILE."
+        )
+    return UnavailableError(
+        f"Cannot reach {url} ({str(fault) or type(fault).__name__}). Is `bptt serve` running there?"
+    )

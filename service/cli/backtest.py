@@ -4,7 +4,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from rich.console import Console
 from rich.progress import Progress
 
@@ -16,7 +15,7 @@ from bptt_engine.tables.formats import read_file
 from service.cli import plots
 from service.cli.terminal import print_table, printable
 
-PLOTTED_HORIZONS = 10
+LEAST_PLOTTED_STEPS, PLOTTED_HORIZONS = 100, 10
 
 
 def run(file: Path, spec_fields: dict[str, Any], plot: Path | None) -> None:
@@ -28,7 +27,13 @@ def run(file: Path, spec_fields: dict[str, Any], plot: Path | None) -> None:
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Learning", total=None)
         result = backtest(table, spec, lambda done, total: progress.update(task, completed=done, total=total))
+    _print(result)
+    if plot:
+        _draw(result, file.name, plot)
 
+
+def _print(result: Backtest) -> None:
+    spec = result.spec
     checked = f"{len(result.tracks):,} of {result.streams:,} streams" if result.streams > 1 else "one stream"
     print(f"{result.rows:,} rows, {checked}, horizon {spec.horizon}; the first {WARM_UP_SHARE:.0%} only train.")
     if spec.future_covariates:
@@ -46,8 +51,6 @@ def run(file: Path, spec_fields: dict[str, Any], plot: Path | None) -> None:
         print(f"\nWith `bptt send --epochs`, on one in {ONE_TESTED_IN} sequences that were left out of training:\n")
         names = list(next(iter(result.by_epochs.values())))
         print_table(["epochs", *names], [(epochs, *errors.values()) for epochs, errors in result.by_epochs.items()])
-    if plot:
-        _draw(result, file.name, plot)
 
 
 def _percent(share: float | None) -> str | None:
@@ -58,7 +61,7 @@ def _draw(result: Backtest, title: str, path: Path) -> None:
     """The end of the first stream, with forecasts that do not overlap."""
     track, horizon = next(iter(result.tracks.values())), result.spec.horizon
     scores = {score.column: score for score in result.scores}
-    steps = np.array(track.scores["step"])[-PLOTTED_HORIZONS * max(horizon, 10) :]
+    steps = track.scores["step"][-max(LEAST_PLOTTED_STEPS, PLOTTED_HORIZONS * horizon) :]
     with plots.panels(title, list(scores), path) as panels:
         for name, axes in panels.items():
             if name in (result.spec.categorical or []):
@@ -66,20 +69,14 @@ def _draw(result: Backtest, title: str, path: Path) -> None:
                 axes.barh([naive, "bptt"], [scores[name].last_value, scores[name].model])
                 axes.set_xlabel("share of wrong guesses")
                 continue
-            cells = {
-                kind: np.array(values[-len(steps) :], float) for kind, values in track.scores["columns"][name].items()
-            }
-            axes.plot(steps, cells["actual"], color="0.2", linewidth=1, label="actual")
+            cells = track.scores["columns"][name]
+            plots.draw_actual(axes, steps, cells["actual"][-len(steps) :])
             if name in result.spec.outcomes:
-                axes.plot(steps, cells["expected"], color="C0", label="predicted")
-            free_from = first = steps[0]
+                axes.plot(steps, cells["expected"][-len(steps) :], color="C0", label="predicted")
+            free_from = steps[0]
             for forecast in track.forecasts if name in (result.spec.targets or []) else ():
-                if free_from <= forecast["first_step"] <= steps[-1]:
-                    issued, ahead = forecast["columns"][name], forecast["first_step"] + np.arange(horizon)
-                    low, high = (np.array(issued["quantiles"][str(level)], float) for level in BAND)
-                    labels = ("forecast", "80% band") if free_from == first else (None, None)
-                    axes.plot(ahead, np.array(issued["median"], float), ".-", color="C0", markersize=2, label=labels[0])
-                    axes.fill_between(ahead, low, high, color="C0", alpha=0.18, linewidth=0, label=labels[1])
-                    free_from = ahead[-1] + 1
+                if free_from <= (first := forecast["first_step"]) <= steps[-1]:
+                    free_from = first + horizon
+                    plots.draw_forecast(axes, range(first, free_from), forecast["columns"][name], list(map(str, BAND)))
             axes.set_xlabel("step")
     print(f"\nWrote {printable(str(path))}.")

@@ -1,5 +1,6 @@
 """`bptt demo`: generated power readings with a few planted faults, and a running account of the learning."""
 
+import calendar
 import contextlib
 import itertools
 import math
@@ -22,7 +23,9 @@ STEPS_A_DAY = 48
 PAST = timedelta(days=3 * 365)
 FIRST_DAYS = 120
 ROUND_SECONDS = 0.25
-REPORT_SECONDS = 2.0
+EARLY_REPORTS, EARLY_REPORT_SECONDS, LATER_REPORT_SECONDS = 15, 2.0, 10.0
+REPORTS_A_HEADER = 20
+MOST_ANOMALIES = 10
 FAULT_EVERY_STEPS = 701
 BARS = "▁▂▃▄▅▆▇█"
 
@@ -57,9 +60,8 @@ def load(site: str, step: int, moment: datetime) -> float:
     hour = moment.hour + moment.minute / 60
     peaks = 0.35 * math.exp(-(((hour - 8 - shift / 3) / 2) ** 2)) + 0.55 * math.exp(-(((hour - 18.5) / 2.5) ** 2))
     weather = 0.06 * math.sin(step / 530 + shift) + 0.03 * math.sin(step / 97 + 2 * shift)
-    level = (
-        1 + peaks * (0.45 if moment.weekday() >= 5 else 1) + weather + random.Random(f"{site}{step}").gauss(0, 0.015)
-    )
+    noise = random.Random(f"{site}{step}").gauss(0, 0.015)
+    level = 1 + peaks * (0.45 if moment.weekday() >= calendar.SATURDAY else 1) + weather + noise
     if is_planted(site, step):
         level *= random.Random(step).choice([0.25, 1.9])
     return round(SITES[site] * level, 1)
@@ -77,14 +79,11 @@ def feed(url: str) -> None:
             began = time.monotonic()
             count = STEPS_A_DAY if step < FIRST_DAYS * STEPS_A_DAY else 1
             if moment + count * STEP < datetime.now(UTC):
+                moments = {step + ahead: moment + ahead * STEP for ahead in range(count)}
                 rows = [
-                    {
-                        "stream": site,
-                        "time": moment + ahead * STEP,
-                        "load": load(site, step + ahead, moment + ahead * STEP),
-                    }
+                    {"stream": site, "time": when, "load": load(site, number, when)}
                     for site in SITES
-                    for ahead in range(count)
+                    for number, when in moments.items()
                 ]
                 client.send(MODEL, None, rows, wait=True)
                 step, moment = step + count, moment + count * STEP
@@ -110,8 +109,8 @@ class _Narrator:
     def report(self) -> None:
         if time.monotonic() < self._due or not (status := self._client.status(MODEL))["updates"]:
             return
-        self._due = time.monotonic() + REPORT_SECONDS * (1 if self._lines < 15 else 5)
-        if self._lines % 20 == 0:
+        self._due = time.monotonic() + (EARLY_REPORT_SECONDS if self._lines < EARLY_REPORTS else LATER_REPORT_SECONDS)
+        if self._lines % REPORTS_A_HEADER == 0:
             print(f"{'events':>9}{'updates':>9}{'loss':>9}{'gradient':>10}{'skill':>9}  next day at north")
         self._lines += 1
         path = self._client.forecast(MODEL, "north")["columns"]["load"]["median"]
@@ -119,7 +118,7 @@ class _Narrator:
         loss, norm, skill = ("-" if figure is None else f"{figure:.3f}" for figure in figures)
         outlook = f"{_sparkline(path[::2])} {min(path):.0f} to {max(path):.0f} MW"
         print(f"{status['events_processed']:>9,}{status['updates']:>9,}{loss:>9}{norm:>10}{skill:>9}  {outlook}")
-        recent = list(itertools.islice(self._client.anomalies(MODEL), 10))
+        recent = list(itertools.islice(self._client.anomalies(MODEL), MOST_ANOMALIES))
         for anomaly in reversed([anomaly for anomaly in recent if anomaly not in self._told]):
             planted = " (planted)" if is_planted(anomaly["stream"], anomaly["step"]) else ""
             print(

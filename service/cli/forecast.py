@@ -8,20 +8,20 @@ import tempfile
 from datetime import datetime
 from pathlib import Path
 from typing import Any
-from zoneinfo import ZoneInfo
 
 from bptt_client import Client, Forecast, Scores
 from service.cli import plots
-from service.cli.terminal import CommandError, aligned, print_columns, print_table, printable
+from service.cli.terminal import RETRY_SECONDS, CommandError, aligned, print_columns, print_table, printable
 from service.spreadsheets import inert
 
 ALIGNED_ROWS = 10_000
 """A longer table is printed in parts, each under its own header."""
+LEAST_PLOTTED_STEPS, PLOTTED_HORIZONS = 100, 7
 
 
 def run(model: str, stream: str | None, url: str | None, *, as_csv: bool, plot: Path | None) -> None:
     plots.check_path(plot)
-    with Client(url, retry_seconds=5) as client:
+    with Client(url, retry_seconds=RETRY_SECONDS) as client:
         if stream is None:
             names = [each["name"] for each in itertools.islice(client.streams(model), 2)]
             if not names:
@@ -36,7 +36,8 @@ def run(model: str, stream: str | None, url: str | None, *, as_csv: bool, plot: 
         columns = forecast.to_columns()
         rows = list(zip(*columns.values(), strict=True))
         if plot:
-            _draw(forecast, client.scores(model, stream, limit=max(100, 7 * len(rows))), f"{model} / {stream}", plot)
+            past = client.scores(model, stream, limit=max(LEAST_PLOTTED_STEPS, PLOTTED_HORIZONS * len(rows)))
+            _draw(forecast, past, f"{model} / {stream}", plot)
             print(f"Wrote {printable(str(plot))}.", file=sys.stderr)
     if as_csv:
         writer = csv.writer(sys.stdout, lineterminator="\n")
@@ -87,7 +88,7 @@ def _print(forecast: Forecast) -> None:
         if "value" in column:
             print_table([name, *bands], [[column["value"], *bands.values()]])
             continue
-        label, positions = _positions(forecast, forecast["first_step"], len(column["median"]))
+        label, positions = _positions(forecast)
         rows = zip(positions, column["median"], *bands.values(), column["mean"], strict=True)
         totals = column["total"]["quantiles"]
         total = ["total", totals.get("0.5"), *(totals[level] for level in totals if level != "0.5")]
@@ -99,22 +100,18 @@ def _choices(column: dict[str, Any]) -> list[tuple[str, float]]:
     return [("(end)" if each["value"] is None else each["value"], each["probability"]) for each in listed]
 
 
-def _zone(document: dict[str, Any]) -> ZoneInfo:
-    return ZoneInfo(document.get("timezone", "UTC"))
-
-
-def _positions(document: dict[str, Any], first_step: int, count: int) -> tuple[str, list[Any]]:
-    if document["time"]:
-        return "time", [datetime.fromisoformat(time).astimezone(_zone(document)) for time in document["time"][:count]]
-    return "step", list(range(first_step, first_step + count))
+def _positions(document: Forecast | Scores) -> tuple[str, list[Any]]:
+    """`time` and the rows' times or, if they have none, `step` and their steps."""
+    unit = "time" if document["time"] else "step"
+    columns = document.to_columns()
+    return unit, columns[f"_{unit}" if unit in document["columns"] else unit]
 
 
 def _draw(forecast: Forecast, scores: Scores, title: str, path: Path) -> None:
-    import numpy as np
-
     drawn = [name for name, column in forecast["columns"].items() if "value" not in column]
     if not drawn:
         raise CommandError("This model has no targets, so there is no forecast to draw.")
+    (unit, future), (past_unit, past) = _positions(forecast), _positions(scores)
     with plots.panels(title, drawn, path) as panels:
         for name, axes in panels.items():
             column = forecast["columns"][name]
@@ -123,16 +120,6 @@ def _draw(forecast: Forecast, scores: Scores, title: str, path: Path) -> None:
                 axes.barh([printable(text) for text, _ in choices], [probability for _, probability in choices])
                 axes.set_xlabel("probability of coming next")
                 continue
-            unit, future = _positions(forecast, forecast["first_step"], len(column["median"]))
-            if scores["step"] and (past := _positions(scores, scores["step"][0], len(scores["step"])))[0] == unit:
-                actual = np.array(scores["columns"][name]["actual"], dtype=float)
-                axes.plot(past[1], actual, color="0.2", linewidth=1, label="actual")
-                if any(scores["is_anomaly"]):
-                    odd = np.where(np.array(scores["is_anomaly"], dtype=bool), actual, np.nan)
-                    axes.plot(past[1], odd, "o", color="C3", label="anomaly")
-            axes.plot(future, np.array(column["median"], dtype=float), ".-", color="C0", markersize=3, label="forecast")
-            levels = sorted(column["quantiles"], key=float)
-            for low, high in zip(levels[: len(levels) // 2], reversed(levels), strict=False):
-                bottom, top = (np.array(column["quantiles"][level], dtype=float) for level in (low, high))
-                label = f"{100 * float(low):g}% to {100 * float(high):g}%"
-                axes.fill_between(future, bottom, top, color="C0", alpha=0.18, linewidth=0, label=label)
+            if past and past_unit == unit:
+                plots.draw_actual(axes, past, scores["columns"][name]["actual"], scores["is_anomaly"])
+            plots.draw_forecast(axes, future, column, sorted(column["quantiles"], key=float))

@@ -11,7 +11,7 @@ import tempfile
 import time
 from bisect import bisect_right
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,8 @@ from service.cli.uploads import Upload, UploadRecord
 
 PART_BYTES = 4 * 2**20
 TRAINER_HINT_SECONDS = 10
+MESSAGE_KIND_LENGTH = 12
+"""Messages of one kind begin alike, and differ in their figures."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Delivery:
     first_stream: str
     ends: list[int]
     """With `end_sequence`: where each stream's rows, which then lie together, stop."""
-    epochs: int = 1
+    epochs: int
 
     def parts(self, start: int, part_rows: int) -> Iterator[tuple[int, pl.DataFrame, bool]]:
         """Each part's first row, its rows, and whether it ends its streams."""
@@ -87,8 +89,7 @@ def run(
         if existing is not None:
             _check_agrees(wanted.model_dump(exclude_unset=True), existing.model_dump(), model)
         source = _read(file, existing or wanted)
-        spec, delivery = source.spec, _delivery(model, stream, source, end_sequence or epochs != 1)
-        delivery = replace(delivery, epochs=epochs)
+        delivery = _delivery(model, stream, source, ends=end_sequence or epochs != 1, epochs=epochs)
         for note in source.notes:
             _say(note)
         if dry_run:
@@ -96,23 +97,31 @@ def run(
             return
         _say(_describe(source))
         with _progress() as progress:
-            with _created(client, model, spec) if existing is None else contextlib.nullcontext():
+            with _created(client, model, source.spec) if existing is None else contextlib.nullcontext():
                 receipt, skipped = _upload(client, delivery, source, again, progress)
             if wait:
                 _watch(client, model, progress)
-    where = f"model {model!r}" + ("" if delivery.stream is None else f", stream {delivery.stream!r}")
+    _report(delivery, source, receipt, skipped)
+
+
+def _report(delivery: Delivery, source: Source, receipt: Receipt, skipped: int) -> None:
+    where = f"model {delivery.model!r}" + ("" if delivery.stream is None else f", stream {delivery.stream!r}")
     if skipped == len(delivery.rows):
         print(printable(f"This file was already sent to {where}. To send it again, add --again."))
         return
-    counts = {"sent by an earlier run": skipped, "seen before": receipt.duplicates, "late": receipt.late}
-    counts["of them plans"] = receipt.plans
+    counts = {
+        "sent by an earlier run": skipped,
+        "seen before": receipt.duplicates,
+        "late": receipt.late,
+        "of them plans": receipt.plans,
+    }
     remarks = "".join(f"; {count:,} {remark}" for remark, count in counts.items() if count)
     print(printable(f"Sent {receipt.accepted:,} events to {where}{remarks}."))
     for note in receipt.notes:
         if note not in source.notes:
             _say(note)
     if receipt.dropped:
-        raise CommandError(f"{receipt.dropped:,} rows could not be used, and were dropped.")
+        raise CommandError(f"{receipt.dropped:,} of the rows could not be used, and were dropped.")
 
 
 def _say(message: str) -> None:
@@ -169,7 +178,7 @@ def _check_agrees(wanted: dict[str, Any], existing: dict[str, Any], model: str) 
             )
 
 
-def _delivery(model: str, stream: str | None, source: Source, ends: bool) -> Delivery:
+def _delivery(model: str, stream: str | None, source: Source, *, ends: bool, epochs: int) -> Delivery:
     spec, rows, column = source.spec, source.rows, source.spec.stream_column
     if column not in rows.columns or column in spec.columns:
         stream = source.name if stream is None else stream
@@ -178,13 +187,14 @@ def _delivery(model: str, stream: str | None, source: Source, ends: bool) -> Del
             raise CommandError(f"Column {column!r} names {count:,} streams. Leave --stream out to send them all.")
         rows = rows.drop(column)
     if stream is not None:
-        return Delivery(model, stream, rows, stream, [len(rows)] if ends else [])
+        return Delivery(model, stream, rows, stream, [len(rows)] if ends else [], epochs)
     if not ends:
-        return Delivery(model, None, rows, rows[column][0], [])
+        return Delivery(model, None, rows, rows[column][0], [], epochs)
     # Sequences go whole, in the order that they ended: a short one teaches nothing until its end has come.
     streams = pl.DataFrame({"name": rows[column]}).with_row_index()
     rows = rows.sort(streams.select(pl.col("index").max().over("name")).to_series(), maintain_order=True)
-    return Delivery(model, None, rows, rows[column][0], (rows[column].is_last_distinct().arg_true() + 1).to_list())
+    stops = rows[column].is_last_distinct().arg_true() + 1
+    return Delivery(model, None, rows, rows[column][0], stops.to_list(), epochs)
 
 
 def _describe(source: Source) -> str:
@@ -283,7 +293,8 @@ class _FirstOfEachKind(logging.Handler):
         self._told: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
-        if (kind := (message := record.getMessage())[:12]) not in self._told:
+        message = record.getMessage()
+        if (kind := message[:MESSAGE_KIND_LENGTH]) not in self._told:
             self._told.add(kind)
             _say(message)
 

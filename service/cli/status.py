@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from bptt_client import Client
-from service.cli.terminal import cell, print_table
+from service.cli.terminal import RETRY_SECONDS, cell, print_table
 
 COLUMNS = {
     "name": "model",
@@ -20,7 +20,7 @@ COLUMNS = {
 
 
 def run(model: str | None, url: str | None, *, as_json: bool) -> None:
-    with Client(url, retry_seconds=5) as client:
+    with Client(url, retry_seconds=RETRY_SECONDS) as client:
         models = client.models() if model is None else [client.status(model)]
         if as_json:
             print(json.dumps(models if model is None else models[0], indent=2))

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
+RETRY_SECONDS = 5
+"""For commands that only ask: someone is waiting at the terminal."""
 _EXPONENTS = range(-4, 15)
 _POWERS_OF_TEN = [float(f"1e{exponent}") for exponent in (*_EXPONENTS, _EXPONENTS.stop)]
 _FORMATS = [".4g", *(f",.{max(0, 3 - exponent)}f" for exponent in _EXPONENTS), ".4g"]

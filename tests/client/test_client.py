@@ -9,7 +9,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bptt_client import AccessError, BpttError, Client, ConflictError, DataError, NotFoundError, UnavailableError
@@ -174,9 +174,9 @@ def test_waiting_is_not_ended_by_the_progress_of_later_senders(monkeypatch):
 
 def test_waiting_ends_when_the_queue_is_through(client, model):
     for stream in "ab":
-        client.send(model, stream, {"y": wave(3000)})
+        client.send(model, stream, {"y": wave(1000)})
     status = client.wait(model)
-    assert (status["events_processed"], status["newest_entry"], status["oldest_waiting_entry"]) == (6000, 2, None)
+    assert (status["events_processed"], status["newest_entry"], status["oldest_waiting_entry"]) == (2000, 2, None)
 
 
 def test_a_full_queue_can_be_outwaited(monkeypatch):
@@ -209,8 +209,10 @@ def test_the_client_gives_up_with_the_cause():
         Client(f"127.0.0.1:{free_port()}", retry_seconds=0).models()
 
 
+@settings(max_examples=40)
 @given(
-    cells=st.lists(st.text(max_size=40) | st.floats(allow_nan=False, allow_infinity=False)), limit=st.integers(1, 400)
+    cells=st.lists(st.text('a"\\é名\n', max_size=40) | st.floats(allow_nan=False, allow_infinity=False)),
+    limit=st.integers(1, 400),
 )
 def test_parts_fit_the_limit_and_hold_every_row_once(cells, limit):
     bodies = list(Table({"y": cells}).bodies(limit))

@@ -149,9 +149,7 @@ def test_skipped_lines_are_told_and_dropped_rows_fail_the_command(command, model
     receipt = {"accepted": 2, "dropped": 1, "notes": ["One row had no use."]}
     after_post.hook = lambda _: httpx.Response(202, json=receipt)
     error = command("send", tmp_path / "s.csv", "--model", model, code=1).err
-    assert all(
-        words in error for words in ("lines 1 to 2", "line 6", "One row had no use.", "1 rows could not be used")
-    )
+    assert all(words in error for words in ("lines 1 to 2", "line 6", "One row had no use.", "1 of the rows could not"))
 
 
 def test_a_saved_range_answer_is_sent(command, client, model, tmp_path):
