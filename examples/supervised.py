@@ -1,10 +1,13 @@
-"""Learn machines' damage over several epochs, add grades that come afterwards, and predict for a new machine."""
+"""Learn machines' damage over several epochs, add grades that come afterwards, and predict for a new machine.
+
+Start `bptt serve`, then: python examples/supervised.py
+"""
 
 import numpy as np
 
 from bptt_client import Client
 
-MODEL, MACHINES, STEPS = "machines", 400, 10
+MODEL, MACHINES, STEPS = "machines", 200, 10
 
 wear = np.random.default_rng(0).uniform(size=(MACHINES, STEPS))
 damage, names = wear.cumsum(axis=1), np.array([f"machine {number}" for number in range(MACHINES)])

@@ -95,6 +95,11 @@ def test_the_machines_damage_and_grade_are_predicted(example):
     assert (float(damage), grade) == (pytest.approx(7, abs=0.7), "worn")
 
 
+def test_remaining_life_is_learned_from_late_labels(example):
+    left = dict(re.findall(r"^(\w+): (\d+) days left", example("remaining_life.py"), re.MULTILINE))
+    assert (int(left["weak"]), int(left["sturdy"])) == pytest.approx((6, 20), abs=3)
+
+
 def test_just_the_odd_sessions_are_flagged(example):
     flagged = {line.partition(":")[0] for line in example("odd_sequences.py").splitlines()}
     assert flagged == {"unpaid", "paid-twice", "cut-short"}
