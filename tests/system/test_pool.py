@@ -39,7 +39,8 @@ def test_shards_spread_ask_for_more_and_outlast_their_merger_and_a_node(tmp_path
             return stack.enter_context(command)
 
         start(hub, "gateway")
-        wait_until(lambda head=start(hub, "ray-head", "--host", hub.address): head.find("raylet"), START_SECONDS)
+        head_node = start(hub, "ray-head", "--host", hub.address)
+        wait_until(lambda: head_node.find("raylet"), START_SECONDS)
         nodes = [start(host, ray_member.__file__, head, short_folder, program=sys.executable) for host in hosts]
         growing = {"RAY_ADDRESS": head, "BPTT_MAX_WORKERS": 3}
         pool = start(hub, "workers", "--workers", 2, "--ray-address", "auto", more=growing)
