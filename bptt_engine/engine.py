@@ -72,9 +72,9 @@ class Engine:
         """The spec must be settled, and the storage migrated."""
         names = WEIGHTS_FILE, VOCABULARY_FILE, REPORT_FILE, OUTCOMES_FILE, PROGRESS_FILE, FORMAT_FILE
         stored = storage.read([(name, 0, None) for name in names])
-        weights, labels, report, outcomes, self._stored_progress, shape = stored
+        weights, labels, self._stored_report, outcomes, self._stored_progress, shape = stored
         self._is_new = not shape
-        self.report = Report.decode(report)
+        self.report = Report.decode(self._stored_report)
         self._progress = Progress.decode(self._stored_progress)
         self._progress.first_threshold = self._progress.first_threshold or spec.anomaly_threshold
         self._vocabulary = Vocabulary(spec, labels)
@@ -348,9 +348,9 @@ class Engine:
         self._ahead.export(changes)
         self._training.export(changes)
         self._checker.export(changes)
-        changes.replace(REPORT_FILE, self.report.encode())
-        if (progress := msgspec.msgpack.encode(self._progress)) != self._stored_progress:
-            changes.replace(PROGRESS_FILE, progress)
+        report, progress = self.report.encode(), msgspec.msgpack.encode(self._progress)
+        changes.update(REPORT_FILE, self._stored_report, report)
+        changes.update(PROGRESS_FILE, self._stored_progress, progress)
         if self.model.changed:
             with self._computing():
                 self.model.store(changes)
@@ -358,7 +358,7 @@ class Engine:
             changes.replace(VOCABULARY_FILE, self._vocabulary.encode())
         if self._is_new:
             changes.replace(FORMAT_FILE, Shape.of(self.model.spec).encode())
-        self._stored_progress = progress
+        self._stored_report, self._stored_progress = report, progress
         self.model.changed = self._vocabulary.changed = self._is_new = False
         return changes
 

@@ -93,6 +93,8 @@ class Settings(BaseSettings):
     """What one trainer keeps in memory of its models' streams."""
     lease_seconds: float = Field(10.0, ge=1)
     """How long a silent trainer keeps its models."""
+    stall_seconds: float = Field(600.0, ge=1)
+    """How long a trainer may be stuck in one call before it is replaced."""
 
     @model_validator(mode="before")
     @classmethod

@@ -30,8 +30,6 @@ LONG_SLICE_SECONDS = 0.1
 CROWDED_SECONDS = 30.0
 """Slices stay short for this long after anyone has had to wait behind one."""
 IDLE_SECONDS = 600.0
-STALL_SECONDS = 600.0
-"""A trainer that is stuck in one call for this long lets its leases lapse, and is replaced."""
 MOST_UNCOLLECTED_BYTES = 32 * 2**20
 """Models hold cycles, so the memory of those that were let go comes back only with a collection."""
 RETRY_SECONDS = 0.25
@@ -70,6 +68,7 @@ class Trainer:
         cache_bytes: int,
         device: str = "auto",
         lease_seconds: float = 10.0,
+        stall_seconds: float = 600.0,
         make_engine: EngineFactory | None = None,
         merger: Merging | None = None,
     ) -> None:
@@ -97,11 +96,15 @@ class Trainer:
         self._retired = False
         self._uncollected_bytes = 0
         self._turned_at: float | None = None
+        self._stall_seconds = stall_seconds
 
     @property
     def is_stuck(self) -> bool:
-        """For any thread to ask. Compiling at the start and waiting for Redis do not count."""
-        return self._turned_at is not None and time.monotonic() - self._turned_at > STALL_SECONDS
+        """Then its leases lapse, and it is replaced. For any thread to ask.
+
+        Compiling at the start and waiting for Redis do not count.
+        """
+        return self._turned_at is not None and time.monotonic() - self._turned_at > self._stall_seconds
 
     def run(self, stop: threading.Event) -> None:
         """Train until `stop` is set, then commit and let go of every model."""
@@ -110,7 +113,7 @@ class Trainer:
 
             warm_up()
             gc.freeze()  # Or the tuples of each large commit set off a collection that walks all of torch.
-        self._verdict = partial(kills_a_stand_in, self._redis_url, self._make_engine, stop)
+        self._verdict = partial(kills_a_stand_in, self._redis_url, self._make_engine, stop, self._stall_seconds)
         done = threading.Event()
         heart = threading.Thread(target=self._beat_through_long_calls, args=(done,), name="heartbeat", daemon=True)
         heart.start()

@@ -12,14 +12,14 @@ from workers.store import connect
 from workers.store.errors import LeaseLostError, RedisError
 from workers.store.leases import Lease
 
-TRIAL_SECONDS = 240.0
-"""A stand-in that takes longer hangs. All trials must end before their trainer counts as stuck itself."""
+TRIAL_SHARE = 0.4
+"""Of the time that a call may take. All trials must end before their trainer counts as stuck itself."""
 TRIALS = 2
 """The first stand-in could be killed from outside too, a moment before its trainer."""
 
 
 def kills_a_stand_in(
-    redis_url: str, make_engine: EngineFactory, stop: threading.Event, lease: Lease, entry: int
+    redis_url: str, make_engine: EngineFactory, stop: threading.Event, stall_seconds: float, lease: Lease, entry: int
 ) -> bool:
     context = multiprocessing.get_context("spawn")
     for _ in range(TRIALS):
@@ -28,7 +28,7 @@ def kills_a_stand_in(
             with sender:
                 stand_in = context.Process(target=_try_entry, args=(redis_url, make_engine, lease, entry, sender))
                 stand_in.start()
-            deadline = time.monotonic() + TRIAL_SECONDS
+            deadline = time.monotonic() + TRIAL_SHARE * stall_seconds
             while stand_in.is_alive() and not stop.is_set() and time.monotonic() < deadline:
                 stand_in.join(0.1)
             stand_in.kill()

@@ -11,6 +11,8 @@ from typing import Protocol
 import numpy as np
 
 RECORD_FILE_BYTES = 512 * 1024
+WRITE_OVERHEAD_BYTES = 128
+"""What a store's journal takes for a write, beside its data."""
 
 Range = tuple[str, int, int | None]
 """File, offset and length; a length of None reads to the end."""
@@ -33,6 +35,15 @@ class Changes:
     def replace(self, name: str, data: bytes) -> None:
         self.deletes.append(name)
         self.writes.append((name, 0, data))
+
+    def update(self, name: str, stored: bytes, data: bytes) -> None:
+        """Replace a file that holds `stored`. If its length stays, only the spans that differ are written."""
+        if len(data) != len(stored):
+            self.replace(name, data)
+            return
+        differing = np.flatnonzero(np.frombuffer(stored, np.uint8) != np.frombuffer(data, np.uint8))
+        spans = np.split(differing, np.flatnonzero(np.diff(differing) > WRITE_OVERHEAD_BYTES) + 1)
+        self.writes += [(name, int(span[0]), data[span[0] : span[-1] + 1]) for span in spans if len(span)]
 
 
 class MemoryStorage:

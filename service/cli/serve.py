@@ -188,7 +188,7 @@ def _pool(settings: Settings, folder: Path, *, alone: bool) -> Part:
         _require_ray_token()
     if settings.device.startswith("cuda") and settings.ray_address != "auto":  # There, each trainer tries its own.
         _check_device(settings.device)
-    trainer = settings.model_dump(include={"cache_bytes", "device", "lease_seconds"})
+    trainer = settings.model_dump(include={"cache_bytes", "device", "lease_seconds", "stall_seconds"})
     options = PoolOptions(
         redis_url=settings.redis_url,
         trainer=trainer,

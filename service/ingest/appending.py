@@ -72,8 +72,8 @@ def append_events(draft: Draft, admitted: Admitted, *, awaited: bool = False, sh
         draft.define(DEFAULT_SPEC)
     if not draft.is_settled:
         draft.define(spec)
-    if spec.shards > 1:
-        draft.categories.number(events)
+    if spec.categorical:
+        draft.add_categories(events)
     draft.add_streams(names, slots, new_slots)
     draft.ledgers.write(slots, admission.ledgers)
     draft.count_rows(admission.late, admission.dropped)

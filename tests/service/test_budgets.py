@@ -61,6 +61,19 @@ def test_gaps_and_weights_are_charged(http, small_redis):
     refused(http.send_events("deep", "s", {"y": 1.0}), 413, "weights")
 
 
+def test_new_categories_and_columns_are_charged(http, small_redis):
+    ok(http.put("/v1/models/words", json={"network": {"hidden_size": 512}}))
+    ok(http.send_events("words", "s", {"word": ["a", "b"]}))
+    refused(http.send_events("words", "s", {"word": [f"w{index}" for index in range(4000)]}), 413, "weights")
+    ok(http.send_events("words", "s", {"word": ["c"]}))
+    ok(http.delete("/v1/models/words"))
+
+    ok(http.put("/v1/models/m", json={"training": {"replay": 0}}))
+    ok(http.send_events("m", None, {"stream": np.arange(50).repeat(3000).tolist(), "y": [1.0] * 150_000}))
+    refused(http.patch("/v1/models/m", json={"covariates": [f"x{index}" for index in range(60)]}), 413, "columns")
+    ok(http.patch("/v1/models/m", json={"covariates": ["x"]}))
+
+
 @pytest.mark.parametrize("body", [fleet(600, 3), {"stream": ["s"] * 1500, "y": wave(1500)}], ids=["fleet", "long"])
 def test_the_reserved_room_is_what_redis_then_takes(http, store, body):
     ok(http.send_events("m", None, body))

@@ -1,4 +1,4 @@
-"""Trainers on a Ray cluster that someone else started, and what the operator is told when Ray kills one."""
+"""Trainers on a Ray cluster that someone else started, and what the operator is told when one is killed or hangs."""
 
 import contextlib
 import sys
@@ -13,9 +13,10 @@ from tests.support.namespaces import network
 from tests.support.processes import free_port, run, wait_until
 from tests.support.redis_servers import running_redis
 from tests.support.series import wave
-from tests.support.service import START_SECONDS, Command, environment
+from tests.support.service import START_SECONDS, Command, Service, environment
 from tests.system.test_cluster import redis_over_tls
 
+HANGING_CELL = "import time\ndef make(input_size, hidden_size): time.sleep(3600)"
 PRINT_DEMAND = """
 import sys
 from ray._raylet import GcsClient
@@ -83,3 +84,17 @@ def test_the_log_says_why_ray_killed_a_trainer(tmp_path):
         with Command(tmp_path, *workers, env=env) as starved:
             wait_until(lambda: "Replacing a trainer" in starved.log, START_SECONDS)
             assert "low on memory" in starved.log and "BPTT_CACHE_BYTES" in starved.log
+
+
+def test_a_trainer_that_hangs_is_replaced(tmp_path):
+    (package := tmp_path / "hanging-1.0.dist-info").mkdir()
+    (package / "METADATA").write_text("Name: hanging\nVersion: 1.0\n")
+    (package / "entry_points.txt").write_text("[bptt.cells]\nhanging = hanging:make\n")
+    (tmp_path / "hanging.py").write_text(HANGING_CELL)
+    env = {"PYTHONPATH": tmp_path, "BPTT_STALL_SECONDS": 3}
+    with Service(tmp_path, "--workers", 1, env=env) as service, Client(service.url) as client:
+        client.create("hanging", network={"cell": "hanging"})
+        client.send("hanging", "s", {"y": wave(5)})
+        wait_until(lambda: "Replacing a trainer that is stuck" in service.log)
+        client.delete("hanging")
+        assert client.send("sound", "s", {"y": wave(5)}, wait=True).accepted == 5

@@ -73,14 +73,14 @@ class Store:
 
 
 @contextlib.contextmanager
-def training(url, make_engine=Recorder, cache_bytes=2**28, lease_seconds=0.4, merger=None):
+def training(url, make_engine=Recorder, cache_bytes=2**28, lease_seconds=0.4, **more):
     """A trainer in a thread, replaced whenever it dies. Yields the list of all that there have been."""
     stop, trainers = threading.Event(), []
 
     def supervise():
         while not stop.is_set():
             options = {"cache_bytes": cache_bytes, "lease_seconds": lease_seconds, "make_engine": make_engine}
-            trainers.append(Trainer(url, **options, merger=merger))
+            trainers.append(Trainer(url, **options, **more))
             try:
                 trainers[-1].run(stop)
                 return

@@ -13,7 +13,6 @@ from tests.support.processes import wait_until
 from tests.workers.harness import SPEC, training
 from tests.workers.recorder import Recorder
 from tests.workers.world import START, World, hourly
-from workers import trainer
 from workers.pace import Pace
 from workers.store.errors import LeaseLostError
 
@@ -121,15 +120,14 @@ def test_a_costly_model_starts_with_less():
     assert costly < usual / 8 and Pace(wide).rebuilt_steps < Pace(SPEC).rebuilt_steps / 8
 
 
-def test_a_trainer_that_hangs_says_so_and_loses_its_models(store, monkeypatch):
-    monkeypatch.setattr(trainer, "STALL_SECONDS", 1.5)
+def test_a_trainer_that_hangs_says_so_and_loses_its_models(store):
     freed = threading.Event()
 
     class Hanging(Recorder):
         def process(self, slots, events):
             freed.wait()
 
-    with training(store.url, Hanging) as (hanging,):
+    with training(store.url, Hanging, stall_seconds=1.5) as (hanging,):
         try:
             assert not hanging.is_stuck
             store.send("m", {"s": [1.0]})

@@ -21,12 +21,32 @@ MOST_PASS_FLOATS = 2 * MAX_BATCH_ACTIVATIONS
 """For all of a stream's lanes together. Any single lane that a spec allows is within it."""
 KEY_BYTES = 200
 """What Redis takes for a file's name, in its keys and in the model's set of files."""
+ROOM_FOR_CATEGORIES = 1.5
+"""Weights grow by halves, ahead of the categories."""
 ALLOCATION_SLACK = 1.25
 """Redis's allocator rounds a size up by no more than this."""
 
 
 def model_charge(spec: ModelSpec) -> int:
     return math.ceil(ALLOCATION_SLACK * costs_of(spec).model_bytes) * spec.shards
+
+
+def categories_charge(spec: ModelSpec, before: int, after: int) -> int:
+    """For the weights to grow, as the column with the most categories goes from so many to so many."""
+    more = weight_bytes(spec, math.ceil(ROOM_FOR_CATEGORIES * after)) - weight_bytes(spec, before)
+    return math.ceil(ALLOCATION_SLACK * more) * spec.shards
+
+
+def columns_charge(before: ModelSpec, after: ModelSpec, ledgers: np.ndarray) -> int:
+    """For the weights, and the records and histories of the streams with these ledgers, to gain columns."""
+
+    def stored_bytes(spec: ModelSpec) -> int:
+        costs = costs_of(spec)
+        pages = int(costs.pages(_steps(spec, ledgers)).sum())
+        records = math.ceil(ALLOCATION_SLACK * costs.record_bytes) * len(ledgers)
+        return model_charge(spec) + records + pages * (costs.page_bytes + KEY_BYTES)
+
+    return max(0, stored_bytes(after) - stored_bytes(before))
 
 
 class Growth(NamedTuple):

@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 import redis
 
+from bptt_engine.events import Events
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.storage import Changes, RecordFile
 from bptt_engine.state.vocabulary import Vocabulary
@@ -27,7 +28,7 @@ from workers.store.files import BIRTHS, CATEGORIES_FILE, LAST_SEEN, Files, ledge
 from workers.store.keys import EXPIRING, Keys
 from workers.store.ledgers import Ledgers
 from workers.store.progress import Ticket
-from workers.store.roster import NO_SLOT, Roster
+from workers.store.roster import BYTES_A_NAME, NO_SLOT, Roster
 from workers.store.shards import by_shard
 
 EMPTY_DRAFT_BYTES = 10_000
@@ -60,6 +61,8 @@ class Pending:
     needs_room: bool = False
     reserved: int = 0
     """What the new entries will add to Redis once they are processed."""
+    model_growth: int = 0
+    """What the next entry must reserve for the model as a whole."""
     logged_shards: set[str] = field(default_factory=set)
     receipts: dict[str, bytes] = field(default_factory=dict)
     unseen_keys: list[str] = field(default_factory=list)
@@ -91,7 +94,9 @@ class Draft:
 
     @property
     def cached_bytes(self) -> int:
-        return EMPTY_DRAFT_BYTES + self.roster.cached_bytes + (self._ledgers.cached_bytes if self._ledgers else 0)
+        categories = sum(map(len, self._categories.labels.values())) if self._categories else 0
+        ledger_bytes = self._ledgers.cached_bytes if self._ledgers else 0
+        return EMPTY_DRAFT_BYTES + self.roster.cached_bytes + ledger_bytes + BYTES_A_NAME * categories
 
     @property
     def is_settled(self) -> bool:
@@ -106,7 +111,7 @@ class Draft:
 
     @property
     def categories(self) -> Vocabulary:
-        """Only a settled model with several shards has any. A lone engine numbers its own."""
+        """Only a settled model has any. Several shards take their numbers from here, and a lone one has its own."""
         if self._categories is None:
             self._categories = Vocabulary(self.existing_spec(), self.files.whole(CATEGORIES_FILE))
         return self._categories
@@ -142,6 +147,15 @@ class Draft:
             slots[new] = new_slots
             self.roster.add([names[index] for index in new.tolist()], new_slots, self.pending.commands)
             self._fill(BIRTHS, slots[new], self.next_entry)
+
+    def add_categories(self, events: Events) -> None:
+        def most() -> int:
+            return max(map(len, self.categories.labels.values()))
+
+        before = most()
+        self.categories.number(events)
+        if most() > before:
+            self.pending.model_growth += charges.categories_charge(self.existing_spec(), before, most())
 
     def drop_streams(self, slots: np.ndarray, names: list[str] | None = None) -> None:
         """The names are free at once, and the slots when the trainer has come to this entry."""
@@ -204,7 +218,9 @@ class Draft:
 
     def log_patch(self, spec: ModelSpec) -> None:
         """Replace a settled spec. The trainer follows when it has processed the earlier events."""
-        text = spec.model_dump_json()
+        before, text = self.existing_spec(), spec.model_dump_json()
+        if spec.columns != before.columns:
+            self.pending.model_growth += charges.columns_charge(before, spec, self.ledgers.read(self.stored.slots()))
         self.pending.commands.add("HSET", self.keys.meta, "spec", text)
         self._log_order("patch", text.encode())
         self.spec, self._categories = spec, None
@@ -285,8 +301,10 @@ class Draft:
         """An entry's number, over the number of shards, leaves its shard's as the remainder."""
         spec, keys = self.existing_spec(), Keys(self.keys.incarnation, shard)
         if self.next_entry == 1:  # Whatever its kind, it has trainers store the weights.
-            head = msgspec.structs.replace(head, reserved=head.reserved + charges.model_charge(spec))
-            self.pending.needs_room = True
+            self.pending.model_growth += charges.model_charge(spec)
+        if self.pending.model_growth:
+            head = msgspec.structs.replace(head, reserved=head.reserved + self.pending.model_growth)
+            self.pending.model_growth, self.pending.needs_room = 0, True
         number = self.next_entry + (shard - self.next_entry) % spec.shards
         self.pending.reserved += head.reserved
         self.pending.commands.add("XADD", keys.log, number, "head", msgspec.msgpack.encode(head))

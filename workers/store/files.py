@@ -21,7 +21,7 @@ LAST_SEEN = RecordFile("store/last_seen", np.dtype("<f8"))
 BIRTHS = RecordFile("store/births", np.dtype("<i8"))
 """The entry with which each stream began. It tells a stream from an earlier one of the same name and slot."""
 CATEGORIES_FILE = "store/categories"
-"""The `Vocabulary` of a model with several shards. Each engine's own is the start of it."""
+"""The gateways' `Vocabulary`. In a model with several shards, each engine's own is the start of it."""
 
 
 def ledger_file(spec: ModelSpec) -> RecordFile:
