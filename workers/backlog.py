@@ -12,7 +12,7 @@ import numpy as np
 from bptt_engine.events import Events, spans, starts
 from bptt_engine.spec import ModelSpec
 from workers.pace import Pace
-from workers.spec_changes import SpecChanges
+from workers.spec_changes import SpecChanges, can_overtake
 from workers.store.catalog import parse_spec
 from workers.store.entries import FINISHED, Kind, share_labels, unpack_rows
 from workers.store.log import Entry, Outcome
@@ -111,8 +111,8 @@ class Backlog:
     def due_order(self) -> Entry | None:
         """The next entry that is not one of events, if its time has come.
 
-        Restores, epochs and new columns wait for all earlier events. Deleting a stream waits for none: its own are
-        dropped.
+        A change to the model that cannot overtake earlier events waits for them all. Deleting a stream waits for none:
+        its own are dropped.
         """
         if self._behind and (self._behind[0].head.kind == "drop" or not self._entries):
             return self._behind[0]
@@ -313,9 +313,9 @@ class Backlog:
             self._add_runs(entries)
 
     def _overtaking_spec(self, order: Entry) -> ModelSpec | None:
-        """None if it adds columns, which the earlier events lack, or if it is damaged, which its turn will show."""
+        """None if it has to wait, or if it is damaged, which its turn will show."""
         with contextlib.suppress(ValueError):
-            if (spec := parse_spec(*self._load_bodies([order.number]))).columns == self.spec.columns:
+            if can_overtake(self.spec, spec := parse_spec(*self._load_bodies([order.number]))):
                 return spec
         return None
 

@@ -5,8 +5,14 @@ import numpy as np
 from bptt_engine.spec import ModelSpec
 from workers.store.log import Entry
 
-KEPT_FOR_EARLIER_EVENTS = "learning", "anomaly_threshold", "training"
+KEPT_FOR_EARLIER_EVENTS = "anomaly_threshold", "training"
 """These decide what becomes of an event, which is processed with the values that they had when it was accepted."""
+WAIT_THEIR_TURN = "columns", "interval", "timezone", "learning"
+"""Earlier rows were read and placed by the first three. Whoever freezes a model expects it to have learned them all."""
+
+
+def can_overtake(before: ModelSpec, after: ModelSpec) -> bool:
+    return all(getattr(before, name) == getattr(after, name) for name in WAIT_THEIR_TURN)
 
 
 class SpecChanges:

@@ -134,23 +134,21 @@ def test_a_patch_applies_between_the_events_around_it_even_after_a_restart(store
     assert store.recorded("m", "b") == [1, ["frozen", 2], ["frozen", 3]]
 
 
-@pytest.mark.parametrize("change", [{"learning": False}, {"learning": False, "horizon": 2}])
-def test_a_patch_and_the_events_after_it_overtake_a_backfill(store, change):
-    backfill = {f"old{index}": [SLOW] * 500 for index in range(4)}
-    store.send("m", backfill)
+@pytest.mark.parametrize(
+    ("change", "overtakes"), [({"anomaly_threshold": 0.9}, True), ({"horizon": 2}, True), ({"learning": False}, False)]
+)
+def test_a_patch_and_the_events_after_it_overtake_a_backfill_unless_it_freezes_the_model(store, change, overtakes):
+    store.send("m", {f"old{index}": [SLOW] * 250 for index in range(4)})
     store.change("m", PatchSpec(change))
-    store.send("m", {"old0": [2.0]})
     ticket = store.send("m", {"live": [3.0]}, awaited=True)
     with training(store.url):
         wait_until(lambda: fates(store.client, [ticket]) == [Fate.PROCESSED], pause=0.005)
-    assert store.catalog.state("m").backlog > 0 and store.recorded("m", "live") == [["frozen", 3]]
+    assert (store.catalog.state("m").backlog > 0) == overtakes
     with training(store.url):
         store.drain()
-    store.send("m", {"live": [4.0]})
-    with training(store.url):
-        store.drain()
-    assert store.recorded("m", "old0") == [SLOW] * 500 + [["frozen", 2]] and store.recorded("m", "old3") == [SLOW] * 500
-    assert store.recorded("m", "live") == [["frozen", 3], ["frozen", 4]]
+    assert store.recorded("m", "old3") == [SLOW] * 250 and len(store.recorded("m", "live")) == 1
+    model = store.catalog.open("m")
+    assert store.client.hget(model.keys.meta, "trained_spec").decode() == model.spec.model_dump_json()
 
 
 def test_deleting_a_stream_drops_its_backlog_and_its_files(store):
