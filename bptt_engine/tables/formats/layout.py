@@ -115,7 +115,9 @@ class Layout:
                 row.line if is_surely_no_data else -row.line,
             )
 
-        return max((row for row in head[top:start] if _words(row.at(self.valued))), key=merits, default=None)
+        named = [row for row in head[top:start] if _words(row.at(self.valued))]
+        # A title that a spreadsheet has padded to the table's width leaves most columns without a name.
+        return max((row for row in named if 2 * len(row.filled) >= len(self.valued)), key=merits, default=None)
 
     def _is_all_values(self, row: Row) -> bool:
         return bool(_count(VALUE, cells := row.at(self.valued))) and not _words(cells)

@@ -7,6 +7,8 @@ import sys
 import pytest
 from llvmlite.binding import get_host_cpu_features
 
+from bptt_engine.network.simd import WIDTH
+
 CHECK = """
 import copy, torch
 from bptt_engine.network.linear import linear
@@ -23,7 +25,7 @@ def run(core, dtype, lanes):
     return [outputs, state, *torch.autograd.grad(loss, [inputs, weight, bias, *core.parameters()])]
 
 torch.manual_seed(0)
-for cell in ("lstm", "gru", "elman", "lru"):
+for cell in ("lstm", "lru"):  # Between them, they use every operation on vectors.
     core = Recurrent(cell, 11, 37, 2)
     for lanes in (1, 23):
         expected = run(copy.deepcopy(core).double(), torch.float64, lanes)
@@ -49,6 +51,7 @@ def test_generic_code_is_right_and_a_second_start_compiles_nothing(tmp_path):
 
 
 @pytest.mark.skipif("+avx2" not in get_host_cpu_features().flatten(), reason="this processor has no AVX2")
+@pytest.mark.skipif(WIDTH == 8, reason="the other tests run this code")
 def test_avx2_code_is_right(tmp_path):
     assert "width 8" in check(
         NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+fma", NUMBA_CACHE_DIR=str(tmp_path)
