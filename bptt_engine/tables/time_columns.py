@@ -26,7 +26,7 @@ _HINT_OF_DATE = (
     r"|^\D{0,12}\d\d?[-/.]\d\d?(?:[-/.]\d\d)?\.?,? +\d\d?:\d\d"
     rf"|^(?:\D{{0,12}}\d\d?[-. ]+{MONTH_NAME}\b|{MONTH_NAME}[-.' ]+\d|/date\()"
 )
-_TWO_YEARS = r"^(?:19|20)(\d\d) ?[-/\u2013] ?(?:19|20)?(\d\d)(?: ?q[1-4])?$"
+_TWO_YEARS = re.compile(r"^(?:19|20)(\d\d) ?[-/\u2013] ?(?:19|20)?(\d\d)(?: ?q[1-4])?$")
 _AS_STEPS = f"To make each row a step instead, create the model with {setting(interval='event')}."
 
 
@@ -120,8 +120,8 @@ def _counts_fiscal_years(column: Profile) -> bool:
         return False
     if column.kind != "dates" and (column.is_named(FISCAL_NAME) or column.mostly(r"\bfy ?'?\d\d")):
         return True
-    first, second = column.sample.str.extract_groups(_TWO_YEARS).struct.unnest().cast(pl.Int64)
-    return bool(first.count()) and ((second - first) % 100).eq_missing(1).all()
+    years = map(_TWO_YEARS.match, column.sample)
+    return len(column.sample) > 0 and all(pair and (int(pair[1]) + 1) % 100 == int(pair[2]) for pair in years)
 
 
 def check_is_not_fiscal(column: Profile) -> None:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import filterfalse, pairwise, takewhile
 from typing import Any
 
 import msgspec
@@ -55,6 +55,8 @@ class Row(msgspec.Struct):
 def usual_width(rows: list[Row]) -> int:
     """That of the later rows which hold values, since titles come first and notes hold none."""
     later = rows[len(rows) // 3 :][::-1]
+    if len({len(row.cells) for row in later}) == 1:
+        return len(later[0].cells)
     widths = Counter(len(row.cells) for row in [row for row in later if any(map(VALUE.match, row.cells))] or later)
     return max(widths, key=lambda width: (widths[width], width == len(rows[0].cells)))
 
@@ -74,30 +76,33 @@ class Layout:
         self._data = _DATE if dated else _VALUE_OR_GAP if self.valued else _ANYTHING
 
         header = self._find_header(head, width)
-        self._above = head[: head.index(header)] if header else []
-        _check_is_no_table(self._above, header)
+        top = header or next(filterfalse(self._is_title, head), head[0])
+        self._above = head[: head.index(top)]
+        _check_is_no_table(self._above, top)
         self.header = header.cells if header else commented_header if len(commented_header) == width else []
         self.names = _names(self.header, width)
-        self.first_line = header.next_line if header else head[0].line
+        units = list(takewhile(self._describes_columns, head[len(self._above) + 1 :])) if header else []
+        self._above += units
+        self.first_line = [header, *units][-1].next_line if header else top.line
+
         self._skipped: dict[str, list[range]] = {}
-        self._skip("above the table", range(1, header.line if header else self.first_line))
         self._last_skipped = 0
         self._foot: Row | None = None
-        for row in head[len(self._above) + 1 :] if header else ():
-            if not self._describes_columns(row):
-                break
-            self._skip("under the header", range(row.line, row.next_line))
-            self._above.append(row)
-            self.first_line = row.next_line
+        self._skip("above the table", range(1, top.line))
+        self._skip("under the header", range(top.next_line, self.first_line))
 
     def _find_header(self, head: list[Row], width: int) -> Row | None:
         if not self.valued:
             return next((row for row in head if len(row.cells) >= width and len(row.filled) >= min(width, 2)), head[0])
-        data = [at for at, row in enumerate(head) if self._is_all_values(row) and 2 * len(row.cells) > width]
+
+        def first_data(top: int) -> int:
+            return next((at for at in range(top, len(head)) if self._is_all_values(head[at], width)), len(head))
+
         # A small table, such as a station's position, may stand above the one that is meant.
-        later = range(data[0] + 1, data[-1]) if data else ()
-        top = max((at for at in later if self._begins_table(head[at], head[:at])), default=0)
-        start = next((at for at in data if at >= top), len(head))
+        top, start = 0, first_data(0)
+        for at in range(start + 1, len(head) - 1):
+            if self._begins_table(head, at) and first_data(at) < len(head):
+                top, start = at, first_data(at)
         if head[start + 1 :] and self._names_by_value(head[start], head[start + 1 :][:_SAMPLE_ROWS]):
             return head[start]
         last_blank = max((below.line for row, below in pairwise(head[:start]) if below.line > row.next_line), default=0)
@@ -115,12 +120,16 @@ class Layout:
                 row.line if is_surely_no_data else -row.line,
             )
 
-        named = [row for row in head[top:start] if _words(row.at(self.valued))]
-        # A title that a spreadsheet has padded to the table's width leaves most columns without a name.
-        return max((row for row in named if 2 * len(row.filled) >= len(self.valued)), key=merits, default=None)
+        named = [row for row in head[top:start] if _words(row.at(self.valued)) and not self._is_title(row)]
+        return max(named, key=merits) if named[1:] else next(iter(named), None)
 
-    def _is_all_values(self, row: Row) -> bool:
-        return bool(_count(VALUE, cells := row.at(self.valued))) and not _words(cells)
+    def _is_title(self, row: Row) -> bool:
+        """A spreadsheet pads it to the table's width, but it would leave most columns without a name."""
+        return 2 * len(row.filled) < len(self.valued) and bool(_words(row.filled))
+
+    def _is_all_values(self, row: Row, width: int) -> bool:
+        cells = row.at(self.valued)
+        return bool(_count(VALUE, cells)) and not _words(cells) and 2 * len(row.cells) > width
 
     def _is_heading(self, row: Row) -> bool:
         """Whether it has names where the data has values. A name may begin as a value does: `7 days`."""
@@ -128,19 +137,19 @@ class Layout:
         values = [cell for cell in cells if _DATE.match(cell) or (VALUE.match(cell) and not _PHRASE.search(cell))]
         return bool(_words(cells)) and not values and len(row.filled) > 1
 
-    def _begins_table(self, row: Row, above: list[Row]) -> bool:
+    def _begins_table(self, head: list[Row], at: int) -> bool:
         """With one column of values, a word after a blank line may as well be a faulty cell."""
-        has_new_width = len(row.cells) not in (len(above[-1].cells), len(above[0].cells))
-        follows_blank = row.line > above[-1].next_line and len(self.valued) > 1
-        is_repeat = any(row.cells == earlier.cells for earlier in above)
-        return (has_new_width or follows_blank) and not is_repeat and self._is_heading(row)
+        row, previous = head[at], head[at - 1]
+        has_new_width = len(row.cells) not in (len(previous.cells), len(head[0].cells))
+        is_set_apart = has_new_width or (row.line > previous.next_line and len(self.valued) > 1)
+        return is_set_apart and self._is_heading(row) and all(row.cells != earlier.cells for earlier in head[:at])
 
     def _names_by_value(self, row: Row, below: list[Row]) -> bool:
         """As pandas numbers columns that have no names, and as years or dates do that run across the top."""
         if row.cells[1:] and row.cells == ["", *map(str, range(len(row.cells) - 1))]:
             return True
-        periods, *others = (_count(_PERIOD, set(each.at(self.valued))) for each in [row, *below])
-        return periods > max(1, len(self.valued) / 2, 2 * max(others))
+        periods = (_count(_PERIOD, set(each.at(self.valued))) for each in [row, *below])
+        return (across := next(periods)) > max(1, len(self.valued) / 2) and across > 2 * max(periods)
 
     def _describes_columns(self, row: Row) -> bool:
         """Units or a rule may follow the header, but a row with any value in it is data, however faulty."""
@@ -261,11 +270,11 @@ def _is_rule(row: Row) -> bool:
     return any(map(_RULE.fullmatch, row.cells)) and bool(_RULE.fullmatch("".join(row.cells)))
 
 
-def _check_is_no_table(above: list[Row], header: Row | None) -> None:
+def _check_is_no_table(above: list[Row], header: Row) -> None:
     """Above the header may stand a small table, or details: names with a mix of words and values."""
     marks = "".join("v" if _count(VALUE, row.cells) else "w" for row in above if len(row.filled) > 1)
     has_values_under_names = "w" + "v" * 2 * _SMALL_TABLE_ROWS in marks
-    if header and (has_values_under_names or _count(VALUE, (row.cells[0] for row in above)) > _SMALL_TABLE_ROWS):
+    if has_values_under_names or _count(VALUE, (row.cells[0] for row in above)) > _SMALL_TABLE_ROWS:
         raise _several_tables(header)
 
 

@@ -78,6 +78,11 @@ def test_numbers(body, expected):
     assert cells(reading, reading.spec.targets[0]) == expected
 
 
+def test_a_padded_title_is_no_header():
+    reading = read("Report,,\n1.5,2,3\n4,5,6\n")
+    assert (cells(reading, "column_1"), reading.notes) == ([1.5, 4], ["Skipped line 1: above the table."])
+
+
 def test_missing_values_match_as_text_and_as_numbers():
     assert cells(read("y;z\n-200,0;1\nerr;1\n2,5;1\n", missing_values=["-200", "err"]), "y") == [None, None, 2.5]
 
@@ -89,7 +94,6 @@ def test_missing_values_match_as_text_and_as_numbers():
         ("y\nbroken\n2\n3\n", "Line 2, column 'y', has 'broken'"),
         ("note,y\na,broken\nb,2\nc,3\n", "Line 2, column 'y', has 'broken'"),
         ("note,y\na,1\n\nb,broken\nc,3\nd,4\n", "Line 4, column 'y', has 'broken'"),
-        ("Report,,\n1.5,2,3\n4,5,6\n", "Line 1, column 'column_1', has 'Report'"),
         ("y\n10\n1O\n30\n", "'1O'"),
         ("y\n5 kB\n6 kB\n3 MB\n", "'3 MB'"),
         ("y;z\n1.5;1\n2,5;1\n3.5;1\n", "'2,5'"),
