@@ -100,6 +100,9 @@ class Engine:
         self._advance = Advance(self.model, self._cache, self._progress, scorer, self._training)
         self._rebuild: Rebuild | None = None
         self._epochs: Epochs | None = None
+        if self._progress.reach not in (0, spec.training.longest_pass):
+            self._start_afresh()  # The windows that were kept have another length.
+        self._progress.reach = spec.training.longest_pass
 
     def process(self, slots: np.ndarray, events: Events) -> None:
         """Score these events, and take every update that falls due. Late rows may leave streams `rebuilding`."""
@@ -283,9 +286,13 @@ class Engine:
         self.model.load(safetensors.numpy.load(bytes(snapshot.files[WEIGHTS_FILE])))
         self._vocabulary, vocabulary.changed = vocabulary, True
         self._checker.restore(bytes(snapshot.files.get(OUTCOMES_FILE, b"")))
-        self._training.forget_all()  # They may be what the weights were rolled back from.
+        self._start_afresh()  # The windows that were kept may be what the weights were rolled back from.
+
+    def _start_afresh(self) -> None:
+        """Replay nothing from before, and judge the gradients anew."""
+        self._training.forget_all()
         self._progress.by_lag, self._progress.profiled_at = [], 0
-        self.report.note_restore(self.model.maturity)
+        self.report.start_afresh(self.model.maturity)
 
     def adopt(self, merged: Weights) -> None:
         """Go on from the merged weights of a model's shards."""

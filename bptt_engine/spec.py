@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from importlib.metadata import EntryPoint, entry_points
+from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
@@ -15,6 +16,8 @@ MAX_CATEGORIES = 4096
 MAX_HISTORY_STEPS = 10_000_000
 MAX_SHARDS = 64
 MAX_RTRL_ELMAN_SIZE = 64
+MAX_LIVE_BACKPROP_STEPS = 2048
+"""Every replay pool has room for a window this long."""
 MAX_BATCH_ACTIVATIONS = 2**27
 BUILT_IN_CELLS = ("lstm", "gru", "elman", "lru", "reservoir")
 CELL_GROUP = "bptt.cells"
@@ -44,7 +47,7 @@ PLAIN_LIVE_FIELDS = (
 )
 """A running engine can take these up."""
 ADDED_COLUMN_FIELDS = ("covariates", "future_covariates", "categorical")
-LIVE_FIELDS = (*PLAIN_LIVE_FIELDS, "horizon", "holidays", "bounds", *ADDED_COLUMN_FIELDS)
+LIVE_FIELDS = (*PLAIN_LIVE_FIELDS, "horizon", "holidays", "bounds", "training.backprop_steps", *ADDED_COLUMN_FIELDS)
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Names = Annotated[list[Name], Field(max_length=MAX_COLUMNS)]
@@ -311,6 +314,12 @@ class ModelSpec(Settings):
                     )
             fields[section] = fields[section] | dict(change) if nested else change
         patched = self.parse(fields, stored=True)
+        reaches = {self.training.longest_pass, patched.training.longest_pass}
+        if len(reaches) > 1 and max(reaches) > MAX_LIVE_BACKPROP_STEPS:
+            raise DataError(
+                f"In a live model, backprop_steps changes only up to {MAX_LIVE_BACKPROP_STEPS:,}. Restore a snapshot "
+                "into a new model instead."
+            )
         if patched.holidays != self.holidays:
             self.parse({"holidays": patched.holidays})
         return self._with_added_columns(patched) if self.settled else patched
@@ -347,7 +356,7 @@ class ModelSpec(Settings):
     def needs_new_engine(self, revised: Self) -> bool:
         """Whether a change reaches what an engine has built from the spec."""
         names = set(LIVE_FIELDS) - set(PLAIN_LIVE_FIELDS)
-        return any(getattr(self, name) != getattr(revised, name) for name in names)
+        return any(read(self) != read(revised) for read in map(attrgetter, names))
 
     @property
     def settled(self) -> bool:

@@ -5,8 +5,7 @@ import numpy as np
 from bptt_engine.spec import ModelSpec
 from workers.store.log import Entry
 
-KEPT_FOR_EARLIER_EVENTS = "anomaly_threshold", "training"
-"""These decide what becomes of an event, which is processed with the values that they had when it was accepted."""
+KEPT_TRAINING_FIELDS = "learning_rate", "momentum", "clip_norm"
 WAIT_THEIR_TURN = "columns", "interval", "timezone", "learning"
 """Earlier rows were read and placed by the first three. Whoever freezes a model expects it to have learned them all."""
 
@@ -42,5 +41,7 @@ class SpecChanges:
         return self._last_turn
 
     def spec(self, version: int) -> ModelSpec:
-        kept = {name: getattr(self._specs[version], name) for name in KEPT_FOR_EARLIER_EVENTS}
-        return self._specs[-1].model_copy(update=kept)
+        """An event keeps the threshold and the rates under which it was accepted. All else is the newest."""
+        then, now = self._specs[version], self._specs[-1]
+        training = now.training.model_copy(update=then.training.model_dump(include=set(KEPT_TRAINING_FIELDS)))
+        return now.model_copy(update={"anomaly_threshold": then.anomaly_threshold, "training": training})

@@ -4,13 +4,13 @@ import json
 from typing import Any
 
 from bptt_engine.errors import DataError
-from bptt_engine.spec import LIVE_FIELDS, ModelSpec
+from bptt_engine.spec import LIVE_FIELDS, MAX_LIVE_BACKPROP_STEPS, ModelSpec
 from bptt_engine.state.report import USUAL_RATES
 
 Change = dict[str, dict[str, Any]]
 """Fields by their section of the spec."""
 
-REACH_TIMES, LONGEST_ADVISED_REACH = 4, 2048
+REACH_TIMES = 4
 GATED_CELL = "gru"
 """Of the built-in cells, the first to learn the adding problem and delayed XOR."""
 RATE_DIVISOR = 3
@@ -41,10 +41,10 @@ def calmer_steps(spec: ModelSpec) -> Change:
 def longer_reach(spec: ModelSpec, longest_sequence: int) -> Change:
     """Over whole sequences where they end, and otherwise several times as far. Empty if it can go no further."""
     reach = spec.training.longest_pass
-    ends_in_range = spec.training.window_steps < longest_sequence <= LONGEST_ADVISED_REACH
+    ends_in_range = spec.training.window_steps < longest_sequence <= MAX_LIVE_BACKPROP_STEPS
     covers_more = longest_sequence > reach or spec.training.backprop_steps == "auto"
     steps = longest_sequence if ends_in_range and covers_more else REACH_TIMES * reach
-    is_possible = spec.training.method == "truncated" and steps <= LONGEST_ADVISED_REACH
+    is_possible = spec.training.method == "truncated" and max(reach, steps) <= MAX_LIVE_BACKPROP_STEPS
     return _if_accepted(spec, {"training": {"backprop_steps": steps}}) if is_possible else {}
 
 

@@ -178,6 +178,8 @@ class Progress(msgspec.Struct):
     by_lag: list[float] = []
     """How much of one step's gradient reaches the input k steps earlier."""
     profiled_at: int = 0
+    reach: int = 0
+    """The most steps that gradients covered when the weights last learned; zero if that is not known."""
     usual_surprises: bytes = b""
     """One `USUAL_SURPRISE` for each predicted categorical column."""
     stretches: list[float] = []

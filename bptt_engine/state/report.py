@@ -137,8 +137,8 @@ class Report(msgspec.Struct):
         """A gradient too large for floats: no update was taken, but the diagnosis should know."""
         self.typical_log_norm = smoothed(self.typical_log_norm, OVERFLOW_LOG_NORM)
 
-    def note_restore(self, updates: int) -> None:
-        """Weights arrived that have had this many updates. The counters go on; what described the old ones goes."""
+    def start_afresh(self, updates: int) -> None:
+        """The weights have had this many updates. The counters go on; what described earlier training goes."""
         self.maturity, self.typical_log_norm = updates, None
         self.by_lag, self.profiled_losses, self.trial = [], [], None
 

@@ -10,6 +10,7 @@ import torch
 from bptt_engine.models.events.network import EventWindow
 from bptt_engine.models.events.task import EventTask
 from bptt_engine.models.task import Excerpts, Span, on_device
+from bptt_engine.spec import MAX_LIVE_BACKPROP_STEPS
 from bptt_engine.state.cache import StreamCache, by_lane
 from bptt_engine.state.layout import Progress
 from bptt_engine.state.report import Report
@@ -116,7 +117,9 @@ class TrainingLoop:
         `most_replay` bounds what `"replay": "auto"` comes to. A `repeated` window has been learned before.
         """
         model, learned = self._model, cache.learned.edit(streams)
-        first, until = learned.cursor[streams], learned.until[streams]
+        training, until = model.spec.training, learned.until[streams]
+        # Just after backprop_steps was lowered, the cursor can lie before what the ring holds.
+        first = np.maximum(learned.cursor[streams], until - max(1, training.longest_pass - training.window_steps))
         span = Span(streams, first, stops - first)
         strides = np.maximum(span.counts - model.method.overlap(self._progress.by_lag), 0)
         plans = []
@@ -270,7 +273,7 @@ class TrainingLoop:
                 margin=task.margin,
                 state_size=state_size,
                 usual_steps=training.window_steps,
-                longest_steps=training.longest_pass + 1,
+                longest_steps=max(training.longest_pass, MAX_LIVE_BACKPROP_STEPS) + 1,
                 item=task.feature_type,
                 origins=np.dtype((task.origin_type, (task.origins,))),
             )

@@ -69,7 +69,8 @@ class PatchSpec:
     def apply(self, draft: Draft) -> None:
         before = draft.existing_spec()
         spec = before.patched(self.fields)
-        if (spec.columns, spec.categorical) != (before.columns, before.categorical):
+        reaches_further = spec.training.longest_pass > before.training.longest_pass
+        if reaches_further or (spec.columns, spec.categorical) != (before.columns, before.categorical):
             check_affordable(spec)
         if not before.settled:
             draft.define(spec)

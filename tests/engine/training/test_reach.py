@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from bptt_engine import Learner, ModelSpec
+from bptt_engine.errors import DataError
 
 ROLES = {"targets": [], "covariates": ["x"], "outcomes": ["y"]}
 
@@ -30,6 +31,17 @@ def test_the_last_label_reaches_a_whole_pass_back(steps, backprop_steps, reach):
     for seed in range(8):
         learner.observe(None, sequences(4, steps, seed), end_sequence=True)
     assert len(learner.gradients()["by_lag"]) == reach
+
+
+def test_the_reach_changes_in_the_middle_of_a_sequence():
+    learner, inputs = new(window_steps=8, replay=2), np.random.default_rng(0).normal(size=(3, 1200))
+    for reach, part in zip((None, 200, 12), inputs, strict=True):
+        learner.revise(learner.spec.patched({"training": {"backprop_steps": reach}}))
+        learner.observe("s", {"x": part, "y": np.roll(part, 1)})
+        assert len(learner.gradients()["by_lag"]) == (reach or 8)
+    assert learner.status()["metrics"]["y"]["mae"] < 0.3
+    with pytest.raises(DataError, match="only up to 2,048"):
+        learner.spec.patched({"training": {"backprop_steps": 4000}})
 
 
 def test_a_label_sent_after_the_end_reaches_as_far():
