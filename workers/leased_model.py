@@ -374,7 +374,8 @@ class LeasedModel:
 
     def _follow_spec(self) -> None:
         """Take up the backlog's newest spec, with a new engine if need be."""
-        if self.spec.needs_new_engine(self.backlog.spec):
+        is_renamed = self.spec.targets != self.backlog.spec.targets  # Remote write undoes a guess so.
+        if is_renamed or self.spec.needs_new_engine(self.backlog.spec):
             self._is_up_to_date = False
         else:
             self._open_engine().revise(self.backlog.spec)

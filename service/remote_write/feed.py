@@ -1,5 +1,6 @@
 """One metric's samples into its model's draft."""
 
+import time
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -10,6 +11,7 @@ from bptt_engine.events import Events
 from bptt_engine.spec import ModelSpec
 from bptt_engine.tables.formats.prometheus import RATE, VALUE
 from service.ingest.appending import admit_events, append_events
+from service.remote_write import guesses
 from service.remote_write.rates import advance, unseen
 from service.remote_write.wire import Refusal, Samples, guessed_column
 from workers.store import metric_types
@@ -25,9 +27,22 @@ class AddSamples:
     max_series: int
 
     def apply(self, draft: Draft) -> list[Refusal]:
+        column = None if draft.is_settled else metric_types.declared_column(draft)
+        spec = _settled_spec(draft, self.default_spec, column or guessed_column(draft.name))
+        if draft.spec is None:
+            is_guessed = column is None and self.default_spec.targets is None
+            guess = metric_types.Guess(made_at=int(time.time())) if is_guessed else None
+        elif (guess := metric_types.open_guess(draft)) and (column := metric_types.declared_column(draft)):
+            samples = guesses.begin_anew(draft, guess, column, self.samples)
+            return self._queue(draft, draft.existing_spec(), samples)
+        refusals = self._queue(draft, spec, self.samples)
+        if guess and draft.pending.accepted:
+            metric_types.keep_batch(draft, guess, guesses.pack(self.samples))
+        return refusals
+
+    def _queue(self, draft: Draft, spec: ModelSpec, samples: Samples) -> list[Refusal]:
         """Queue what is new. The series' last samples change in the same write, so a rate is never taken twice."""
-        spec = _settled_spec(draft, self.default_spec)
-        names, events = self.samples
+        names, events = samples
         slots = draft.roster.find(names)
         last = stored.read_last(draft, slots)
         is_counter = spec.columns == [RATE]
@@ -43,14 +58,12 @@ class AddSamples:
         wanted = (slots != NO_SLOT) & (events.counts > 0)
         wanted[new[:room]] = True
         if wanted.any():
-            is_new_model, is_created = not draft.roster.count, draft.spec is None
+            is_new_model = not draft.roster.count
             events, backwards = advance(events, last, is_counter=is_counter)
             older += backwards
             refusals += _append(draft, spec, names, events, last, np.flatnonzero(wanted))
             if is_new_model and draft.spec:
                 stored.confirm(draft)
-            if is_created and draft.spec:
-                metric_types.note_creation(draft, is_guessed=self.default_spec.targets is None)
         if older and draft.spec:
             draft.count_rows(0, {"out_of_order": older})
         return refusals
@@ -69,8 +82,7 @@ def _append(
 ) -> list[Refusal]:
     """Admission refuses all for the fault of one, so on a refusal each half has another try."""
     if len(chosen) < len(names):
-        names, last = [names[index] for index in chosen.tolist()], last[chosen]
-        events = events.select(chosen, np.zeros_like(chosen), events.counts[chosen])
+        (names, events), last = Samples(names, events).of(chosen), last[chosen]
     try:
         admitted = admit_events(draft, spec, names, events, is_new=True, in_pairs=True)
     except DataError as error:
@@ -84,10 +96,10 @@ def _append(
     return []
 
 
-def _settled_spec(draft: Draft, default_spec: ModelSpec) -> ModelSpec:
+def _settled_spec(draft: Draft, default_spec: ModelSpec, column: str) -> ModelSpec:
     spec = draft.spec or default_spec
     if not spec.settled:
-        spec = _settle(spec.model_dump_json(), metric_types.declared_column(draft) or guessed_column(draft.name))
+        spec = _settle(spec.model_dump_json(), column)
     if not (spec.settled and spec.time_column and spec.columns in ([RATE], [VALUE])) or spec.categorical:
         raise ConflictError(
             f"Model {draft.name!r} cannot take samples: its one column must be the numeric target {VALUE!r} or "

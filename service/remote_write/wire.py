@@ -63,6 +63,24 @@ class Samples(NamedTuple):
     names: list[str]
     events: Events
 
+    @staticmethod
+    def grouped(names: list[str], owners: np.ndarray, times: np.ndarray, values: np.ndarray) -> "Samples":
+        order, counts = np.lexsort([times, owners]), np.bincount(owners)
+        return Samples(names, Events(counts, np.zeros(len(counts), bool), values[order, None], times[order]))
+
+    @staticmethod
+    def joined(parts: list["Samples"]) -> "Samples":
+        places: dict[str, int] = {}
+        owners = [places.setdefault(name, len(places)) for part in parts for name in part.names]
+        counts, times, values = (
+            np.concatenate([getattr(part.events, field) for part in parts]) for field in ("counts", "times", "values")
+        )
+        return Samples.grouped(list(places), np.repeat(owners, counts), times, values[:, 0])
+
+    def of(self, chosen: np.ndarray) -> "Samples":
+        events = self.events.select(chosen, np.zeros_like(chosen), self.events.counts[chosen])
+        return Samples([self.names[index] for index in chosen.tolist()], events)
+
 
 class Refusal(NamedTuple):
     series: int
@@ -78,11 +96,8 @@ class _Metric:
 
     def grouped(self) -> Samples:
         owners, times, values = np.array(self.owners), np.array(self.times) * MILLISECOND, np.array(self.values)
-        order, counts = np.lexsort([times, owners]), np.bincount(owners)
         values[~np.isfinite(values)] = np.nan
-        return Samples(
-            list(self.streams), Events(counts, np.zeros(len(counts), bool), values[order, None], times[order])
-        )
+        return Samples.grouped(list(self.streams), owners, times, values)
 
 
 class _Labels(dict[bytes, tuple[str, str]]):

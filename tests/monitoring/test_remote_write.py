@@ -140,21 +140,35 @@ def test_a_redundant_pair_of_senders_keeps_its_interval(service, lag_ms):
     assert ok(service.http.get(f"/v1/models/rw_pair/streams/{quote(stream)}"))["interval"] == "15s"
 
 
-def test_metadata_overrules_what_a_name_suggests(service):
-    def declare(name, kind):
-        body = cramjam.snappy.compress_raw(nested(3, bytes([8, kind]) + nested(2, name)))
-        ok(service.http.post("/api/v1/write", content=bytes(body)), 204)
+COUNTER, GAUGE = 1, 2
 
+
+def declare(http, name, kind):
+    body = cramjam.snappy.compress_raw(nested(3, bytes([8, kind]) + nested(2, name)))
+    ok(http.post("/api/v1/write", content=bytes(body)), 204)
+
+
+def test_metadata_overrules_what_a_name_suggests(service):
     ok(service.http.put("/v1/models/rw_chosen_count", json={"targets": ["rate"]}))
-    declare("rw_octets", 1)
-    names = ("rw_octets", "rw_worker_count", "rw_chosen_count")
+    declare(service.http, "rw_octets", COUNTER)
+    names = ("rw_octets", "rw_worker_count", "rw_chosen_count", "rw_late_octets")
     for first in (0, 2, 4):
         ok(write(service.http, *(series(name, scraped([10 * first, 10 * first + 10], first)) for name in names)), 204)
-        declare("rw_worker_count", 2)
-        declare("rw_chosen_count", 2)
-    rates = {"rate": [None, *[1] * 5]}
-    assert [actuals(service.http, name, "{}") for name in names] == [rates, {"value": [20, 30, 40, 50]}, rates]
-    assert dropped(service.http, "rw_worker_count") == {"wrong_type": 2}
+        declare(service.http, "rw_worker_count", GAUGE)
+        declare(service.http, "rw_chosen_count", GAUGE)
+        if first:
+            declare(service.http, "rw_late_octets", COUNTER)
+    rates, values = {"rate": [None, *[1] * 5]}, {"value": [0, 10, 20, 30, 40, 50]}
+    assert [actuals(service.http, name, "{}") for name in names] == [rates, values, rates, rates]
+    assert dropped(service.http, "rw_worker_count") == {}
+
+
+def test_a_guess_stands_once_its_model_has_other_events(service):
+    ok(write(service.http, series("rw_used_count", scraped([0, 10]))), 204)
+    ok(service.http.post("/v1/models/rw_used_count/streams/own/events", json={"time": 1_700_000_000, "rate": 7}), 202)
+    declare(service.http, "rw_used_count", GAUGE)
+    ok(write(service.http, series("rw_used_count", scraped([20], 2))), 204)
+    assert actuals(service.http, "rw_used_count", "own") == {"rate": [7]}
 
 
 readings = st.lists(st.none() | st.integers(0, 1000), min_size=1, max_size=12)

@@ -1,45 +1,38 @@
-"""The columns of metrics whose names belie their types. A sender declares types apart from samples, and later."""
+"""The columns of metrics whose names belie their types. A sender declares types apart from samples, and later.
 
-import contextlib
+So a model that was made on a guess keeps its first samples as they came, to take them again if the guess was wrong.
+"""
+
 import time
 from itertools import islice
-from typing import cast
+from typing import NamedTuple, cast
 
-from bptt_engine.errors import NotFoundError
+from bptt_engine.state.storage import Changes
 from workers.store.catalog import Catalog
 from workers.store.draft import Draft
-from workers.store.keys import MODELS
 
 COLUMNS = "bptt:metric_columns"
 """Hash: a metric's name to its column."""
-MISREAD = "bptt:metric_misread"
-"""Hash: a metric's name to the events that were lost with its first model, until its next one counts them."""
 MOST_METRICS = 10_000
-GUESS_SECONDS = 600
-"""Prometheus declares types every minute. An older model may be in use as it is, so it is never replaced."""
+GUESS_SECONDS, MOST_KEPT_BYTES = 600, 8 * 2**20
+"""Prometheus declares types every minute. Past either bound, a guess stands."""
+_FIELDS = ["guessed_at", "guessed_batches", "guessed_bytes", "guessed_events"]
+
+
+class Guess(NamedTuple):
+    made_at: int
+    batches: int = 0
+    size: int = 0
+    events: int = 0
+    """Those that the kept batches gave."""
 
 
 def declare(catalog: Catalog, columns: dict[str, str]) -> None:
-    """Remember these columns, and delete the young models that were made on a wrong guess."""
     client, names = catalog.client, list(columns)
     known = cast(list[bytes | None], client.hmget(COLUMNS, names))
     room = max(0, MOST_METRICS - cast(int, client.hlen(COLUMNS)))
-    new = list(islice((name for name, column in zip(names, known, strict=True) if column is None), room))
-    if not new:
-        return
-    client.hset(COLUMNS, mapping={name: columns[name] for name in new})
-    for name, exists in zip(new, cast(list[bytes | None], client.hmget(MODELS, new)), strict=True):
-        if exists:
-            with contextlib.suppress(NotFoundError):
-                _undo_guess(catalog, name, columns[name])
-
-
-def _undo_guess(catalog: Catalog, name: str, column: str) -> None:
-    client, model = catalog.client, catalog.open(name)
-    guessed_at, accepted = cast(list[bytes | None], client.hmget(model.keys.meta, ["guessed_at", "accepted"]))
-    if model.spec.columns != [column] and time.time() - int(guessed_at or 0) < GUESS_SECONDS:
-        client.hset(MISREAD, name, str(int(accepted or 0)))
-        catalog.delete(name)
+    if new := list(islice((name for name, column in zip(names, known, strict=True) if column is None), room)):
+        client.hset(COLUMNS, mapping={name: columns[name] for name in new})
 
 
 def declared_column(draft: Draft) -> str | None:
@@ -47,10 +40,35 @@ def declared_column(draft: Draft) -> str | None:
     return column.decode() if column else None
 
 
-def note_creation(draft: Draft, *, is_guessed: bool) -> None:
-    """Remote write is creating this model."""
-    if is_guessed:
-        draft.pending.commands.add("HSET", draft.keys.meta, "guessed_at", int(time.time()))
-    if misread := cast(bytes | None, draft.client.hget(MISREAD, draft.name)):
-        draft.count_rows(0, {"wrong_type": int(misread)})
-        draft.pending.commands.add("HDEL", MISREAD, draft.name)
+def open_guess(draft: Draft) -> Guess | None:
+    """The guess that the model was made on, while it can be undone. One that no longer can is closed."""
+    *fields, accepted = cast(list[bytes | None], draft.client.hmget(draft.keys.meta, [*_FIELDS, "accepted"]))
+    if fields[0] is None:
+        return None
+    guess = Guess(*(int(field or 0) for field in fields))
+    has_other_events = int(accepted or 0) != guess.events
+    if has_other_events or time.time() - guess.made_at > GUESS_SECONDS or guess.size > MOST_KEPT_BYTES:
+        close_guess(draft, guess)
+        return None
+    return guess
+
+
+def keep_batch(draft: Draft, guess: Guess, batch: bytes) -> None:
+    """After the draft has been given the batch's events."""
+    grown = Guess(guess.made_at, guess.batches + 1, guess.size + len(batch), guess.events + draft.pending.accepted)
+    commands = draft.pending.commands
+    commands.change_files(draft.keys, Changes(writes=[(_batch_file(guess.batches), 0, batch)]))
+    commands.add("HSET", draft.keys.meta, *(word for pair in zip(_FIELDS, grown, strict=True) for word in pair))
+
+
+def kept_batches(draft: Draft, guess: Guess) -> list[bytes]:
+    return draft.files.read([(_batch_file(number), 0, None) for number in range(guess.batches)])
+
+
+def close_guess(draft: Draft, guess: Guess) -> None:
+    draft.pending.commands.change_files(draft.keys, Changes(deletes=list(map(_batch_file, range(guess.batches)))))
+    draft.pending.commands.add("HDEL", draft.keys.meta, *_FIELDS)
+
+
+def _batch_file(number: int) -> str:
+    return f"store/guessed_samples/{number}"
