@@ -46,6 +46,10 @@ class Window:
             np.maximum(self.skips - first, 0),
         )
 
+    def corner(self, steps: int, lanes: int) -> Self:
+        """The first steps of the first lanes, as far as `embed` reads them."""
+        return self._select(lambda tensor: tensor[:steps, :lanes], self.lengths[:lanes], self.skips[:lanes])
+
     def lanes(self, chosen: np.ndarray) -> Self:
         return self._select(lambda tensor: tensor[:, chosen], self.lengths[chosen], self.skips[chosen])
 

@@ -110,6 +110,10 @@ class Task(ABC):
     ) -> tuple[Tensor, np.ndarray | None]:
         """Run new steps from `state`, and fill in this task's columns. Return the next state, and any audits."""
 
+    def labelled_share(self, fresh: Excerpts) -> float:
+        """Of these lanes' steps, those that have something to learn from. A crowd with few gives little variety."""
+        return 1.0
+
     def start(self, cache: StreamCache, streams: np.ndarray) -> None:  # noqa: B027
         """Called before the first step of a sequence."""
 

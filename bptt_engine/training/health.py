@@ -17,6 +17,7 @@ PROFILE_EVERY, LAYERS_EVERY = 64, 32
 PROFILE_RETRY_UPDATES = 4
 PROFILE_STEPS, PROFILE_LANES = 512, 4
 PROFILE_RATE = 0.25
+INPUT_PARTS = ("embeddings", "gap_vectors")
 SMALLEST_NORM, LARGEST_NORM = 1e-30, 1e30
 LARGEST_SURPRISE = 1e4
 """The most that one sample counts as differing from the profile so far."""
@@ -52,7 +53,7 @@ def _layer_norms(branch: Branch, norm: float) -> dict[str, float]:
     squares: dict[str, float] = {}
     for name, square in branch.optimizer.squared_norms().items():
         part, *rest = name.split(".")
-        layer = f"recurrent{rest[1]}" if part == "core" else part if part == "embeddings" else "head"
+        layer = f"recurrent{rest[1]}" if part == "core" else "embeddings" if part in INPUT_PARTS else "head"
         squares[layer] = squares.get(layer, 0) + square
     total = sum(squares.values()) or 1
     return {f"{branch.task.name}.{layer}": norm * (square / total) ** 0.5 for layer, square in squares.items()}

@@ -172,10 +172,12 @@ class TrainingLoop:
     ) -> schedule.Plan:
         """Return what replay these windows have earned."""
         task, model, lanes = branch.task, self._model, len(fresh.strides)
-        auto_rate = task.replay_rate(max(1, self._crowd)) if model.method.can_replay else 0
+        labelled_share = task.labelled_share(fresh.excerpts)
+        crowd = max(1, round(self._crowd * labelled_share))
+        auto_rate = task.replay_rate(crowd) if model.method.can_replay else 0
         rate = schedule.replay_rate(model.spec, min(auto_rate, most_replay))
         age = branch.optimizer.updates // model.spec.shards + 1  # Updates that are taken side by side teach less.
-        plan = schedule.plan_updates(model.spec, lanes, rate, age, task.appetite)
+        plan = schedule.plan_updates(model.spec, lanes, rate, age, task.appetite, labelled_share)
         if update:
             task.note(fresh.excerpts)
             following, targets = self._update(branch, fresh.joined(self._recall(branch, plan.replayed)))

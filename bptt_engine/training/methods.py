@@ -112,8 +112,7 @@ def method_of(spec: ModelSpec) -> Method:
 
 
 def _first_inputs(network: Network, window: Window, strides: np.ndarray) -> Tensor:
-    first = np.s_[: max(1, int(strides.max())), : len(strides)]
-    return network.embeddings(window.numbers[first], window.categories[first])
+    return network.embed(window.corner(max(1, int(strides.max())), len(strides)))
 
 
 def _fused(core: Core) -> Recurrent:

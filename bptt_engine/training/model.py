@@ -22,7 +22,7 @@ from bptt_engine.state.layout import FORECASTER_FILE, WEIGHTS_FILE, CoreSizes, L
 from bptt_engine.state.merging import Tensors, Weights, shared_tensors
 from bptt_engine.state.storage import Changes
 from bptt_engine.training.methods import method_of
-from bptt_engine.training.optimizer import Optimizer
+from bptt_engine.training.optimizer import AVERAGE_RATE, Optimizer
 
 
 class Branch(NamedTuple):
@@ -150,6 +150,17 @@ class Model:
             for _, optimizer in self.branches:
                 stack.enter_context(optimizer.steady_average())
             yield
+
+    @contextmanager
+    def averaging(self, rate: float) -> Iterator[None]:
+        """Have the averaged twins follow no faster than this."""
+        for _, optimizer in self.branches:
+            optimizer.average_rate = min(rate, AVERAGE_RATE)
+        try:
+            yield
+        finally:
+            for _, optimizer in self.branches:
+                optimizer.average_rate = AVERAGE_RATE
 
     def recognize(self, column: int, known: int) -> None:
         """Give each of a column's ids below `known` an embedding and a class of its own."""

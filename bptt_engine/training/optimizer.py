@@ -34,7 +34,7 @@ class Optimizer:
 
     def __init__(self, network: Network, average: Network, training: TrainingSpec) -> None:
         self.network, self.average = network, average.requires_grad_(False).eval()
-        self.training, self.updates = training, 0
+        self.training, self.updates, self.average_rate = training, 0, AVERAGE_RATE
         named = dict(network.named_parameters())
         self._places: dict[str, tuple[int, torch.Size]] = {}
         size = learned = 0
@@ -104,7 +104,7 @@ class Optimizer:
             self._descend(norm)
         self.updates += 1
         young_rate = 0 if self.network.is_pretrained else min(1, YOUNG_AVERAGE / self.updates)
-        self._average.lerp_(self._weights, max(AVERAGE_RATE, young_rate))
+        self._average.lerp_(self._weights, max(self.average_rate, young_rate))
         self._share_buffers()
         return Update(loss, norm)
 

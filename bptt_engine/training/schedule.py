@@ -8,6 +8,8 @@ from bptt_engine.spec import ModelSpec
 
 PAST_IN_ALL, MOST_UPDATES_A_WINDOW = 32, 4
 """Replayed windows beyond the first bound are spread over several updates, which learns faster."""
+SPARSE_SHARE, MOST_SPARSE_UPDATES = 0.25, 8
+"""Where fewer of the steps have labels, an update teaches less, and so there may be more."""
 YOUTH_UPDATES = 256
 """For so many updates, a task's `youth_boost` multiplies them."""
 LEAST_AUTO_RATE = 0.5
@@ -30,9 +32,12 @@ def replay_rate(spec: ModelSpec, auto_rate: float) -> float:
     return auto_rate if auto_rate >= LEAST_AUTO_RATE else 0
 
 
-def plan_updates(spec: ModelSpec, fresh_lanes: int, rate: float, updates_so_far: int, appetite: Appetite) -> Plan:
+def plan_updates(
+    spec: ModelSpec, fresh_lanes: int, rate: float, updates_so_far: int, appetite: Appetite, labelled_share: float = 1.0
+) -> Plan:
     crowding = rate * max(1 / appetite.past_for_each_fresh, fresh_lanes / PAST_IN_ALL)
-    updates = min(max(1, math.ceil(crowding)), MOST_UPDATES_A_WINDOW)
+    most_updates = MOST_SPARSE_UPDATES if labelled_share < SPARSE_SHARE else MOST_UPDATES_A_WINDOW
+    updates = min(max(1, math.ceil(crowding)), most_updates)
     replayed = round(rate * fresh_lanes / updates)
     young = spec.training.replay == "auto" and replayed > 0 and updates_so_far < YOUTH_UPDATES
     return Plan(replayed, updates * appetite.youth_boost if young else updates)

@@ -16,7 +16,9 @@ from bptt_engine.state.vocabulary import END, OTHER
 OPENING_STATE = 0.5
 """What a readout sees before a sequence's first step. From zeros, only its bias could learn how sequences open."""
 GAP_GAIN = 4.0
-"""The vectors for gaps begin at zero. This lets them grow as large as the other inputs in a hundred updates."""
+"""The vectors for gaps begin near zero. This lets them grow as large as the other inputs in a hundred updates."""
+FIRST_GAP_SIZE = 1e-3
+"""Not zero, or no gradient would ever reach them beside inputs that do not vary."""
 
 
 class EventSizes(NamedTuple):
@@ -69,8 +71,8 @@ class EventNetwork(Network):
             Readout(spec, self.input_size, capacity) for capacity in (*sizes.targets, *sizes.labels)
         )
         self.regressor = Readout(spec, self.input_size, sizes.numeric_outcomes) if sizes.numeric_outcomes else None
-        reads_gaps = sizes.gap_bins and spec.trains_embeddings
-        self.gap_vectors = nn.Parameter(torch.zeros(sizes.gap_bins + 1, self.input_size)) if reads_gaps else None
+        gap_vectors = FIRST_GAP_SIZE * torch.randn(sizes.gap_bins + 1, self.input_size, generator=generator)
+        self.gap_vectors = nn.Parameter(gap_vectors) if sizes.gap_bins else None
         self.gap_readout = Readout(spec, self.input_size, sizes.gap_bins) if sizes.gap_bins and self.targets else None
         self.exact = spec.training.needs_exact_gradient
 

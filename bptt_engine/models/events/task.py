@@ -56,6 +56,10 @@ class EventTask(Task):
     def replay_rate(self, streams: int) -> float:
         return min(MOST_REPLAYED, REPLAYED_IN_ALL / streams**0.5)
 
+    def labelled_share(self, fresh: Excerpts) -> float:
+        labels = fresh.features[:, 1:, self.layout.predicted[self.layout.lanes :]]
+        return np.count_nonzero(~np.isnan(labels).all(axis=2)) / fresh.lengths.sum()
+
     def _excerpts(self, cache: StreamCache, span: Span, skips: np.ndarray) -> Excerpts:
         streams, first, counts = span
         steps = first[:, None] + np.arange(-1, counts.max())

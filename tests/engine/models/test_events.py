@@ -74,6 +74,22 @@ def test_the_time_between_events_is_read_and_predicted(readout):
     assert learner.forecast("t")["next_event"] is None
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"network": {"cell": "reservoir"}},
+        {"network": {"cell": "lru"}, "training": {"method": "rtrl", "window_steps": 8}},
+        {"network": {"cell": "elman"}, "training": {"window_steps": 8, "backprop_steps": 9, "replay": 0}},
+    ],
+    ids=["reservoir", "rtrl", "overlap"],
+)
+def test_every_method_remembers_the_time_between_events(fields):
+    gaps = np.random.default_rng(0).choice([60, 7200], 2500)
+    learner = Learner(ModelSpec(targets=[], covariates=["x"], outcomes=["y"], interval="event", **fields))
+    learner.observe("s", {"time": 1.7e9 + gaps.cumsum(), "x": np.ones(2500), "y": np.roll(gaps, 2) // 7200})
+    assert learner.status()["metrics"]["y"]["mae"] < 0.2
+
+
 def test_the_vocabulary_grows_without_forgetting():
     learner = Learner()
     learner.observe("s", {"event": list("abc") * 200})
