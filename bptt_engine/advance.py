@@ -1,14 +1,19 @@
 """Take streams through a feed: score each step with the weights as they are, and learn the windows that fall due."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Protocol
 
+import msgspec
 import numpy as np
 
 from bptt_engine.network.threads import beside
+from bptt_engine.scoring.checker import Checker
 from bptt_engine.scoring.scorer import Scorer
 from bptt_engine.state.cache import StreamCache
+from bptt_engine.state.history import Runs
 from bptt_engine.state.layout import Progress
+from bptt_engine.state.report import Report
+from bptt_engine.timeline.aggregation import PlacedRows
 from bptt_engine.timeline.feed import GAP, GOES_ON, Feed
 from bptt_engine.training.model import Model
 
@@ -33,10 +38,6 @@ class Advance:
     ) -> None:
         self._model, self._cache, self._progress = model, cache, progress
         self._scorer, self._learning = scorer, learning
-
-    def through(self, feed: Feed) -> None:
-        for _ in self.pausing(feed):
-            pass
 
     def pausing(self, feed: Feed) -> Iterator[None]:
         """One row can stand for thousands of steps, or make thousands of windows due, so this pauses between them."""
@@ -71,3 +72,37 @@ class Advance:
             yield from self._learning.learn(cache, streams, due, closing)
         for task, _ in model.branches:
             task.review(cache, streams[due | closing])
+
+
+class Rerun:
+    """Streams in a scratch cache. Their steps are not new, so what scoring adds to any count is thrown away."""
+
+    def __init__(
+        self,
+        model: Model,
+        cache: StreamCache,
+        progress: Progress,
+        learning: Learning,
+        *,
+        keep: Callable[[np.ndarray, Runs], None] = lambda streams, runs: None,
+        checker: Checker | None = None,
+    ) -> None:
+        self._model, self._cache, self.scratch = model, cache, cache.scratch()
+        uncounted = msgspec.structs.replace(progress)
+        scorer = Scorer(model, self.scratch, uncounted, Report(), keep, checker)
+        self._advance = Advance(model, self.scratch, uncounted, scorer, learning)
+
+    def start(self, slots: np.ndarray, first_steps: np.ndarray) -> np.ndarray:
+        """Begin these streams' sequences, on their own clocks. Return their places in the scratch cache."""
+        places = self.scratch.fetch(slots)
+        self.scratch.position.edit(places).clock[places] = self._cache.clocks(slots)
+        self.scratch.start_sequences(places, first_steps)
+        return places
+
+    def pausing(self, places: np.ndarray, rows: PlacedRows) -> Iterator[None]:
+        """The rows already have the steps that the ends of sequences take."""
+        return self._advance.pausing(Feed(self._model.spec, self.scratch, places, rows, adds_ends=False))
+
+    def through(self, places: np.ndarray, rows: PlacedRows) -> None:
+        for _ in self.pausing(places, rows):
+            pass

@@ -16,9 +16,9 @@ from bptt_engine.forecasting.features.trackers import SIDE_INPUTS
 from bptt_engine.forecasting.sampling import HORIZONS
 from bptt_engine.sizes import LEAST_CAPACITY, POOL_BYTES, STEPS_AN_ORIGIN, cell_shape, embedding_size
 from bptt_engine.spec import ModelSpec, NetworkSpec
-from bptt_engine.state.layout import FORECASTER_INPUTS, GAP_BINS, CoreSizes, EngineRecords, Layout
+from bptt_engine.state.layout import FORECASTER_INPUTS, GAP_BINS, MERGED_ROWS, CoreSizes, EngineRecords, Layout
 from bptt_engine.state.records import Record
-from bptt_engine.timeline.feed import LONGEST_FILLED_GAP
+from bptt_engine.timeline.feed import longest_filled_gap
 
 FLOAT_BYTES, HALF_FLOAT_BYTES = 4, 2
 _FIXED_COPIES = 2
@@ -112,9 +112,9 @@ class Costs:
         """The weights, and the copy that forecasts are read with."""
         self.record_bytes = _record_bytes(spec, layout, networks)
         """Of one stream, without its history."""
-        self.page_bytes = layout.page_steps * layout.step.itemsize
+        self.page_bytes = layout.page_steps * (layout.step.itemsize + MERGED_ROWS.itemsize * len(layout.weighed))
         self._page_steps, self._kept_steps = layout.page_steps, layout.kept_steps
-        self.longest_gap = max(layout.ring_steps, min(layout.kept_steps, LONGEST_FILLED_GAP))
+        self.longest_gap = longest_filled_gap(layout)
         """The most steps that one row can stand for."""
 
         training = spec.training

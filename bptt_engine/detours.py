@@ -5,22 +5,19 @@ Placement has already moved the clocks. This brings the streams to where the row
 
 from collections.abc import Iterator
 
-import msgspec
 import numpy as np
 
-from bptt_engine.advance import Advance
+from bptt_engine.advance import Rerun
 from bptt_engine.events import starts
-from bptt_engine.scoring.scorer import Scorer
 from bptt_engine.state.cache import StreamCache
 from bptt_engine.state.history import Runs
 from bptt_engine.state.layout import Progress
 from bptt_engine.state.plans import PlanFiles, Plans
-from bptt_engine.state.report import Report
 from bptt_engine.timeline import grid
 from bptt_engine.timeline.aggregation import PlacedRows
-from bptt_engine.timeline.feed import Arrivals, Feed, merge_rows
+from bptt_engine.timeline.feed import Arrivals, merge_rows, stamped
 from bptt_engine.timeline.moving import Move, Mover, Rows
-from bptt_engine.timeline.placement import ASIDE
+from bptt_engine.timeline.stepping import ASIDE
 from bptt_engine.training.loop import TrainingLoop
 from bptt_engine.training.model import Model
 
@@ -44,20 +41,22 @@ class Detours:
         rows, before = arrivals.rows, arrivals.clocks_before.copy()
         every, counts = Rows(rows.steps, arrivals.times, rows.values), rows.counts.copy()
         firsts, parts, taken = starts(rows.counts), [], 0
-        detoured = np.flatnonzero(arrivals.detours)
+        detoured = np.flatnonzero(arrivals.old + arrivals.moves)
         waited = self._ahead.read(self._cache.slots[streams[detoured]])
         waited_rows = Rows(np.full(len(waited.times), ASIDE), waited.times, waited.values)
         for at, first, count in zip(detoured, starts(waited.counts), waited.counts, strict=True):
             own = every.where(np.arange(firsts[at], firsts[at] + rows.counts[at]))
             if count:
                 own = Rows.join(waited_rows.where(np.arange(first, first + count)), own)
-            fed = self._follow_one(int(streams[at]), before[at], own, had_rows_ahead=count > 0)
+            fed = self._follow_one(
+                int(streams[at]), before[at], own, has_moved=arrivals.moves[at] > 0, had_rows_ahead=count > 0
+            )
             parts += [every.where(np.arange(taken, firsts[at])), fed]
             taken, counts[at] = firsts[at] + rows.counts[at], len(fed.steps)
         steps, times, values = Rows.join(*parts, every.where(np.arange(taken, len(rows.steps))))
         return arrivals._replace(rows=PlacedRows(counts, rows.ends, steps, values), times=times, clocks_before=before)
 
-    def _follow_one(self, stream: int, before: np.void, rows: Rows, had_rows_ahead: bool) -> Rows:
+    def _follow_one(self, stream: int, before: np.void, rows: Rows, *, has_moved: bool, had_rows_ahead: bool) -> Rows:
         """`before` is changed to say where the stream stands afterwards."""
         cache, spec = self._cache, self._model.spec
         clock, slots = cache.position.view.clock[stream], cache.slots[stream : stream + 1]
@@ -67,7 +66,7 @@ class Detours:
             move = Move(rows.where(rows.steps != ASIDE), old, rows.where(rows.steps[:0]), None, 0)
         else:
             was_open = cache.count_open(np.array([stream]))
-            move = (mover := Mover(spec, cache, stream, before)).move(rows)
+            move = (mover := Mover(spec, cache, stream, before)).move(rows, sorts=has_moved)
             self._progress.open_sequences += cache.count_open(np.array([stream])) - was_open
             if mover.renumbers or (move.kept is not None and not len(move.kept.steps)):
                 self._training.forget(slots, after=np.zeros_like(slots))
@@ -94,16 +93,10 @@ class Detours:
         """Each stream's old rows are a sequence of their own, in a scratch cache."""
         model, cache, parts = self._model, self._cache, [self._old[stream] for stream in streams.tolist()]
         counts, firsts = np.array([(len(part.steps), part.steps[0]) for part in parts]).T.copy()
-        steps, _, values = Rows.join(*parts)
-        scratch = cache.scratch()
-        places = scratch.fetch(cache.slots[streams])
-        clocks = cache.position.view.clock[streams]
-        clocks["shift"] -= firsts
-        scratch.position.edit(places).clock[places] = clocks
-
+        steps, times, values = Rows.join(*parts)
+        rerun = Rerun(model, cache, self._progress, self._training)
+        places = rerun.start(cache.slots[streams], np.zeros_like(firsts))
+        rerun.scratch.position.edit(places).clock["shift"][places] -= firsts
         rows = PlacedRows(counts, np.ones(len(streams), bool), steps - firsts.repeat(counts), values)
-        rows = merge_rows(model.spec, scratch, places, rows, np.zeros(len(steps), bool))
-        uncounted = msgspec.structs.replace(self._progress)
-        scorer = Scorer(model, scratch, uncounted, Report(), lambda _streams, _runs: None)
-        feed = Feed(model.spec, scratch, places, rows, adds_ends=False)
-        return Advance(model, scratch, uncounted, scorer, self._training).pausing(feed)
+        rows = stamped(model.spec, rows, times)
+        return rerun.pausing(places, merge_rows(model.spec, rerun.scratch, places, rows, np.zeros(len(steps), bool)))

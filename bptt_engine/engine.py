@@ -46,7 +46,7 @@ from bptt_engine.state.snapshot import Snapshot, merged_vocabulary
 from bptt_engine.state.storage import Changes, MemoryStorage, Storage
 from bptt_engine.state.vocabulary import Vocabulary
 from bptt_engine.timeline.aggregation import PlacedRows
-from bptt_engine.timeline.feed import Feed, place_events, rows_to_feed
+from bptt_engine.timeline.feed import Feed, cut_at_moves, place_events, rows_to_feed
 from bptt_engine.timeline.labels import label_rows, take_labels, with_labels
 from bptt_engine.training.loop import TrainingLoop
 from bptt_engine.training.model import Model
@@ -114,9 +114,16 @@ class Engine:
 
         With `keeps_state`, an end only gives waiting rows their steps.
         """
-        cache, spec = self._cache, self.model.spec
         self._rebuild = None
-        streams = cache.fetch(slots)
+        streams = self._cache.fetch(slots)
+        if not self.model.spec.future_covariates:
+            yield from self._take(streams, events, keeps_state)
+            return
+        for chosen, part in cut_at_moves(self.model.spec, self._cache.clocks(slots), events):
+            yield from self._take(streams[chosen], part, keeps_state)
+
+    def _take(self, streams: np.ndarray, events: Events, keeps_state: bool) -> Iterator[None]:
+        cache, spec = self._cache, self.model.spec
         rows = yield from self._place(streams, events)
         if keeps_state:
             rows.ends[:] = False
@@ -125,7 +132,7 @@ class Engine:
         yield from self._computed(self._advance.pausing(feed))
         if spec.outcomes and (filled := [value[:3] for value in feed.revised if not value.was_known]):
             self._checker.check_late_labels(*np.array(filled).T)
-        due, waiting = revisions.collect(cache, streams, feed.revised, merged=spec.aggregate is not None)
+        due, waiting = revisions.collect(cache, streams, feed.revised, events.ends, merged=spec.aggregate is not None)
         if len(waiting):
             self._progress.stale = sorted({*self._progress.stale, *cache.slots[waiting].tolist()})
         self._queue_rebuilds(due)
@@ -145,12 +152,13 @@ class Engine:
         if spec.outcomes and (chosen := label_rows(spec, cache, streams, events)).any():
             labels, events, values = take_labels(events, values, chosen), events.where(~chosen), values[~chosen]
         arrivals = place_events(spec, cache, streams, events, values)
-        if arrivals.detours.any():
+        if arrivals.old.any() or arrivals.moves.any():
             detours = Detours(self.model, cache, self._progress, self._training, self._ahead)
             arrivals = detours.follow(streams, arrivals)
             self.report.steps_trained += detours.added_steps * spec.learning
             yield from self._computed(chain(detours.learn_old_rows(), self._renew_moved(detours.moved)))
-        rows = rows_to_feed(spec, cache, self._plans, streams, arrivals)
+        rows, unmatched = rows_to_feed(spec, cache, self._plans, streams, arrivals)
+        self.report.plans_unmatched += unmatched
         if labels is not None:
             rows, unmatched = with_labels(spec, cache, streams, rows, labels)
             self.report.labels_unmatched += unmatched

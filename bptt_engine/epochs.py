@@ -7,18 +7,14 @@ and the model's figures are taken from those before they join the rest.
 from collections.abc import Iterator
 from functools import lru_cache
 
-import msgspec
 import numpy as np
 
-from bptt_engine.advance import MOST_STEPS_AT_ONCE, Advance, Learning
+from bptt_engine.advance import MOST_STEPS_AT_ONCE, Learning, Rerun
 from bptt_engine.events import spans, starts
 from bptt_engine.scoring.checker import Checker
-from bptt_engine.scoring.scorer import Scorer
 from bptt_engine.state.cache import StreamCache
 from bptt_engine.state.layout import Progress
-from bptt_engine.state.report import Report
 from bptt_engine.timeline.aggregation import PlacedRows
-from bptt_engine.timeline.feed import Feed
 from bptt_engine.training.loop import TrainingLoop
 from bptt_engine.training.model import Model
 
@@ -27,9 +23,10 @@ LEAST_TESTED_LABELS, COUNTED_STEPS = 24, 64
 """A column's figures come from a test that has so many labels, within the last so many steps of its sequences."""
 LAST_PASSES_SHARE = 0.25
 """The tested sequences take part in these."""
-FIRST_SEARCH_STEPS, SEARCH_GROWTH = 256, 8
 MOST_REPLAY = 2.0
 """Epochs are replay already. More of it overfits."""
+AVERAGED_SHARE, SAMPLED_SEQUENCES = 0.4, 64
+"""The data stays the same, so the weights are averaged over about this share of the batches so far."""
 
 
 class _Repeating:
@@ -75,6 +72,9 @@ class Epochs:
         self._tested_columns = _count_labels(cache, slots[:tested]) >= LEAST_TESTED_LABELS
         tested *= bool(self._tested_columns.any())
         self.deleted = slots[:0]
+        self._batches_a_sequence = _mean_windows(model, cache, slots[:SAMPLED_SEQUENCES]) / min(
+            self._most_lanes, len(slots) or 1
+        )
         self._test_pass = passes - last_passes if tested else None
         self._passes = (
             [slots[tested:]] * (passes - last_passes) + [slots[:tested]] * bool(tested) + [slots] * last_passes
@@ -93,7 +93,9 @@ class Epochs:
     def go_on(self) -> int:
         """Take a window of each sequence that is under way. Those that end make room, so that phases are mixed."""
         self._start_sequences()
-        steps = sum(lanes.go_on() for lanes in (self._learning, self._testing) if len(lanes.slots))
+        batches = max(1, self._progress.repeated_sequences * self._batches_a_sequence)
+        with self._model.averaging(1 / (AVERAGED_SHARE * batches)):
+            steps = sum(lanes.go_on() for lanes in (self._learning, self._testing) if len(lanes.slots))
         self._progress.repeated_sequences = self._started - len(self._learning.slots) - len(self._testing.slots)
         return steps
 
@@ -122,30 +124,35 @@ class _Lanes:
     def __init__(
         self, model: Model, cache: StreamCache, progress: Progress, learning: Learning, checker: Checker | None
     ) -> None:
-        self._model, self._cache, self._scratch = model, cache, cache.scratch()
+        self._model, self._cache = model, cache
+        self._rerun = Rerun(model, cache, progress, learning, checker=checker)
         self.slots, self._stops = np.zeros((2, 0), np.int64)
-        counts = msgspec.structs.replace(progress)
-        scorer = Scorer(model, self._scratch, counts, Report(), lambda streams, runs: None, checker)
-        self._advance = Advance(model, self._scratch, counts, scorer, learning)
 
     def start(self, slots: np.ndarray) -> None:
-        streams, places = self._cache.fetch(slots), self._scratch.fetch(slots)
-        position = self._cache.position.view
-        self._scratch.position.edit(places).clock[places] = position.clock[streams]
-        self._scratch.start_sequences(places, _last_openings(self._cache, streams))
-        self.slots, self._stops = np.append(self.slots, slots), np.append(self._stops, position.steps[streams])
+        streams = self._cache.fetch(slots)
+        self._rerun.start(slots, _last_openings(self._cache, streams))
+        self.slots = np.append(self.slots, slots)
+        self._stops = np.append(self._stops, self._cache.position.view.steps[streams])
 
     def go_on(self) -> int:
-        spec, places = self._model.spec, self._scratch.fetch(self.slots)
-        first = self._scratch.position.view.steps[places]
+        scratch = self._rerun.scratch
+        places = scratch.fetch(self.slots)
+        first = scratch.position.view.steps[places]
         counts = np.minimum(self._stops - first, min(self._model.method.window_steps, MOST_STEPS_AT_ONCE))
         values = self._cache.history.read(self.slots, first, counts).steps["actual"]
         ends = first + counts == self._stops
         rows = PlacedRows(counts, ends.copy(), spans(first, counts), np.ascontiguousarray(values))
-        self._advance.through(Feed(spec, self._scratch, places, rows, adds_ends=False))
-        self._scratch.release(places[ends])
+        self._rerun.through(places, rows)
+        scratch.release(places[ends])
         self.slots, self._stops = self.slots[~ends], self._stops[~ends]
         return int(counts.sum())
+
+
+def _mean_windows(model: Model, cache: StreamCache, slots: np.ndarray) -> float:
+    """Of these streams' last sequences."""
+    streams = cache.fetch(slots)
+    lengths = cache.position.view.steps[streams] - _last_openings(cache, streams)
+    return float(np.ceil(lengths / model.method.window_steps).sum()) / max(1, len(slots))
 
 
 def _count_labels(cache: StreamCache, slots: np.ndarray) -> np.ndarray:
@@ -159,14 +166,5 @@ def _count_labels(cache: StreamCache, slots: np.ndarray) -> np.ndarray:
 
 def _last_openings(cache: StreamCache, streams: np.ndarray) -> np.ndarray:
     """The first step of each stream's last sequence, or the oldest that is kept."""
-    openings, stop = cache.oldest_steps(streams), cache.position.view.steps[streams]
-    sought, size = np.arange(len(streams)), FIRST_SEARCH_STEPS
-    while len(sought):
-        first = np.maximum(openings[sought], stop[sought] - size)
-        counts = stop[sought] - first
-        marked = np.flatnonzero(cache.history.read(cache.slots[streams[sought]], first, counts).opens)
-        owners = np.searchsorted(starts(counts), marked, side="right") - 1
-        stop[sought] = first
-        np.maximum.at(openings, sought[owners], spans(first, counts)[marked])
-        sought, size = sought[openings[sought] < first], size * SEARCH_GROWTH
-    return openings
+    oldest, stop = cache.oldest_steps(streams), cache.position.view.steps[streams]
+    return cache.history.search_back(cache.slots[streams], oldest, stop, lambda found: found.opens)

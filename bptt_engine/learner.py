@@ -104,13 +104,22 @@ class Learner:
             ledgers = admitted.ledgers
         finally:
             self._storage.apply(Changes(writes=LIBRARY_LEDGERS.writes(slots, ledgers)))
-        while self._engine.rebuilding:
-            self._engine.catch_up(REBUILT_STEPS_AT_ONCE)
-            self._commit_if_full()
+        self._finish_rebuilds()
         ended = slots[admitted.repeated]
         while epochs > 1 and self._engine.repeat(1, ended, epochs - 1, REBUILT_STEPS_AT_ONCE):
             self._commit_if_full()
         return receipt
+
+    def catch_up(self) -> None:
+        """Rebuild the streams whose late rows are still being collected, as the service does when it is idle."""
+        while self.spec.settled and self._engine.has_stale_streams:
+            self._engine.rebuild_stale_streams()
+            self._finish_rebuilds()
+
+    def _finish_rebuilds(self) -> None:
+        while self._engine.rebuilding:
+            self._engine.catch_up(REBUILT_STEPS_AT_ONCE)
+            self._commit_if_full()
 
     def predict(self, data: Any) -> dict[str, Any]:
         """Each stream's forecast from a fresh state, with its `hidden` state. Nothing is stored or learned."""

@@ -6,19 +6,16 @@ until the new one is whole. After a crash it begins again.
 
 from collections.abc import Callable, Iterator
 
-import msgspec
 import numpy as np
 
 from bptt_engine import revisions
-from bptt_engine.advance import Advance
+from bptt_engine.advance import Rerun
 from bptt_engine.events import spans, starts
-from bptt_engine.scoring.scorer import Scorer
 from bptt_engine.state.cache import StreamCache
 from bptt_engine.state.history import Runs, join_runs
 from bptt_engine.state.layout import Progress
-from bptt_engine.state.report import Report
 from bptt_engine.timeline.aggregation import PlacedRows
-from bptt_engine.timeline.feed import Feed
+from bptt_engine.timeline.feed import longest_filled_gap
 from bptt_engine.training.loop import TrainingLoop
 from bptt_engine.training.model import Model
 
@@ -57,6 +54,15 @@ class _Relearning:
             yield
 
 
+def _revise_gaps_before(cache: StreamCache, streams: np.ndarray) -> None:
+    """Late rows may have cut a gap that was too long to fill. What is left of it then sums to nothing, too."""
+    first = cache.revisions.view.first[streams]
+    too_far = first - longest_filled_gap(cache.layout) - 2
+    oldest = np.minimum(np.maximum(too_far, cache.oldest_steps(streams)), first)
+    scored = cache.history.search_back(cache.slots[streams], oldest, first, lambda found: found.steps["score"] > 0)
+    cache.revisions.edit(streams).first[streams] = np.where(scored > too_far, np.minimum(scored + 1, first), first)
+
+
 class Rebuild:
     """The rebuild of a few streams whose `revisions` are marked. They must get no events until it is done."""
 
@@ -71,23 +77,19 @@ class Rebuild:
         position, revised = cache.position.view, cache.revisions.view
         self._stop = position.steps[streams]
         self._sequence_start = position.sequence_start[streams]
+        if model.spec.aggregate in ("sum", "count"):
+            _revise_gaps_before(cache, streams)
         self._next = revisions.first_steps(cache, streams)
         self._first_revised = np.maximum(revised.first[streams], self._next)
         self.first_rescored = np.where(revised.keeps_scores[streams], self._stop, self._first_revised)
         self._resume = self._resume_steps(streams)
         training.forget(slots, after=self._resume)
 
-        self._scratch = cache.scratch()
-        self._places = self._scratch.fetch(slots)
-        self._scratch.position.edit(self._places).clock[self._places] = position.clock[streams]
-        self._scratch.start_sequences(self._places, self._next)
         self._scored: list[Runs] = []
-        # These steps were counted when they first came, so what scoring them adds to any count is thrown away.
-        counts = msgspec.structs.replace(progress)
-        scorer = Scorer(model, self._scratch, counts, Report(), lambda _, runs: self._scored.append(runs))
         first_changed = self._first_revised - cache.layout.lookahead
         self._relearning = _Relearning(model, training, self._resume, first_changed, revised.stop[streams])
-        self._advance = Advance(model, self._scratch, counts, scorer, self._relearning)
+        self._rerun = Rerun(model, cache, progress, self._relearning, keep=lambda _, runs: self._scored.append(runs))
+        self._scratch, self._places = self._rerun.scratch, self._rerun.start(slots, self._next)
 
     @property
     def _steps_borne_on(self) -> int:
@@ -102,22 +104,14 @@ class Rebuild:
         until = cache.learned.view.until[streams]
         reach = self._first_revised - self._steps_borne_on
         edge = until - np.maximum(-((reach - until) // window), 0) * window
-        start = self._sequence_start
-        edge = np.where(self._first_revised >= start, np.maximum(edge, start), self._earlier_edges(edge))
+        edge = np.maximum(edge, self._sequence_start)
+        # In a sequence that is over, windows were counted from its opening.
+        over = np.flatnonzero(self._first_revised < self._sequence_start)
+        opening = cache.history.search_back(
+            self.slots[over], self._next[over], self._first_revised[over] + 1, lambda found: found.opens
+        )
+        edge[over] = opening + np.maximum(reach[over] - opening, 0) // window * window
         return np.maximum(edge, self._next)
-
-    def _earlier_edges(self, edges: np.ndarray) -> np.ndarray:
-        """The same for revised steps in sequences that are over, whose windows were counted from their openings."""
-        edges, window = edges.copy(), self._model.method.window_steps
-        for index in np.flatnonzero(self._first_revised < self._sequence_start):
-            one = np.s_[index : index + 1]
-            found = self._cache.history.read(
-                self.slots[one], self._next[one], (self._first_revised + 1 - self._next)[one]
-            )
-            opening = self._next[index] + np.flatnonzero(found.opens).max(initial=0)
-            reach = max(self._first_revised[index] - self._steps_borne_on, opening)
-            edges[index] = reach - (reach - opening) % window
-        return edges
 
     @property
     def done(self) -> bool:
@@ -164,8 +158,7 @@ class Rebuild:
             self._feed(row_counts, part < last_parts, steps[rows], stored["actual"][rows])
 
     def _feed(self, counts: np.ndarray, ends: np.ndarray, steps: np.ndarray, values: np.ndarray) -> None:
-        rows = PlacedRows(counts, ends, steps, np.ascontiguousarray(values))
-        self._advance.through(Feed(self._model.spec, self._scratch, self._places, rows, adds_ends=False))
+        self._rerun.through(self._places, PlacedRows(counts, ends, steps, np.ascontiguousarray(values)))
 
     def _renew_history(self, keep: Callable[[np.ndarray, Runs], None]) -> None:
         scored = join_runs(self._scored)

@@ -265,7 +265,8 @@ class Results:
             pairs = zip(texts[stream].tolist(), probabilities[stream].tolist(), strict=True)
             choices = [{"value": text, "probability": round(p, 6)} for text, p in pairs if p > 0]
             if name in self.spec.outcomes:
-                columns[name] = {"value": choices[0]["value"] if choices else None, "classes": choices}
+                # Format 1 kept the likeliest class without its probability.
+                columns[name] = {"value": texts[stream, 0] if probabilities[stream, 0] else None, "classes": choices}
             else:
                 columns[name] = {"next": choices}
         has_times = self.spec.on_grid and issued.upcoming.has_times[stream]

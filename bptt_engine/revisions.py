@@ -42,11 +42,12 @@ def first_steps(cache: StreamCache, streams: np.ndarray) -> np.ndarray:
 
 
 def collect(
-    cache: StreamCache, streams: np.ndarray, revised: Sequence[Revised], *, merged: bool
+    cache: StreamCache, streams: np.ndarray, revised: Sequence[Revised], ends: np.ndarray, *, merged: bool
 ) -> tuple[np.ndarray, np.ndarray]:
     """Take in what a call revised. Return those of its streams that are due for a rebuild, and the newly stale.
 
-    Late rows that are `merged` into their steps are routine, and no corrections.
+    Late rows that are `merged` into their steps are routine, and no corrections. A stream whose sequence `ends` may
+    never get the steps to pay with.
     """
     revisions, steps = cache.revisions.view, cache.position.view.steps
     corrected = labelled = clean = np.zeros(0, np.int64)
@@ -59,7 +60,8 @@ def collect(
         labelled = owners[np.isin(columns, np.append(cache.layout.numeric_outcomes, cache.layout.categorical_outcomes))]
     if not len(stale := streams[revisions.stop[streams] > 0]):
         return stale, clean
-    due = np.union1d(stale[revisions.paid_at[stale] <= steps[stale]], labelled)
+    has_paid = revisions.paid_at[stale] <= steps[stale]
+    due = np.union1d(stale[has_paid | np.isin(stale, streams[ends])], labelled)
     due = np.union1d(due, np.setdiff1d(corrected, due)[:FREE_CORRECTIONS])
     cost = steps[due] - first_steps(cache, due)
     paid_up_to = revisions.paid_at[due].clip(steps[due] - SAVED_STEPS, steps[due])

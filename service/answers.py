@@ -91,6 +91,8 @@ class ModelStatus(Quality):
     """By column, one step ahead and before learning: `mae` and `rmse`, or `accuracy` and `log_loss`."""
     labels_unmatched: int = 0
     """Labels whose time lay before every step that is kept. Only in a model with outcomes."""
+    plans_unmatched: int = 0
+    """Plans for which their stream had no step. Only in a model with future covariates."""
     trainer: str | None
     """The first of `trainers`."""
     trainers: list[str]

@@ -1,6 +1,6 @@
 """Each step's values and scores, in fixed pages of storage."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from bptt_engine.state.storage import Changes, Range, Storage
 
 REVISION_BYTES = 64
 """About what one revised value costs in a commit."""
+FIRST_SEARCH_STEPS, SEARCH_GROWTH = 128, 8
 _FORGOTTEN = -1
 _SIGN = 0x8000
 
@@ -113,6 +114,21 @@ class History:
         self._overlay_runs(steps, slots, first, counts)
         self._overlay_revisions(steps, slots, first, counts)
         return decode(steps)
+
+    def search_back(
+        self, slots: np.ndarray, oldest: np.ndarray, stop: np.ndarray, matches: Callable[[Stretch], np.ndarray]
+    ) -> np.ndarray:
+        """For each stream, its newest step before `stop` that matches, or else `oldest`."""
+        found, stop = oldest.copy(), stop.copy()
+        sought, size = np.arange(len(slots)), FIRST_SEARCH_STEPS
+        while len(sought):
+            first = np.maximum(found[sought], stop[sought] - size)
+            counts = stop[sought] - first
+            matched = matches(self.read(slots[sought], first, counts))
+            np.maximum.at(found, sought.repeat(counts)[matched], spans(first, counts)[matched])
+            stop[sought] = first
+            sought, size = sought[found[sought] < first], size * SEARCH_GROWTH
+        return found
 
     def _overlay_runs(self, steps: np.ndarray, slots: np.ndarray, first: np.ndarray, counts: np.ndarray) -> None:
         if not (pending := self._appended + self._rewritten):

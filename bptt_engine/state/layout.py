@@ -406,9 +406,9 @@ class Layout:
         self.predicted = np.concatenate(
             [self.numeric_targets, self.categorical_targets, self.categorical_outcomes, self.numeric_outcomes]
         )
-        numbers = positions(self.columns, categorical=False).tolist()
-        self.averaged = {column: self.columns[column] for column in numbers if spec.aggregate == "mean"}
-        """The names of the columns whose steps count their `MERGED_ROWS`, by position."""
+        weighed = self.columns if spec.aggregate in ("mean", "last") else spec.categorical if spec.aggregate else None
+        self.weighed = {self.columns.index(name): name for name in weighed or []}
+        """By position, the names of the columns whose steps keep their `MERGED_ROWS`."""
         self.lanes = len(self.numeric_targets)
         """Numeric targets of a stream; the other predicted columns share one more lane."""
         # Where a step's time does not follow from its number, it travels as a last column.
@@ -518,10 +518,11 @@ def ahead_file(slot: int) -> str:
 
 
 MERGED_ROWS = np.dtype("<u4")
+"""What a late row is weighed against: how many rows went into a mean, or the stamp of the row that a last value had."""
 
 
 def merged_rows_file(slot: int, column: str) -> str:
-    """Under the aggregate `mean`, a ring of `Layout.kept_steps` counts of `MERGED_ROWS`, by index on the grid."""
+    """A ring of `Layout.kept_steps` items of `MERGED_ROWS`, by index on the grid."""
     return f"merged/{slot}/{column}"
 
 

@@ -21,7 +21,16 @@ USUAL_RATES = {"adamw": 0.003, "sgd": 0.03}
 """Learning rates that suit most problems."""
 LEAST_USUAL_LOSS = 0.5
 """Of an untrained model, as losses are scaled. A flat stretch of a series costs less, and is no yardstick."""
-_COUNTS = "updates", "steps_trained", "lanes_skipped", "anomalies", "clipped", "norm_sum", "labels_unmatched"
+_COUNTS = (
+    "updates",
+    "steps_trained",
+    "lanes_skipped",
+    "anomalies",
+    "clipped",
+    "norm_sum",
+    "labels_unmatched",
+    "plans_unmatched",
+)
 
 
 def smoothed(average: float | None, value: float, rate: float = SMOOTHING) -> float:
@@ -85,6 +94,7 @@ class Report(msgspec.Struct):
     error_by_horizon: list[float] = []
     measures: bytes = b""
     labels_unmatched: int = 0
+    plans_unmatched: int = 0
 
     @staticmethod
     def decode(data: bytes) -> "Report":
@@ -161,5 +171,6 @@ class Report(msgspec.Struct):
     def summary(self, spec: ModelSpec) -> dict[str, Any]:
         names = ("status", "steps_trained", "updates", "loss", "skill", "coverage", "error_by_horizon")
         labels = {"labels_unmatched": self.labels_unmatched} if spec.outcomes else {}
+        plans = {"plans_unmatched": self.plans_unmatched} if spec.future_covariates else {}
         metrics = describe_measures(spec, self.measures)
-        return {name: getattr(self, name) for name in names} | labels | {"metrics": metrics}
+        return {name: getattr(self, name) for name in names} | labels | plans | {"metrics": metrics}

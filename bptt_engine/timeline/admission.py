@@ -9,9 +9,10 @@ from bptt_engine.errors import ConflictError, DataError, TooLargeError
 from bptt_engine.events import Events, starts
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import EVENT_LEDGER, GRID_LEDGER, LEDGER, MOST_PLANS, UNTIMED_LEDGER
+from bptt_engine.timeline.course import NEVER
 from bptt_engine.timeline.grid import Placement, describe_interval, place, plan_like, steps_at
-from bptt_engine.timeline.placement import ASIDE, PLAN
 from bptt_engine.timeline.resends import count_resent
+from bptt_engine.timeline.stepping import ASIDE, PLAN
 
 FEW_REPEATS = 8
 """Rows that may share steps however short the stream is."""
@@ -25,16 +26,16 @@ LARGE_PART_ROWS = 4096
 FEW_OLD_ROWS, WIDEST_OLD_STRIDE = 16, 16
 """More rows than these from before a stream began, and typically further apart, are of another interval."""
 
-DropReason = Literal["too_old", "wrong_time", "shared_step", "too_many_plans", "out_of_order", "wrong_type", "no_step"]
+DropReason = Literal["too_old", "wrong_time", "shared_step", "day_off", "out_of_order", "no_step"]
 WHY_DROPPED: dict[DropReason, str] = {
     "too_old": "Their steps are no longer in the history, and may have had rows before. "
     "To revise older steps, create the model with more history_steps.",
     "wrong_time": "They lay far ahead of the rows that followed. Check the sender's clock, and send them again.",
     "shared_step": "Rows of other times took their steps. To keep all, create the model with an aggregate.",
-    "too_many_plans": f"A stream keeps only its nearest {MOST_PLANS:,} plans. Send the others when they are nearer.",
-    "no_step": "They are labels from before the first step in their stream's history. Send them sooner.",
+    "day_off": "They are plans for weekends, and their stream's steps are weekdays. Leave them out.",
+    "no_step": "They are labels or plans for which their stream has no step: from before its kept history, for a day "
+    f"off, or beyond its nearest {MOST_PLANS:,} plans. Send them again once it has those steps.",
     "out_of_order": "Later samples of their series had come first. Have the sender keep each series in order.",
-    "wrong_type": "They came before the metric's type was known, and its name suggested another. The model began anew.",
 }
 
 
@@ -86,27 +87,22 @@ def admit(
     if offset is not None:
         events = _from_offset(spec, ledgers, names, events, offset)
     elif events.times is not None and not is_new and (spec.aggregate or not spec.on_grid):
-        events = _without_resent_rows(spec, ledgers, events)
-        if len(events) < offered:
-            notes.append(
-                f"Skipped {offered - len(events):,} rows that look like ones sent before. If they are new, send them "
-                "with an Idempotency-Key or an offset."
-            )
+        events, notes = _without_resent_rows(spec, ledgers, events)
     if spec.on_grid:
         clocks = ledgers["clock"]
         if offset is None and events.ends.any():
             events = replace(events, ends=events.ends & ~_is_stale(clocks, _without_plans(spec, events)))
+        intervals = clocks["unit"].copy(), clocks["size"].copy()
         placement = place(spec, clocks, events)
         _refuse_crowding(spec, ledgers, names, events, None if placement.is_plain else placement, in_pairs)
         if not placement.is_plain:
             _refuse_coarser_history(spec, clocks, names, placement)
             late = int(placement.late.sum())
             dropped, remarks = _account_for(spec, ledgers, events, placement)
-            notes += remarks
+            notes += remarks + _note_longer_intervals(spec, clocks, names, *intervals)
         if spec.future_covariates:
             plans = _count_plans(spec, events, placement)
-            if surplus := int((plans - MOST_PLANS).clip(0).sum()):
-                dropped["too_many_plans"] = surplus
+            _refuse_too_many_plans(names, plans)
         notes += [f"Dropped {count:,} rows. {WHY_DROPPED[reason]}" for reason, count in dropped.items()]
     if spec.training.method == "full":
         _refuse_long_sequences(spec, ledgers, names, events)
@@ -134,8 +130,24 @@ def _account_for(
         "too_old": too_old,
         "wrong_time": placement.far_ahead,
         "shared_step": placement.replaced,
+        "day_off": placement.days_off,
     }
     return {reason: int(count.sum()) for reason, count in counts.items() if count.any()}, notes
+
+
+def _note_longer_intervals(
+    spec: ModelSpec, clocks: np.ndarray, names: list[str], earlier_units: np.ndarray, earlier_sizes: np.ndarray
+) -> list[str]:
+    grown = np.flatnonzero(
+        (earlier_units > 0) & ((clocks["unit"] != earlier_units) | (clocks["size"] != earlier_sizes))
+    )
+    if not len(grown):
+        return []
+    others = f", and those of {len(grown) - 1:,} others grew too" if len(grown) > 1 else ""
+    return [
+        f"The interval of stream {names[grown[0]]!r} grew to {describe_interval(spec, clocks[grown[0]])}{others}. "
+        "Of earlier rows that now share a step, the history keeps the last."
+    ]
 
 
 def _is_sent_again(spec: ModelSpec, ledger: np.void, events: Events, first: int, stop: int) -> bool:
@@ -160,7 +172,7 @@ def _refuse_coarser_history(spec: ModelSpec, clocks: np.ndarray, names: list[str
     if spec.interval:
         return
     firsts = starts(placement.counts)
-    for stream in np.flatnonzero(placement.detours > FEW_OLD_ROWS).tolist():
+    for stream in np.flatnonzero(placement.old > FEW_OLD_ROWS).tolist():
         own = np.s_[firsts[stream] : firsts[stream] + placement.counts[stream]]
         strides = np.diff(steps_at(spec, clocks[stream], placement.times[own][placement.steps[own] == ASIDE]))
         if len(strides) >= FEW_OLD_ROWS and np.quantile(strides, 0.1) > WIDEST_OLD_STRIDE:
@@ -218,6 +230,14 @@ def _count_plans(spec: ModelSpec, events: Events, placement: Placement) -> np.nd
     return np.bincount(owners[counted], minlength=len(events.counts))
 
 
+def _refuse_too_many_plans(names: list[str], plans: np.ndarray) -> None:
+    if plans.max(initial=0) > MOST_PLANS:
+        raise TooLargeError(
+            f"Stream {names[plans.argmax()]!r} would get {plans.max():,} plans, and keeps at most {MOST_PLANS:,}. "
+            "Send the later ones when they are nearer."
+        )
+
+
 def _copy(ledgers: np.ndarray) -> np.ndarray:
     """NumPy copies records field by field, many times slower than it copies their bytes."""
     return np.ascontiguousarray(ledgers).view(np.uint8).copy().view(ledgers.dtype)
@@ -256,15 +276,41 @@ def _rows_behind(clock: np.void, times: np.ndarray) -> int:
     return int(np.searchsorted(times, newest, side="right"))
 
 
-def _without_resent_rows(spec: ModelSpec, ledgers: np.ndarray, events: Events) -> Events:
-    """Plans are never taken for resent: one may come back after another has replaced it."""
-    others = _without_plans(spec, events)
+def _without_resent_rows(spec: ModelSpec, ledgers: np.ndarray, events: Events) -> tuple[Events, list[str]]:
+    """Also say what was guessed. Plans are never taken for resent: one may come back after another has replaced it."""
+    others, notes = _without_plans(spec, events), []
+    newest_times = _newest_times(spec, ledgers)
     resent = count_resent(spec, ledgers["sent"], others)
-    if not np.count_nonzero(resent):
-        return events
-    skipped = _rows_through(spec, events, resent)
-    rest = events.select(np.arange(len(resent)), skipped, events.counts - skipped)
-    return replace(rest, ends=rest.ends & ((resent < others.counts) | (resent == 0)))
+    if np.count_nonzero(resent):
+        skipped = _rows_through(spec, events, resent)
+        rest = events.select(np.arange(len(resent)), skipped, events.counts - skipped)
+        events = replace(rest, ends=rest.ends & ((resent < others.counts) | (resent == 0)))
+        notes.append(
+            f"Skipped {skipped.sum():,} rows that look like ones sent before. If they are new, send them with an "
+            "Idempotency-Key or an offset."
+        )
+    if older := _count_doubtful_rows(spec, _without_plans(spec, events), newest_times):
+        notes.append(
+            f"Took {older:,} rows for new ones, though later rows had come. Any that were sent before now count twice. "
+            "A resend under its first Idempotency-Key or offset never does."
+        )
+    return events, notes
+
+
+def _newest_times(spec: ModelSpec, ledgers: np.ndarray) -> np.ndarray:
+    if spec.on_grid:
+        return np.where(ledgers["clock"]["next_step"] > 0, ledgers["clock"]["newest_time"], NEVER)
+    return np.where(ledgers["sent"]["first_chunk"] > 0, ledgers["sent"]["newest_time"], NEVER)
+
+
+def _count_doubtful_rows(spec: ModelSpec, events: Events, newest_times: np.ndarray) -> int:
+    """Those that may be an old chunk again, where that would change a result. A label only replaces itself."""
+    assert events.times is not None
+    is_older = events.times < newest_times.repeat(events.counts)
+    if spec.aggregate in ("min", "max", "last") or not is_older.any():
+        return 0
+    inputs = np.s_[: len(spec.columns) - len(spec.outcomes) * (not spec.on_grid)]
+    return int(np.count_nonzero(~np.isnan(events.values[is_older, inputs]).all(axis=1)))
 
 
 def _is_stale(clocks: np.ndarray, events: Events) -> np.ndarray:

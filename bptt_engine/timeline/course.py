@@ -33,13 +33,12 @@ def has_course(course: Course) -> bool:
 
 
 @inner_per_row
-def note_stride(course: Course, gap: int) -> None:
-    """Count a row that lies `gap` steps after the one before it."""
-    course.rows = min(course.rows + 1, _MOST_ROWS)
-    if abs(gap - course.stride) <= STRIDE_JITTER * course.stride:
-        course.strides = min(course.strides + 1, np.iinfo(np.int16).max)
-    else:
-        course.stride, course.strides = gap, 1
+def note_stride(course: Course, gap: int, rows: int) -> None:
+    """Count rows that each lie `gap` steps after the one before."""
+    course.rows = min(course.rows + rows, _MOST_ROWS)
+    if abs(gap - course.stride) > STRIDE_JITTER * course.stride:
+        course.stride, course.strides = gap, 0
+    course.strides = min(course.strides + rows, np.iinfo(np.int16).max)
 
 
 @inner_per_row

@@ -1,5 +1,9 @@
 """Turn events into steps: place them on the grid, and write them into the streams' rings a stretch at a time."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -8,17 +12,30 @@ from bptt_engine.events import Events, starts
 from bptt_engine.jit import inlined, kernel
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.cache import StreamCache
-from bptt_engine.state.layout import HELD_ROWS, Position
+from bptt_engine.state.layout import HELD_ROWS, Layout, Position
 from bptt_engine.state.plans import PlanFiles
 from bptt_engine.state.vocabulary import END
 from bptt_engine.timeline import grid
-from bptt_engine.timeline.aggregation import COUNT, MEAN, PlacedRows, aggregate, blank_step, merge, merge_rules
+from bptt_engine.timeline.aggregation import (
+    COUNT,
+    MEAN,
+    PlacedRows,
+    aggregate,
+    blank_step,
+    merge,
+    merge_rules,
+    stamps_at,
+)
 from bptt_engine.timeline.plans import join_plans
 
 GOES_ON, ENDED, GAP = range(3)
 """Why a stretch stops."""
 LONGEST_FILLED_GAP = 4096
 """A longer gap begins a new sequence, unless the ring could bridge it."""
+
+
+def longest_filled_gap(layout: Layout) -> int:
+    return max(layout.ring_steps, min(layout.kept_steps, LONGEST_FILLED_GAP))
 
 
 class Revised(NamedTuple):
@@ -39,6 +56,7 @@ class _Rules(NamedTuple):
     replaces: bool
     """Whether a late row takes the place of its step's values. Otherwise it is merged with them."""
     kept_steps: int
+    longest_filled_gap: int
 
 
 class _Unread(NamedTuple):
@@ -55,8 +73,32 @@ class Arrivals(NamedTuple):
     rows: PlacedRows
     times: np.ndarray
     clocks_before: np.ndarray
-    detours: np.ndarray
-    """(streams,), as in `grid.Placement`."""
+    old: np.ndarray
+    moves: np.ndarray
+    """(streams,) both, as in `grid.Placement`."""
+
+
+def cut_at_moves(spec: ModelSpec, clocks: np.ndarray, events: Events) -> Iterator[tuple[np.ndarray, Events]]:
+    """Parts of the events, each with its streams' positions, in which a row or an end that moves a clock is alone.
+
+    A move sorts the rows that come with it. Plans tell that order from the one they came in, so chunks would matter.
+    """
+    chosen = np.arange(len(clocks))
+    while (placed := grid.place(spec, clocks.copy(), events)).moves.any():
+        before = placed.rows_before_move
+        counts = np.where(before > 0, before, np.minimum(events.counts, 1))
+        is_done = (placed.moves == 0) | (events.counts == 0)
+        part = replace(events.select(np.arange(len(chosen)), np.zeros_like(counts), counts), ends=events.ends & is_done)
+        grid.place(spec, clocks, part)
+        yield chosen, part
+        left = np.flatnonzero(~is_done)
+        chosen, clocks, events = (
+            chosen[left],
+            clocks[left],
+            events.select(left, counts[left], (events.counts - counts)[left]),
+        )
+    if len(chosen):
+        yield chosen, events
 
 
 def place_events(
@@ -76,21 +118,26 @@ def place_events(
     if spec.aggregate == "count":
         values = np.where((merge_rules(spec, cache.layout) == COUNT) & ~np.isnan(values), 1.0, values)
     rows = PlacedRows(placed.counts.copy(), events.ends.copy(), placed.steps, values)
-    return Arrivals(rows, placed.times, before, placed.detours)
+    return Arrivals(rows, placed.times, before, placed.old, placed.moves)
 
 
 def rows_to_feed(
     spec: ModelSpec, cache: StreamCache, plans: PlanFiles, streams: np.ndarray, arrivals: Arrivals
-) -> PlacedRows:
-    """Keep the rows that are plans, and fill in those whose steps have come."""
-    rows, only_fills = arrivals.rows, np.zeros(len(arrivals.times), bool)
+) -> tuple[PlacedRows, int]:
+    """Keep the rows that are plans, and fill in those whose steps have come. Also count the plans that found none."""
+    rows, only_fills, unmatched = stamped(spec, arrivals.rows, arrivals.times), np.zeros(len(arrivals.times), bool), 0
     if spec.future_covariates:
         slots, clocks = cache.slots[streams], (arrivals.clocks_before, cache.position.view.clock.take(streams))
-        rows, only_fills, waiting, changed = join_plans(
+        rows, only_fills, waiting, changed, unmatched = join_plans(
             spec, cache.layout, rows, arrivals.times, plans.read(slots), clocks
         )
         plans.write(slots, waiting, changed)
-    return merge_rows(spec, cache, streams, rows, only_fills)
+    return merge_rows(spec, cache, streams, rows, only_fills), unmatched
+
+
+def stamped(spec: ModelSpec, rows: PlacedRows, times: np.ndarray) -> PlacedRows:
+    """As `merge_rows` takes them."""
+    return rows._replace(values=np.column_stack([rows.values, stamps_at(spec, times)])) if spec.aggregate else rows
 
 
 def merge_rows(
@@ -101,7 +148,7 @@ def merge_rows(
     layout, position, open_step = cache.layout, cache.position.view, cache.open_step.edit(streams)
     rules, blank = merge_rules(spec, layout), blank_step(spec, layout)
     rows, is_new, weights = aggregate(rows, only_fills, rules, blank, streams, position.steps, open_step)
-    if layout.averaged and len(new := np.flatnonzero(is_new)):
+    if layout.weighed and len(new := np.flatnonzero(is_new)):
         owners = streams.repeat(rows.counts)[new]
         for own in np.split(np.arange(len(new)), np.flatnonzero(np.diff(owners)) + 1):
             stream = owners[own[0]]
@@ -143,7 +190,8 @@ class Feed:
         if len(end_row):
             end_row[layout.categorical_targets] = END
         self._spec = spec
-        self._rules = _Rules(blank_step(spec, layout), end_row, spec.aggregate is None, layout.kept_steps)
+        replaces = spec.aggregate is None
+        self._rules = _Rules(blank_step(spec, layout), end_row, replaces, layout.kept_steps, longest_filled_gap(layout))
 
     def waiting(self) -> np.ndarray:
         """The indexes, in `streams`, of those that have more to give."""
@@ -167,26 +215,41 @@ class Feed:
         cache, steps, replaces = self._cache, self._rows.steps, self._rules.replaces
         stored = self._stored_values([(stream, row) for stream, row, _, in_ring, _ in late if not in_ring])
         rules = merge_rules(self._spec, cache.layout).tolist()
-        for stream, row, column, in_ring, old in late:
-            step, new = int(steps[row]), self._rows.values[row, column]
-            if not (in_ring and replaces):
-                values = cache.ring[stream, :, step % cache.layout.ring_steps] if in_ring else stored[stream, step]
-                old = values[column]
-                new = values[column] = new if replaces else self._merged(stream, step, column, rules[column], old, new)
-                if new == old:
+        for (stream, row, in_ring), of_row in groupby(late, key=itemgetter(0, 1, 3)):
+            step, given = int(steps[row]), self._rows.values[row]
+            values = cache.ring[stream, :, step % cache.layout.ring_steps] if in_ring else stored[stream, step]
+            voids_zeros = not replaces and self._voids_zeros(given, values)
+            for _, _, column, _, old in of_row:
+                new = given[column]
+                if np.isnan(new) and not voids_zeros:
                     continue
-            cache.history.revise(int(cache.slots[stream]), step, column, new)
-            self.revised.append(Revised(stream, step, column, not np.isnan(old)))
+                if not (in_ring and replaces):  # Otherwise the ring has it, and may have moved on.
+                    old = values[column]
+                    new = new if replaces or np.isnan(new) else self._merged(stream, row, column, rules[column], old)
+                    values[column] = new
+                if new != old:
+                    cache.history.revise(int(cache.slots[stream]), step, column, new)
+                    self.revised.append(Revised(stream, step, column, not np.isnan(old)))
 
-    def _merged(self, stream: int, step: int, column: int, rule: int, old: float, new: float) -> float:
-        cache, had_value = self._cache, not np.isnan(old)
-        count = 1 + had_value
-        if column in cache.layout.averaged:
-            index = step - int(cache.position.view.clock["shift"][stream])
-            count = cache.merged_rows.add_one(int(cache.slots[stream]), column, index, had_value)
-        elif rule == MEAN and had_value:  # A future covariate beside sums, which was known for the whole step.
-            return old
-        return merge(rule, old, new, count)
+    def _voids_zeros(self, row: np.ndarray, step: np.ndarray) -> bool:
+        """Whether a late row is the first of a step that summed to nothing. What it lacks is then unknown."""
+        summed = self._rules.blank == 0
+        if not np.isnan(row[: len(summed)][summed]).any():
+            return False
+        return not step[summed].any() and not grid.plan_like(self._spec, row[None])[0]
+
+    def _merged(self, stream: int, row: int, column: int, rule: int, old: float) -> float:
+        cache, weight = self._cache, float(not np.isnan(old))
+        new, stamp = self._rows.values[row, column], self._rows.values[row, -1]
+        if column not in cache.layout.weighed:
+            # A mean without weights is a future covariate beside sums, which was known for the whole step.
+            return old if rule == MEAN and weight else merge(rule, old, weight, new, stamp)[0]
+        slot, index = int(cache.slots[stream]), int(self._rows.steps[row] - cache.position.view.clock["shift"][stream])
+        if weight:
+            weight = max(weight, float(cache.merged_rows.read_one(slot, column, index)))
+        value, weight = merge(rule, old, weight, new, stamp)
+        cache.merged_rows.write_one(slot, column, index, weight)
+        return value
 
     def _stored_values(self, rows: list[tuple[int, int]]) -> dict[tuple[int, int], np.ndarray]:
         """By stream and step, the values that the history has for the steps of these streams' rows."""
@@ -235,14 +298,18 @@ def _fill(
                     in_ring = target >= max(position.sequence_start[stream], step - size)
                     for column in range(width):
                         new, old = values[row, column], ring[stream, column, target & (size - 1)]
-                        if not np.isnan(new) and (not in_ring or new != old or not rules.replaces):
+                        if np.isnan(new):
+                            may_change = blank[column] == 0 and (not in_ring or old == 0)
+                        else:
+                            may_change = not in_ring or new != old or not rules.replaces
+                        if may_change:
                             late.append((stream, row, column, in_ring, old))
                             if in_ring and rules.replaces:
                                 ring[stream, column, target & (size - 1)] = new
                 row += 1
             elif len(late) > earlier_late and not rules.replaces:
                 break  # They are merged before the ring moves on.
-            elif target - step > max(size, min(rules.kept_steps, LONGEST_FILLED_GAP)):
+            elif target - step > rules.longest_filled_gap:
                 reasons[at] = GAP
                 break
             elif step >= limits[at]:

@@ -26,7 +26,8 @@ from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import CLOCK, COURSE, HELD_ROWS, kept_steps
 from bptt_engine.timeline.cadence import infer_interval
 from bptt_engine.timeline.clock import FIRST_MONDAY, Clock, Zone, index_at, times_at, zone_table
-from bptt_engine.timeline.placement import PLACED, place_rows
+from bptt_engine.timeline.placement import place_rows
+from bptt_engine.timeline.stepping import LATE
 from bptt_engine.timeline.upcoming import upcoming_steps
 
 __all__ = [
@@ -66,13 +67,17 @@ class Placement(NamedTuple):
     held_sources: np.ndarray
     """(streams, HELD_ROWS): the first `clock["held"]` are the rows that wait after this call."""
     is_plain: bool
-    """Whether all the counts below are zero."""
+    """Whether the counts from `late` on are all zero."""
+    rows_before_move: np.ndarray
+    """(streams,), as are all that follow: the rows before the first that made one of the `moves`, or all of them."""
     late: np.ndarray
-    """(streams,), as are all that follow: rows for a step that had passed."""
+    """Rows for a step that had passed."""
     shared: np.ndarray
     """Rows that crowd into their neighbour's step, as opposed to resent or delayed ones."""
-    detours: np.ndarray
-    """Above zero where rows were set `ASIDE` or the clock was moved. Then `steps` may be out of date."""
+    old: np.ndarray
+    """Rows that were set `ASIDE`, to be learned but not kept."""
+    moves: np.ndarray
+    """Above zero where the clock was moved, or rows began or ceased to wait ahead. Then `steps` may be out of date."""
     ahead: np.ndarray
     """Steps' worth of rows that were found to lie ahead of their stream, and now wait for it."""
     too_old: np.ndarray
@@ -81,6 +86,8 @@ class Placement(NamedTuple):
     """Rows given up for a time that their stream contradicted."""
     replaced: np.ndarray
     """Rows whose step was taken by one of another time."""
+    days_off: np.ndarray
+    """Plans for a weekend, on a grid of weekdays."""
 
 
 def place(spec: ModelSpec, clocks: np.ndarray, events: Events) -> Placement:
@@ -104,7 +111,7 @@ def place(spec: ModelSpec, clocks: np.ndarray, events: Events) -> Placement:
         clocks[:] = packed
     sources, steps, times = placed
     counts, *others = tallies.T
-    return Placement(counts, sources, steps, times, held_sources, not tallies[:, PLACED + 1 :].any(), *others)
+    return Placement(counts, sources, steps, times, held_sources, not tallies[:, LATE:].any(), *others)
 
 
 def plan_like(spec: ModelSpec, values: np.ndarray) -> np.ndarray:

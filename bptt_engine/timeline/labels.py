@@ -9,7 +9,8 @@ from bptt_engine.spec import ModelSpec
 from bptt_engine.state.cache import StreamCache
 from bptt_engine.timeline.aggregation import PlacedRows
 
-FIRST_SEARCH_STEPS, SEARCH_GROWTH = 64, 8
+DISORDER_STEPS = 512
+"""A label's event is found even if older events came up to so many steps after it."""
 NO_STEP = -1
 
 
@@ -88,13 +89,12 @@ def _steps_at(
     cache: StreamCache, stream: int, times: np.ndarray, labels: np.ndarray, steps: np.ndarray, values: np.ndarray
 ) -> np.ndarray:
     """For each label, the newest step that is not later. `steps` and `values` are those not yet in the history."""
-    one = np.array([stream])
-    stop, oldest, size = cache.position.view.steps[stream], cache.oldest_steps(one)[0], FIRST_SEARCH_STEPS
-    while stop > oldest and not (values[:, -1] <= times.min()).any():
-        first = max(oldest, stop - size)
-        stored = cache.history.read(cache.slots[one], np.array([first]), np.array([stop - first])).steps
-        steps, values = np.append(np.arange(first, stop), steps), np.concatenate([stored["actual"], values])
-        stop, size = first, size * SEARCH_GROWTH
+    slots, oldest = cache.slots[[stream]], cache.oldest_steps(np.array([stream]))
+    stop, earliest = cache.position.view.steps[[stream]], times.min()
+    first = cache.history.search_back(slots, oldest, stop, lambda found: found.steps["actual"][:, -1] <= earliest)
+    first = np.maximum(first - DISORDER_STEPS, oldest)
+    stored = cache.history.read(slots, first, stop - first).steps["actual"]
+    steps, values = np.append(np.arange(first[0], stop[0]), steps), np.concatenate([stored, values])
     order = np.argsort(values[:, -1], kind="stable")  # The step of an end has no time, and so comes last.
     places = np.searchsorted(values[order, -1], times, side="right") - 1
     found = values[order[places]]

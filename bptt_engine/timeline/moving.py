@@ -4,14 +4,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bptt_engine.events import spans
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.cache import StreamCache
 from bptt_engine.state.history import Runs, encode
 from bptt_engine.state.layout import COURSE
 from bptt_engine.timeline import grid
-from bptt_engine.timeline.aggregation import blank_step
+from bptt_engine.timeline.aggregation import MEAN, STAMPS, blank_step, merge_rules, stamp_microseconds, stamps_at
 from bptt_engine.timeline.clock import Clock
-from bptt_engine.timeline.placement import PLAN
+from bptt_engine.timeline.feed import longest_filled_gap
+from bptt_engine.timeline.stepping import PLAN
+
+MOST_SPLIT_ROWS = 2**22
+"""Bounds the memory that means take while they wait ahead."""
 
 
 class Rows(NamedTuple):
@@ -27,6 +32,15 @@ class Rows(NamedTuple):
     @staticmethod
     def join(*parts: "Rows") -> "Rows":
         return Rows(*map(np.concatenate, zip(*parts, strict=True)))
+
+
+class _Steps(NamedTuple):
+    """Those that were taken off a stream, since they lie ahead of it."""
+
+    steps: np.ndarray
+    values: np.ndarray
+    weights: np.ndarray
+    """The `MERGED_ROWS` of each value."""
 
 
 class Move(NamedTuple):
@@ -53,23 +67,37 @@ class Mover:
         self.changes_grid = self._has_grid and any(before[name] != self._clock[name] for name in ("unit", "size"))
         self.renumbers = self.changes_grid or (self._has_grid and before["shift"] != self._clock["shift"])
 
-    def move(self, rows: Rows) -> Move:
-        """`rows` are those that waited ahead, and then the new ones."""
+    def move(self, rows: Rows, *, sorts: bool) -> Move:
+        """`rows` are those that waited ahead, and then the new ones. Unless it `sorts`, they are fed in that order."""
         position, stream, stop = self._cache.position.view, self._stream, self._clock["next_step"]
         plans, rows = rows.where(rows.steps == PLAN), rows.where(rows.steps != PLAN)
         rows = rows._replace(steps=grid.steps_at(self._spec, self._clock, rows.times))
-        rows = Rows.join(self._move_open_step(), rows)
+        open_step = self._move_open_step()
         keepable = rows.steps[rows.steps >= max(0, position.steps[stream] - self._cache.layout.kept_steps)]
         reaches_back = (keepable < position.kept_from[stream]).any()
 
-        kept, added = None, 0
+        cut, kept, added = open_step, None, 0
         if self.renumbers or reaches_back or position.steps[stream] > stop:
             cut, kept, added = self._move_history(rows.steps)
-            rows = Rows.join(cut, rows)
-        rows = rows.where(np.argsort(rows.steps, kind="stable"))
-        is_old, is_ahead = rows.steps < self._cache.oldest_steps(self._one)[0], rows.steps >= stop
-        fed = Rows.join(plans, rows.where(~is_old & ~is_ahead))
-        return Move(fed, rows.where(is_old), rows.where(is_ahead & self._wait(rows.steps)), kept, added)
+            cut = _Steps(*map(np.concatenate, zip(cut, open_step, strict=True)))
+        returned, cut = self._take_back_plans(cut)
+        rows = Rows.join(self._as_rows(cut), rows)
+        in_order = rows.where(np.argsort(rows.steps, kind="stable"))
+        rows, oldest = in_order if sorts else rows, self._cache.oldest_steps(self._one)[0]
+        fed = Rows.join(returned, plans, rows.where((oldest <= rows.steps) & (rows.steps < stop)))
+        is_ahead = (in_order.steps >= stop) & self._wait(in_order.steps)
+        return Move(fed, in_order.where(in_order.steps < oldest), in_order.where(is_ahead), kept, added)
+
+    def _take_back_plans(self, cut: _Steps) -> tuple[Rows, _Steps]:
+        """The plans that a fast clock made into steps, and those steps without the values that only a plan gave."""
+        spec, values = self._spec, cut.values.copy()
+        targets, blank = len(spec.targets or []), blank_step(spec, self._cache.layout)
+        has_target = (~np.isnan(values) & (values != blank))[:, :targets].any(axis=1)
+        planned = np.where(np.arange(len(blank)) < targets, np.nan, values)
+        is_plan = grid.plan_like(spec, planned) & (~has_target | self._wait(cut.steps))
+        values[is_plan & ~has_target] = blank
+        times = grid.step_times(spec, self._clock, cut.steps[is_plan])
+        return Rows(np.full(len(times), PLAN), times, planned[is_plan]), cut._replace(values=values)
 
     def _wait(self, steps: np.ndarray) -> np.ndarray:
         """Which of the steps ahead the clock waits for. It has given up the others."""
@@ -81,21 +109,32 @@ class Mover:
             return grid.steps_at(self._spec, self._clock, grid.step_times(self._spec, self._before, steps))
         return steps + (self._clock["shift"] - self._before["shift"]) * self._has_grid
 
-    def _as_rows(self, steps: np.ndarray, values: np.ndarray) -> Rows:
-        return Rows(steps, grid.step_times(self._spec, self._clock, steps), values)
+    def _as_rows(self, cut: _Steps) -> Rows:
+        """So that weights are kept, a mean becomes as many rows as went into it, and a last value has its time."""
+        spec, times = self._spec, grid.step_times(self._spec, self._clock, cut.steps)
+        if not spec.aggregate:
+            return Rows(cut.steps, times, cut.values)
+        later = np.where(cut.weights >= STAMPS, (cut.weights - stamps_at(spec, times)[:, None]) % STAMPS, 0).max(axis=1)
+        times += np.where(later > 0, later * stamp_microseconds(spec) - times % stamp_microseconds(spec), 0)
+        is_mean = merge_rules(spec, self._cache.layout) == MEAN
+        counts = (cut.weights * is_mean).clip(1, max(1, MOST_SPLIT_ROWS // max(1, len(cut.steps))))
+        repeats = counts.max(axis=1)
+        ranks = spans(np.zeros_like(repeats), repeats)[:, None]
+        values = np.where(ranks < counts.repeat(repeats, axis=0), cut.values.repeat(repeats, axis=0), np.nan)
+        return Rows(cut.steps.repeat(repeats), times.repeat(repeats), values)
 
-    def _move_open_step(self) -> Rows:
-        """Return it as a row if it now lies ahead."""
-        open_step, one = self._cache.open_step.edit(self._one), self._one
+    def _move_open_step(self) -> _Steps:
+        """Take it off the stream if it now lies ahead."""
+        open_step, one, width = self._cache.open_step.edit(self._one), self._one, self._cache.layout.width
         if open_step.stop[one]:
             open_step.stop[one] = self._renumbered(open_step.stop[one] - 1) + 1
         if open_step.stop[one] <= self._clock["next_step"]:
-            return self._as_rows(one[:0], np.zeros((0, self._cache.layout.width)))
-        row = self._as_rows(open_step.stop[one] - 1, open_step.values[one])
+            return _Steps(one[:0], np.zeros((0, width)), np.zeros((0, width), np.int64))
+        cut = _Steps(open_step.stop[one] - 1, open_step.values[one], open_step.counts[one].astype(np.int64))
         open_step.stop[one] = 0
-        return row
+        return cut
 
-    def _move_history(self, row_steps: np.ndarray) -> tuple[Rows, Runs, int]:
+    def _move_history(self, row_steps: np.ndarray) -> tuple[_Steps, Runs, int]:
         """Return the steps that now lie ahead, those that stay, and how many were put in front of these."""
         cache, one, stream = self._cache, self._one, self._stream
         position = cache.position.view
@@ -120,11 +159,12 @@ class Mover:
 
         start, end = self._span(steps[stays], row_steps)
         opened = end if has_ended else steps[stays[opens[stays]]].max(initial=start)
-        kept = self._as_runs(steps[stays], encode(stored[stays], opens[stays]))
+        kept = self._as_runs(*self._with_zeros(start, steps[stays], encode(stored[stays], opens[stays])))
         self._renumber_records(end)
         cache.lay_out(stream, kept, first=start, sequence_start=opened, stop=end)
         added = int(steps[stays[0]]) - start if len(stays) else 0
-        return self._as_rows(steps[is_cut], stored["actual"][is_cut]), kept, added
+        weights = cache.merged_rows.read(int(cache.slots[stream]), steps[is_cut] - self._clock["shift"])
+        return _Steps(steps[is_cut], stored["actual"][is_cut], weights), kept, added
 
     def _span(self, kept_steps: np.ndarray, row_steps: np.ndarray) -> tuple[int, int]:
         """The first and the stop of the history: it takes the kept steps, and has room for the rows before them."""
@@ -136,6 +176,16 @@ class Mover:
         end = int(kept_steps[-1]) + 1
         reachable = row_steps[row_steps >= max(0, end - self._cache.layout.kept_steps)]
         return int(reachable.min(initial=kept_steps[0])), end
+
+    def _with_zeros(self, start: int, steps: np.ndarray, stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Steps that are put in front of a history sum to nothing until they get rows, as those of any gap do."""
+        layout = self._cache.layout
+        count = steps[0] - start if len(steps) else 0
+        if self._spec.aggregate not in ("sum", "count") or count > longest_filled_gap(layout):
+            return steps, stored
+        front = np.zeros(count, layout.step)
+        front["actual"] = blank_step(self._spec, layout)
+        return np.append(start + np.arange(count), steps), np.append(encode(front, np.zeros(count, bool)), stored)
 
     def _as_runs(self, steps: np.ndarray, stored: np.ndarray) -> Runs:
         begins = np.flatnonzero(np.diff(steps, prepend=steps[:1]) != 1)

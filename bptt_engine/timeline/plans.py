@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from bptt_engine.intervals import UNKNOWN
-from bptt_engine.jit import kernel, per_row
+from bptt_engine.jit import inner, kernel, per_row
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import MOST_PLANS, Layout
 from bptt_engine.state.plans import Plans
 from bptt_engine.timeline.aggregation import PlacedRows, merge_into, merge_rules
 from bptt_engine.timeline.clock import Clock, Zone, index_at, is_day_off, zone_table
-from bptt_engine.timeline.placement import PLAN
+from bptt_engine.timeline.stepping import PLAN
 from bptt_engine.timeline.upcoming import Upcoming
 
 
@@ -23,6 +23,7 @@ class _Rules(NamedTuple):
     aggregate: bool
     merging: np.ndarray
     """How each column of several plans for one step is merged."""
+    kept_steps: int
 
 
 class _Queue(NamedTuple):
@@ -33,6 +34,8 @@ class _Queue(NamedTuple):
     span: np.ndarray
     merged: np.ndarray
     """(2, columns): the values that `_merge` found, and how many went into each."""
+    unmatched: np.ndarray
+    """(1,): the plans that were taken off, and that no step got."""
 
 
 class Joined(NamedTuple):
@@ -44,6 +47,8 @@ class Joined(NamedTuple):
     """Those that go on waiting."""
     changed: np.ndarray
     """(streams,) whether its plans did."""
+    unmatched: int
+    """Plans that were given up."""
 
 
 def join_plans(
@@ -61,7 +66,13 @@ def plans_ahead(spec: ModelSpec, layout: Layout, plans: Plans, upcoming: Upcomin
 
 
 def _rules(spec: ModelSpec, layout: Layout) -> _Rules:
-    return _Rules(zone_table(spec.timezone), spec.aggregate is not None, merge_rules(spec, layout)[: len(spec.columns)])
+    merging = merge_rules(spec, layout)[: len(spec.columns)]
+    return _Rules(zone_table(spec.timezone), spec.aggregate is not None, merging, layout.kept_steps)
+
+
+@inner
+def _new_queue(times: np.ndarray, values: np.ndarray) -> _Queue:
+    return _Queue(times, values, np.zeros(2, np.int64), np.empty((2, values.shape[1])), np.zeros(1, np.int64))
 
 
 @per_row
@@ -77,7 +88,9 @@ def _merge(queue: _Queue, first: int, stop: int, clock: Clock, rules: _Rules) ->
         values[column], counts[column] = np.nan, 0
     for plan in range(first, stop):
         if rules.aggregate or not is_day_off(clock, rules.zone, queue.times[plan]):
-            merge_into(values, counts, queue.values[plan], rules.merging)
+            merge_into(values, counts, queue.values[plan], rules.merging, 0.0)
+        else:
+            queue.unmatched[0] += 1
 
 
 @per_row
@@ -126,6 +139,7 @@ def _add(queue: _Queue, time: int, values: np.ndarray, clock: Clock, rules: _Rul
     for column in range(queue.values.shape[1]):
         queue.values[first, column] = queue.merged[0, column]
     queue.span[1] = min(first + 1 + tail - stop, head + MOST_PLANS)
+    queue.unmatched[0] += first + 1 + tail - stop - queue.span[1]
 
 
 @per_row
@@ -146,11 +160,14 @@ def _pass_steps(
 ) -> int:
     """Take off the plans before `steps[1]`. Those from `steps[0]` on become rows of `out`; return its new length."""
     while _has_passed(queue, clock, rules, steps[1] - shift):
+        first, unmatched = queue.span[0], queue.unmatched[0]
         step = _take_step(queue, clock, rules) + shift
-        if step >= steps[0]:
+        if step >= max(steps[0], steps[1] - rules.kept_steps):
             out.steps[filled] = step
             _fill(out.values[filled], queue.merged[0])
             filled += 1
+        else:
+            queue.unmatched[0] = unmatched + queue.span[0] - first
     return filled
 
 
@@ -162,7 +179,7 @@ def _join(
     out = PlacedRows(
         np.zeros_like(rows.counts), rows.ends, np.empty(most, np.int64), np.full((most, rows.values.shape[1]), np.nan)
     )
-    queue = _Queue(np.empty(most, np.int64), np.empty((most, columns)), np.zeros(2, np.int64), np.empty((2, columns)))
+    queue = _new_queue(np.empty(most, np.int64), np.empty((most, columns)))
     only_fills, changed = np.ones(most, np.bool_), np.zeros(len(rows.counts), np.bool_)
     kept_counts = np.zeros_like(rows.counts)
     first_row = first_plan = filled = kept = 0
@@ -199,7 +216,8 @@ def _join(
         first_plan += plans.counts[stream]
         kept += kept_counts[stream]
     joined = PlacedRows(out.counts, out.ends, out.steps[:filled], out.values[:filled])
-    return Joined(joined, only_fills[:filled], Plans(kept_counts, queue.times[:kept], queue.values[:kept]), changed)
+    waiting = Plans(kept_counts, queue.times[:kept], queue.values[:kept])
+    return Joined(joined, only_fills[:filled], waiting, changed, queue.unmatched[0])
 
 
 @per_row
@@ -215,7 +233,7 @@ def _load(queue: _Queue, plans: Plans, first: int, count: int, to: int) -> None:
 def _by_step(plans: Plans, clocks: np.ndarray, first_indexes: np.ndarray, horizon: int, rules: _Rules) -> np.ndarray:
     columns = plans.values.shape[1]
     planned = np.full((len(clocks), horizon, columns), np.nan)
-    queue = _Queue(plans.times, plans.values, np.zeros(2, np.int64), np.empty((2, columns)))
+    queue = _new_queue(plans.times, plans.values)
     for stream in range(len(clocks)):
         clock, first = clocks[stream], first_indexes[stream]
         queue.span[0] = queue.span[1]

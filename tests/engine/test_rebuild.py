@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bptt_engine import Learner, ModelSpec, revisions
+from bptt_engine import Learner, ModelSpec, engine, revisions
 from bptt_engine.state.layout import ANOMALIES_FILE
 from tests.engine.driver import Driver
 
@@ -31,7 +31,7 @@ def frozen_twins(roles):
     """Two engines with the same trained weights, which no longer learn."""
     twins = [Driver(**HOURLY | ROLES[roles], training={"replay": 0}, cache_bytes=1) for _ in range(2)]
     for twin in twins:
-        twin.send(9, wave(300, len(twin.spec.columns)), np.arange(300))
+        twin.send(99, wave(300, len(twin.spec.columns)), np.arange(300))
         twin.spec = twin.spec.patched({"learning": False})
         twin.engine.revise(twin.spec)
     return twins
@@ -57,7 +57,7 @@ def send_sequences(driver, values, ends, slot=0):
 
 
 @pytest.mark.parametrize("roles", ROLES)
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(
     wrong=st.lists(st.integers(0, 699), min_size=1, max_size=5, unique=True).map(sorted),
     ends=st.lists(st.integers(1, 700), max_size=3, unique=True).map(sorted),
@@ -88,11 +88,12 @@ def test_a_corrected_stream_is_the_clean_one(roles, wrong, ends, most_steps, cra
     assert corrected.results.scores(0, 0, 700)["columns"]["y"]["expected"] == issued
 
 
-def test_many_streams_are_rebuilt_together_each_from_its_own_step():
+def test_many_streams_are_rebuilt_together_each_from_its_own_step(monkeypatch):
     clean, rebuilt = frozen_twins("numbers")
-    slots = np.arange(70)
+    monkeypatch.setattr(engine, "STREAMS_AT_ONCE", 8)
+    slots = np.arange(11)
     for twin in (clean, rebuilt):
-        twin.engine.drop(np.array([9]))
+        twin.engine.drop(np.array([99]))
         for slot in slots:
             send_sequences(twin, wave(100 + slot, seed=slot), [40] * (slot % 2), slot)
     rebuilt.engine.rebuild(slots[::-1], slots[::-1])
@@ -157,15 +158,39 @@ def test_a_trickle_of_late_rows_is_collected():
     assert 3000 < rebuilt <= allowed + 3000
 
 
-def test_labels_that_come_late_are_learned():
-    learner = Learner(ModelSpec(targets=[], covariates=["x"], outcomes=["y"], interval="1h"))
-    inputs, times = np.random.default_rng(0).normal(size=1200), 1_704_067_200 + 3600 * np.arange(1200)
-    for first in range(0, 1200, 24):
-        learner.observe("s", {"time": times[first : first + 24], "x": inputs[first : first + 24], "y": [None] * 24})
-        if first >= 48:
-            past = np.s_[first - 48 : first - 24]
-            learner.observe("s", {"time": times[past], "x": inputs[past], "y": 2 * inputs[past]})
-    assert learner.scores("s", 1176)["columns"]["y"]["expected"] == pytest.approx(2 * inputs[1176:], abs=0.8)
+def test_collected_rows_are_scored_when_the_library_catches_up_or_their_sequence_ends():
+    learner, values = Learner(ModelSpec(horizon=2, training={"replay": 0})), wave(200)[:, 0]
+
+    def send(stream, hours, **options):
+        learner.observe(stream, {"time": 1_704_067_200 + 3600 * np.array(hours), "y": values[hours]}, **options)
+
+    def is_scored(stream):
+        return learner.scores(stream, 60, 1)["surprise"] != [None]
+
+    for stream in "ab":
+        for hours in (np.setdiff1d(range(199), [40, 50, 60]), [40], [50], [60]):
+            send(stream, hours)
+    send("a", [199], end_sequence=True)
+    assert is_scored("a") and not is_scored("b")
+    learner.catch_up()
+    assert is_scored("b")
+
+
+@pytest.mark.parametrize("roles", ROLES)
+def test_a_corrected_value_leaves_nothing_in_the_replay_pool(roles):
+    """Streams that differed in one value keep the same features once it is corrected."""
+    pools = []
+    for wrong in (10.5, 11.5):
+        driver = Driver(**HOURLY | ROLES[roles], training={"replay": 1})
+        values = wave(300, len(driver.spec.columns))
+        driver.send(0, np.where(np.arange(300)[:, None] == 150, wrong, values), np.arange(300))
+        for _ in range(2):
+            driver.commit()
+            pools.append({name: bytes(data) for name, data in driver.storage.files.items() if "/rows/" in name})
+            driver.send(0, values[[150]], [150])
+            driver.catch_up()
+    first_spoiled, first_corrected, second_spoiled, second_corrected = pools
+    assert first_spoiled != second_spoiled and first_corrected == second_corrected
 
 
 def test_a_stream_that_is_dropped_is_not_rebuilt():

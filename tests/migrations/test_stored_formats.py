@@ -138,6 +138,8 @@ def assert_file_goes_on(then, folder):
     found = library_results(learner, then.stored.scores)
     assert_holds(found.scores, then.stored.scores)
     assert_went_on_alike(then.spec, found, then.stored, then.stored.scores, {})
+    for stream, forecast in found.forecasts.items():
+        assert None not in [forecast["columns"][name]["value"] for name in then.spec["outcomes"]], stream
 
     for chunk in then.later_chunks:
         chunk.observe(learner)

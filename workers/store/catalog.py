@@ -277,7 +277,7 @@ def _model_state(reply: list[Any]) -> ModelState:
     reports = [msgspec.json.decode(text, type=SetAside) for text in set_aside[1::2]]
     by_reason = {reason: int(count or 0) for reason, count in zip(WHY_DROPPED, dropped, strict=True)}
     report = Report.pooled(list(map(Report.decode, stored_reports)), spec)
-    by_reason["no_step"] = report.labels_unmatched  # Only the engine can tell.
+    by_reason["no_step"] = report.labels_unmatched + report.plans_unmatched  # Only the engine can tell.
     return ModelState(
         name.decode(),
         spec,

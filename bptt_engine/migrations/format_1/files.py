@@ -10,16 +10,20 @@ from bptt_engine.events import starts
 from bptt_engine.migrations.widening import numbered_files, replay_files
 from bptt_engine.network.devices import CPU
 from bptt_engine.spec import ModelSpec
+from bptt_engine.state.history import History
 from bptt_engine.state.layout import (
     CLOCK,
     DETECTOR,
     INCIDENT,
+    NEXT_CHOICES,
     PROGRESS_FILE,
     REPORT_FILE,
     UNKNOWN_SLOT,
+    Choices,
     CoreSizes,
     EngineRecords,
     Layout,
+    NewestOutcomes,
     Progress,
     ReplayFiles,
 )
@@ -142,8 +146,10 @@ def move_streams(spec: ModelSpec, storage: Storage, slots: int) -> Iterator[Chan
         records.fill(layout.position, head["steps"], head["kept_from"], head["sequence_start"], head["clock"])
         records.fill(layout.hidden_norm, head["hidden_norm"])
         records.fill(layout.open_step, head["open_step"], head["open_values"], head["open_counts"])
-        for_outcomes = (0, 0), (0, len(layout.categorical_outcomes)), (0, 0)
-        records.fill(layout.choices, *(np.pad(head[name], for_outcomes) for name in ("next_ids", "next_probabilities")))
+        newest, classes = _newest_outcomes(spec, storage, some, head)
+        records.fill(layout.newest_outcomes, *newest)
+        targets = head["next_ids"], head["next_probabilities"]
+        records.fill(layout.choices, *(np.concatenate(pair, axis=1) for pair in zip(targets, classes, strict=True)))
         records.fill(layout.event_errors, *head["event_errors"].T[:2, :, None])  # All columns shared them.
         records.fill(new.detectors, serving["detectors"], serving["incident"])
         records.fill(events.serving, serving["event_state"])
@@ -158,6 +164,21 @@ def move_streams(spec: ModelSpec, storage: Storage, slots: int) -> Iterator[Chan
             to_relearn -= kept.sum()
             records.fill(new.revisions, np.maximum(head["steps"] - room, head["kept_from"]), head["steps"], 0, True)
         yield records.changes()
+
+
+def _newest_outcomes(
+    spec: ModelSpec, storage: Storage, slots: np.ndarray, head: np.ndarray
+) -> tuple[NewestOutcomes, Choices]:
+    """What was expected of each stream's newest step. Only the likeliest class was kept, without its probability."""
+    layout, has_ended = Layout(spec), head["sequence_start"] == head["steps"]
+    stop = np.maximum(head["steps"] - has_ended * spec.ends_take_a_step, 0) * bool(spec.outcomes)
+    expected, known = np.zeros((len(slots), len(layout.predicted))), stop > 0
+    newest = History(layout, storage).read(slots[known], stop[known] - 1, np.ones_like(stop[known]))
+    expected[known] = newest.steps["expected"]
+    ids = np.zeros((len(slots), len(layout.categorical_outcomes), NEXT_CHOICES))
+    ids[..., 0] = np.nan_to_num(expected[:, np.isin(layout.predicted, layout.categorical_outcomes)])
+    values = expected[:, np.isin(layout.predicted, layout.numeric_outcomes)]
+    return NewestOutcomes(stop, values), Choices(ids, np.where(ids > 0, np.nan, 0))
 
 
 def retire_old_files(spec: ModelSpec, storage: Storage, slots: int) -> Changes:

@@ -134,3 +134,13 @@ def test_a_long_file_that_is_posted_again_in_parts_drops_nothing():
     gate.send(when[:-10])
     assert [gate.send(part) and gate.last.dropped for part in np.split(when, 3)] == [{}] * 3
     assert gate.send(when[:50]) and gate.last.dropped == {"too_old": 50}
+
+
+@pytest.mark.parametrize("fields", [{"interval": "event"}, {"interval": "1d", "aggregate": "sum"}])
+def test_old_rows_that_may_have_come_before_are_taken_with_a_note(fields):
+    gate, chunks = Gate(timed(**fields)), np.split(moments("2024-01-01", 480), 20)
+    assert [gate.send(chunk) and gate.last.notes for chunk in chunks] == [[]] * 20
+    assert gate.send(chunks[1])[:2] == (24, 0)
+    (note,) = gate.last.notes
+    assert "24 rows" in note and "count twice" in note and "Idempotency-Key" in note
+    assert admit(gate.spec, gate.ledgers, ["s"], events_at(chunks[2], False), is_new=True).notes == []

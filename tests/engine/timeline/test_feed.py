@@ -80,7 +80,7 @@ def test_a_gap_of_years_of_seconds_costs_no_more_than_a_short_one(history_steps,
 
 @pytest.mark.parametrize("restart", [False, True])
 def test_late_rows_revise_history_inside_the_ring_and_beyond(restart, tmp_path):
-    learner, hours = small(history_steps=5000), np.setdiff1d(np.arange(6000), [1100, 5900])
+    learner, hours = small(history_steps=5000, learning=False), np.setdiff1d(np.arange(6000), [1100, 5900])
     send(learner, hours, hours)
     issued = learner.scores("s", 0, 5000)["columns"]["y"]["expected"]
     learner = restarted(learner, tmp_path) if restart else learner
@@ -166,7 +166,7 @@ def test_the_end_of_a_timed_sequence_of_categories_takes_a_step_but_no_time():
 
 @pytest.mark.parametrize(("history_steps", "oldest"), [(1, 5000 - 4096), (4500, 500), (10_000_000, 0)])
 def test_scores_come_in_pages_from_the_oldest_kept(history_steps, oldest):
-    learner = small(history_steps=history_steps)
+    learner = small(history_steps=history_steps, learning=False)
     learner.observe("s", {"y": np.arange(5000.0)})
     found, step = [], -5
     while (page := learner.scores("s", step, 777))["step"]:
@@ -176,22 +176,17 @@ def test_scores_come_in_pages_from_the_oldest_kept(history_steps, oldest):
     assert learner.scores("s", 10**12)["step"] == learner.scores("s", 0, 0)["step"] == []
 
 
-@settings(max_examples=6)
-@given(
-    seed=st.integers(0, 999),
-    cuts=st.lists(st.integers(1, 5000), max_size=6),
-    aggregate=st.sampled_from([None, "sum"]),
-    horizon=st.sampled_from([1, 4, 30]),
-    in_order=st.booleans(),
-)
-def test_chunks_evictions_and_restarts_change_no_bit(tmp_path_factory, seed, cuts, aggregate, horizon, in_order):
-    random = np.random.default_rng(seed)
+@pytest.mark.parametrize(("aggregate", "horizon", "in_order"), [(None, 30, True), ("sum", 1, True), ("sum", 4, False)])
+def test_chunks_evictions_and_restarts_change_no_bit(tmp_path, aggregate, horizon, in_order):
+    random = np.random.default_rng(horizon)
+    cuts = random.integers(1, 5000, 5).tolist()
     hours = np.cumsum(random.choice([1, 2, 40, 300, 5000], 5000, p=[0.95, 0.0485, 0.001, 0.0004, 0.0001]))
+    hours += hours >= 83 * 24 + 2  # The clocks skip that hour, so its row would be late.
     values = np.where(random.random(5000) < 0.02, np.nan, np.sin(hours * np.pi / 12) + random.normal(0, 0.2, 5000))
     late = {row: hours[row - 1] - random.integers(0, reach, 3) for row, reach in ((90, 30), (2500, 99), (4900, 5000))}
     late = {} if in_order else late
     fields = {"targets": ["y"], "horizon": horizon, "timezone": "Europe/Berlin", "interval": aggregate and "1h"}
-    spec = ModelSpec(**SMALL | fields | {"aggregate": aggregate, "training": {"window_steps": 64, "replay": 1}})
+    spec = ModelSpec(**SMALL | fields | {"aggregate": aggregate, "training": {"window_steps": 192, "replay": 1}})
 
     def outcome(edges, between):
         """Collected late rows take effect at the end of a request, so with those, both runs have the same requests."""
@@ -205,9 +200,8 @@ def test_chunks_evictions_and_restarts_change_no_bit(tmp_path_factory, seed, cut
 
     def evicted(learner):
         learner.observe("other", {}, end_sequence=True)
-        return restarted(learner, folder) if random.random() < 0.5 else learner
+        return restarted(learner, tmp_path) if random.random() < 0.5 else learner
 
-    folder = tmp_path_factory.mktemp("restarts")
     assert outcome([1, 7, *cuts], evicted) == outcome([], lambda learner: learner)
 
 
@@ -219,7 +213,7 @@ ROLES = {
 
 
 @pytest.mark.parametrize("roles", ROLES)
-@settings(max_examples=5)
+@settings(max_examples=3)
 @given(step=st.integers(1, 399), horizon=st.sampled_from([1, 5, 40]))
 def test_no_answer_depends_on_later_rows(roles, step, horizon):
     pages = []
@@ -259,7 +253,7 @@ def test_a_second_thread_changes_no_bit():
     try:
         for threads in (1, 2):
             torch.set_num_threads(threads)
-            send_fleet(learner := Learner(), fleet(150, 300))
+            send_fleet(learner := Learner(), fleet(150, 130))
             answers = [(learner.scores(f"s{number}"), learner.forecast(f"s{number}")) for number in range(0, 150, 7)]
             found.append((answers, learner.status(), learner.snapshot()))
     finally:

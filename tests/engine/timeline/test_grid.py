@@ -11,6 +11,7 @@ from bptt_engine.errors import DataError
 from bptt_engine.events import Events
 from bptt_engine.intervals import DAY, HOUR, MINUTE, SECOND
 from bptt_engine.spec import ModelSpec
+from bptt_engine.state.layout import COURSE
 from bptt_engine.timeline import grid
 from bptt_engine.timeline.clock import month_of, month_start
 from bptt_engine.timeline.upcoming import upcoming_steps
@@ -86,6 +87,19 @@ def test_a_jittery_sensor_with_holes_is_hourly(seed, jitter):
     kept = np.flatnonzero(rng.random(100) > 0.15)
     stream = Stream().send(moments("2024-01-01", 100)[kept] + rng.integers(-jitter, jitter, len(kept)))
     assert (stream.interval, stream.steps, stream.late) == ("1h", (kept - kept[0]).tolist(), 0)
+
+
+@pytest.mark.parametrize("aggregate", [None, "sum"])
+@given(st.lists(st.sampled_from([60] * 12 + [0, 29, 30, 31, 90, 120, -60, -120]), min_size=20, max_size=80))
+def test_the_fast_path_leaves_the_clock_as_the_slow_one_would(aggregate, minutes):
+    """A day is no fixed interval, so its rows all take the slow path."""
+    found = []
+    for interval, minute in (("1h", MINUTE), ("1d", 24 * MINUTE)):
+        spec, clocks = timed(interval=interval, aggregate=aggregate), np.zeros(1, grid.CLOCK)
+        placed = grid.place(spec, clocks, events_at(1000 * DAY + np.cumsum([0, *minutes]) * minute, False))
+        course = clocks.view(COURSE)[["rows", "stride", "strides", "gap_rows"]]
+        found.append((placed.steps.tolist(), clocks[["next_step", "trusted_index"]].tolist(), course.tolist()))
+    assert found[0] == found[1]
 
 
 def test_mostly_missing_steps_do_not_double_the_interval():

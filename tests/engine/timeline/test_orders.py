@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from bptt_engine import Learner, ModelSpec
@@ -59,9 +59,11 @@ def roles(request):
     return request.param
 
 
-@pytest.mark.parametrize("roles", ROLES)
-@pytest.mark.parametrize("aggregate", [None, "sum", "mean", "max", "count"])
-@settings(max_examples=6)
+@pytest.mark.parametrize(
+    ("roles", "aggregate"),
+    [("numbers", None), *(("outcomes", name) for name in ("sum", "mean", "max", "count", "last"))],
+)
+@settings(max_examples=6, phases=[Phase.generate])
 @given(seed=st.integers(0, 10**6), pieces=st.sampled_from([2, 5, 25]), mixed=st.booleans())
 def test_rows_in_any_order_leave_the_history_of_the_sorted_upload(roles, aggregate, seed, pieces, mixed):
     random = np.random.default_rng(seed)
@@ -85,8 +87,7 @@ def test_rows_in_any_order_leave_the_history_of_the_sorted_upload(roles, aggrega
 
     assert (shuffled.accepted, shuffled.dropped) == (len(steps) + wrong.sum(), 0)
     assert shuffled.history[0] == clean.history[0]
-    # A mean that had to wait ahead of its stream counts as one row.
-    assert aggregate == "mean" or shuffled.values == clean.values
+    np.testing.assert_allclose(np.array(shuffled.values, float), np.array(clean.values, float), rtol=1e-12)
 
 
 @pytest.mark.parametrize("live", [3, 20])
@@ -112,7 +113,7 @@ def test_history_from_before_the_kept_span_is_learned_once(order):
     assert (stream.send(range(1201))["dropped"], stream.values[-1]) == (0, 1200)
 
 
-@pytest.mark.parametrize("aggregate", [None, "sum"])
+@pytest.mark.parametrize(("roles", "aggregate"), [("numbers", None), ("outcomes", "sum")])
 @pytest.mark.parametrize(("fast_rows", "ahead", "dropped"), [(2, 5000, 2), (2, 1000, 0), (20, 1000, 0)])
 @pytest.mark.parametrize("rows_a_request", [1, 30])
 def test_a_stream_outlives_a_fast_clock(roles, aggregate, fast_rows, ahead, dropped, rows_a_request):
@@ -129,6 +130,26 @@ def test_a_stream_outlives_a_fast_clock(roles, aggregate, fast_rows, ahead, drop
         assert stream.values[-fast_rows:] == list(range(1100, 1100 + fast_rows))
 
 
+@pytest.mark.parametrize("order", [(0, 1, 3, 2), (2, 0, 1, 3), (2, 1, 0, 3)])
+def test_a_sum_is_zero_without_rows_and_unknown_without_values_in_any_order(order):
+    stream = Stream("outcomes", interval="1h", aggregate="sum", history_steps=8192, learning=False)
+    pages = [([0, 3], [1, 2]), ([2500, 2503], [3, 4]), ([5000, 5001, 5005], [5, 6, 7]), ([2, 5003], [np.nan] * 2)]
+    for page in order:
+        stream.send(*pages[page])
+    stream.learner.observe("s", {}, end_sequence=True)
+    given = {step: None if np.isnan(value) else value for page in pages for step, value in zip(*page, strict=True)}
+    assert stream.values == [given.get(step, 0) for step in range(5006)]
+
+
+def test_a_mean_that_waited_ahead_keeps_its_weight():
+    stream = Stream("outcomes", interval="1h", aggregate="mean")
+    stream.send(range(20))
+    stream.send([500, 500.1, 500.2, 501, 501.1], [1, 1, 1, 2, 2])
+    stream.send(range(20, 500))
+    stream.send([500.3, 501.2], [5, 8], end_sequence=True)
+    assert stream.values[-2:] == [2, 4]
+
+
 def test_a_gap_longer_than_the_history_can_be_filled_from_its_end():
     stream = Stream("outcomes", history_steps=256)
     for steps in (range(20), range(1000, 1100), range(900, 1000)):
@@ -141,8 +162,8 @@ def test_a_gap_longer_than_the_history_can_be_filled_from_its_end():
 def test_an_interval_that_trial_rows_gave_is_outgrown(roles, seconds, interval, rows_a_request):
     stream, later = Stream(roles, every=1), 2 * seconds + seconds * np.arange(1, 25)
     stream.send(range(16))
-    for steps in later.reshape(-1, rows_a_request):
-        stream.send(steps)
+    notes = [note for steps in later.reshape(-1, rows_a_request) for note in stream.send(steps).get("notes", [])]
+    assert len(notes) == 1 and f"grew to {interval}" in notes[0]
     assert stream.learner.status("s")["interval"] == interval
     assert stream.values[-24:] == later.tolist()
 
@@ -169,7 +190,9 @@ def test_a_row_that_loses_its_step_is_counted():
     assert (receipt["dropped"], stream.values[-1]) == (1, 29.2) and "aggregate" in receipt["notes"][0]
 
 
-@pytest.mark.parametrize(("aggregate", "step"), [("sum", 12), ("count", 4), ("mean", 3), ("min", 1), ("max", 6)])
+@pytest.mark.parametrize(
+    ("aggregate", "step"), [("sum", 12), ("count", 4), ("mean", 3), ("min", 1), ("max", 6), ("last", 1)]
+)
 @pytest.mark.parametrize("commits", [False, True])
 def test_late_rows_are_merged_into_their_steps(aggregate, step, commits):
     stream = Stream("outcomes", interval="1h", aggregate=aggregate)

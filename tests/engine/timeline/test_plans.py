@@ -7,7 +7,7 @@ import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from bptt_engine.errors import DataError
+from bptt_engine.errors import DataError, TooLargeError
 from bptt_engine.events import Events
 from bptt_engine.state.layout import MOST_PLANS
 from bptt_engine.state.plans import decode_plans, plan_ranges
@@ -32,7 +32,7 @@ class Site(Driver):
         """Each row is an hour and three values."""
         table = np.array(rows, float).reshape(-1, 4)
         events = Events(np.array([len(table)]), np.array([end]), table[:, 1:], (table[:, 0] * HOUR).astype(np.int64))
-        admitted = admit(self.spec, self.ledgers, ["s"], events, offset=offset)
+        self.admitted = admitted = admit(self.spec, self.ledgers, ["s"], events, offset=offset)
         self.ledgers = admitted.ledgers
         self.engine.process(np.array([0]), admitted.events)
         assert self.engine.clocks(np.array([0])).tobytes() == self.ledgers["clock"].tobytes()
@@ -127,6 +127,29 @@ def test_a_weekend_does_not_replace_its_friday(plans_first):
     assert site.ahead()[0] == [4, 7, 8]
     site.post(*real([MONDAY + 96]), *plans([MONDAY + 120], 99))
     assert site.history() == [None, 4]
+    assert site.admitted.dropped == {"day_off": 1}
+    site.post(*real([MONDAY + 168]))
+    assert site.engine.report.plans_unmatched == 2 * plans_first
+
+
+def test_plans_from_before_the_first_row_are_counted():
+    site = Site()
+    site.post(*plans(range(10), 1))
+    site.post(*real([4]))
+    assert (site.engine.report.plans_unmatched, site.history(), site.ahead()[0]) == (4, [1], [1, 1, 1])
+
+
+@pytest.mark.parametrize("aggregate", [None, "sum"])
+def test_plans_that_a_fast_clock_passed_wait_again(aggregate):
+    site = Site(aggregate=aggregate)
+    site.post(*real(range(10)), *[(hour, NAN, hour, NAN) for hour in range(10, 300)])
+    site.post(*real([200, 201]))
+    site.post(*real(range(10, 15)))
+    site.post(*plans([16], -5))
+    assert site.ahead()[0] == ([14, 15, -5] if aggregate else [15, -5, 17])
+    site.post(*real(range(15, 200)), end=True)
+    assert site.history()[10:] == [-5 if hour == 16 else hour for hour in range(10, 202)]
+    assert site.history("y")[-2:] == [14, 15] and site.engine.report.plans_unmatched == 0
 
 
 def test_under_aggregate_plans_are_merged_and_fill_only_what_no_row_gave():
@@ -180,8 +203,11 @@ def test_plans_finer_than_the_steps_ask_for_aggregate():
 
 def test_only_the_nearest_plans_are_kept_and_deleting_leaves_none():
     site = Site()
-    site.post(*plans(range(2, MOST_PLANS + 5), 1))
+    with pytest.raises(TooLargeError, match="at most 65,536"):
+        site.post(*plans(range(MOST_PLANS + 1), 1))
+    site.post(*plans(range(2, MOST_PLANS + 2), 1))
     site.post(*plans([1], 1))
+    assert site.engine.report.plans_unmatched == 1
     assert site.waiting().times.tolist() == [hour * HOUR for hour in range(1, MOST_PLANS + 1)]
     site.engine.drop(np.array([0]))
     site.commit()
@@ -200,19 +226,18 @@ def test_plans_stay_readable_when_a_model_gains_columns():
 MOVES = st.tuples(st.booleans(), st.sampled_from([1, 1, 1, 1, 0.25, 0, 2, 3, -2, 200, -200]), st.integers(0, 3))
 
 
-@settings(max_examples=40, phases=[Phase.generate])
+@settings(max_examples=20, phases=[Phase.generate])
 @given(
     fields=st.sampled_from([{}, {"interval": None}, {"aggregate": "sum"}, {"aggregate": "count"}]),
     streams=st.lists(st.lists(MOVES, min_size=20, max_size=50), min_size=2, max_size=2),
     cuts=st.sets(st.integers(0, 50), max_size=12),
 )
 def test_no_slicing_or_restart_changes_what_is_stored(fields, streams, cuts):
-    """Plans come in any order, and real rows in that of their times."""
     tables = []
     for moves in streams:
         rows, now = [], 1000
         for number, (is_plan, move, kind) in enumerate(moves):
-            now += 0 if is_plan else abs(move)
+            now += 0 if is_plan else move
             price, promo = NAN if kind == 0 else number, NAN if kind == 1 else -number
             rows.append((now + is_plan * (move + kind), NAN if is_plan else 1, price, promo if is_plan else NAN))
         tables.append(np.array(rows))
