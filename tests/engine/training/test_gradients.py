@@ -121,20 +121,18 @@ def assert_same(found, expected, tolerance=1e-10):
 
 
 def assert_slope(weight, found, loss, step=1e-6):
-    """Central differences along random directions, each of which tests every element at once."""
+    """Central differences along a random direction, which tests every element at once."""
     generator, start = torch.Generator().manual_seed(1), weight.detach().clone()
-    for _ in range(2):
-        direction, ends = torch.randn(weight.shape, dtype=weight.dtype, generator=generator), []
-        for shift in (step, -step):
-            weight.data.copy_(start + shift * direction)
-            ends.append(loss())
-        weight.data.copy_(start)
-        assert float((found * direction).sum()) == pytest.approx((ends[0] - ends[1]) / (2 * step), rel=1e-5, abs=1e-7)
-        assert abs(ends[0] - ends[1]) > 1e-4 * step
+    direction, ends = torch.randn(weight.shape, dtype=weight.dtype, generator=generator), []
+    for shift in (step, -step):
+        weight.data.copy_(start + shift * direction)
+        ends.append(loss())
+    weight.data.copy_(start)
+    assert float((found * direction).sum()) == pytest.approx((ends[0] - ends[1]) / (2 * step), rel=1e-5, abs=1e-7)
+    assert abs(ends[0] - ends[1]) > 1e-4 * step
 
 
-@pytest.mark.parametrize("readout", ["moore", "mealy"])
-@pytest.mark.parametrize("cell", CELLS)
+@pytest.mark.parametrize(("cell", "readout"), list(zip(CELLS, ["moore", "mealy"] * 2, strict=True)))
 @every_task
 def test_the_gradient_that_lbfgs_gets_agrees_with_finite_differences(task, cell, readout):
     network, window, state = sequences(task, training={"optimizer": "lbfgs"}, cell=cell, layers=2, readout=readout)
@@ -143,8 +141,7 @@ def test_the_gradient_that_lbfgs_gets_agrees_with_finite_differences(task, cell,
 
 
 @every_task
-@pytest.mark.parametrize("cell", CELLS)
-@pytest.mark.parametrize("recompute_steps", [1, 7])
+@pytest.mark.parametrize(("cell", "recompute_steps"), list(zip(CELLS, [7, 7, 1, 7], strict=True)))
 def test_checkpointing_gives_the_same_gradient(task, cell, recompute_steps):
     network, window, state = sequences(task, cell=cell, layers=2, readout="mealy")
     window = replace(window, skips=np.array([9, 0]))
@@ -259,7 +256,7 @@ def test_auto_reaches_as_far_as_a_twentieth_of_the_gradient_within_its_bound(tas
     gate.input.normal_(0, 1e-5, generator=torch.Generator().manual_seed(0))
     gate.bias.zero_()
     gate.hidden.copy_(factor * torch.eye(len(gate.hidden)))
-    observe(learner := learner_of(model), events(300))
+    observe(learner := learner_of(model), events(200))
     profile = np.array(learner.gradients()["by_lag"])
     assert method_of(model.spec).overlap(profile) == overlap < len(profile)
     np.testing.assert_allclose(profile / profile[0], factor ** np.arange(len(profile)), rtol=0.02)

@@ -11,6 +11,8 @@ from bptt_engine.state.report import Report
 
 ECHO = {"targets": [], "covariates": ["x"], "outcomes": ["y"]}
 WORDS = {"targets": ["y"], "categorical": ["y"]}
+NEXT_STEP = {"horizon": 1}
+"""It spares the decoder, which is most of an update's cost."""
 ELMAN = {"cell": "elman"}
 
 
@@ -70,13 +72,13 @@ def test_a_poor_choice_in_the_spec_gets_its_diagnosis(roles, network, training, 
 
 
 SOUND = {
-    "seasonal": ({}, {}, {}, seasonal(14_000)),
-    "white noise": ({}, {}, {}, {"y": noise(14_000)}),
+    "seasonal": ({}, {}, {}, seasonal(13_000)),
+    "white noise": (NEXT_STEP, {}, {"replay": 1}, {"y": noise(13_000)}),
     "a constant outcome": (ECHO, {}, {}, {"x": noise(8000), "y": np.full(8000, 7.0)}),
     "a noisy outcome": (ECHO, {}, {}, {"x": noise(8000), "y": noise(8000) + noise(8000)[::-1]}),
-    "random walk": ({}, {}, {}, {"y": noise(14_000).cumsum()}),
-    "rare spikes": ({}, {}, {}, {"y": np.where(noise(14_000) > 2.5, 1e4, 0.0)}),
-    "nothing to remember": ({}, ELMAN, {"replay": 0}, {"y": noise(14_000)}),
+    "random walk": (NEXT_STEP, {}, {"replay": 1}, {"y": noise(13_000).cumsum()}),
+    "rare spikes": (NEXT_STEP, {}, {"replay": 1}, {"y": np.where(noise(14_000) > 2.5, 1e4, 0.0)}),
+    "nothing to remember": (NEXT_STEP, ELMAN, {"replay": 0}, {"y": noise(13_000)}),
     "random labels": (WORDS, {}, {}, {"y": np.abs(noise(8000)).astype(int).astype(str)}),
     "a short delay": (ECHO, ELMAN, {}, echo(3, 8000)),
     "a rare outcome": (

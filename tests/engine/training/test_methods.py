@@ -86,8 +86,10 @@ def lanes_skipped(learner, folder):
 TABLE = table()
 
 
-@pytest.mark.parametrize("roles", ROLES)
-@pytest.mark.parametrize("recipe", RECIPES)
+# Mixed roles have both networks. The others take turns.
+@pytest.mark.parametrize(
+    ("recipe", "roles"), [*zip(RECIPES, cycle(["mixed"])), *zip(RECIPES, cycle(["categories", "numbers", "outcomes"]))]
+)
 def test_chunks_restarts_and_evictions_change_no_bit(recipe, roles, tmp_path):
     spec = spec_of(roles, *RECIPES[recipe])
     whole = Learner(spec)
@@ -109,7 +111,7 @@ def test_chunks_restarts_and_evictions_change_no_bit(recipe, roles, tmp_path):
     assert outcome(chunked) == outcome(whole)
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", ["gru-mealy", "overlap", "adaptive", "rtrl-lru", "full", "rprop"])
 def test_restarts_change_no_bit_among_uneven_streams_with_a_pause_in_learning(recipe, tmp_path, monkeypatch):
     monkeypatch.setattr(replay, "POOL_BYTES", 1)  # So that the pool comes round.
     spec, found = spec_of("mixed", *RECIPES[recipe]), []

@@ -54,10 +54,12 @@ def test_a_label_sent_after_the_end_reaches_as_far():
 
 
 def test_a_cause_just_before_the_last_window_is_learned():
+    """However many sequences are open, so few labels call for replay."""
     learner = new(window_steps=8, learning_rate=0.01)
-    for seed in range(50):
-        learner.observe(None, sequences(32, 9, seed), end_sequence=True)
-    newest = [learner.scores(f"49-{index}")["columns"]["y"] for index in range(32)]
+    for seed in range(4):
+        learner.observe(None, sequences(800, 9, seed), end_sequence=True)
+    learner.observe(None, sequences(64, 9, seed=4), end_sequence=True)
+    newest = [learner.scores(f"4-{index}")["columns"]["y"] for index in range(64)]
     errors = [column["expected"][-1] - column["actual"][-1] for column in newest]
     assert np.sqrt(np.mean(np.square(errors))) < 0.4
 
