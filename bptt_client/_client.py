@@ -176,8 +176,31 @@ class Client:
         start = {"newest": True} if from_step is None else {"from_step": from_step}
         return Scores(self._get(f"{_path(model, stream)}/scores", limit=limit, **start))
 
-    def anomalies(self, model: str) -> Iterator[dict[str, Any]]:
-        return self._pages(f"{_path(model)}/anomalies", "anomalies")
+    def anomalies(self, model: str, stream: str | None = None, *, sort: str | None = None) -> Iterator[dict[str, Any]]:
+        """The model's or one stream's: newest first, or sorted by `score`, or with those that are `open` first."""
+        return self._pages(f"{_path(model)}/anomalies", "anomalies", stream=stream, sort=sort)
+
+    def mute(
+        self, model: str, start: datetime | str, stop: datetime | str, streams: Iterable[str] | None = None
+    ) -> dict[str, Any]:
+        """Have these times neither alarm nor teach, even if they have passed. The answer's `id` names the mute."""
+        times = [time.isoformat() if isinstance(time, datetime) else time for time in (start, stop)]
+        names = streams if streams is None or isinstance(streams, str) else list(streams)
+        body, options = {"from": times[0], "to": times[1], "streams": names}, {"timeout_seconds": self._wait_seconds}
+        return self._request("POST", f"{_path(model)}/mutes", json=body, params=options).json()
+
+    def mutes(self, model: str) -> list[dict[str, Any]]:
+        return self._get(f"{_path(model)}/mutes")["mutes"]
+
+    def unmute(self, model: str, mute: str) -> None:
+        """Delete the mute of this id, if it exists."""
+        with contextlib.suppress(NotFoundError):
+            options = {"timeout_seconds": self._wait_seconds}
+            self._request("DELETE", f"{_path(model)}/mutes/{_segment(mute)}", params=options)
+
+    def stream_metrics(self, model: str) -> str:
+        """Its streams' bands, scores and incidents, in Prometheus's text format."""
+        return self._request("GET", "/metrics/streams", params={"model": model}).text
 
     def gradients(self, model: str) -> dict[str, Any]:
         return self._get(f"{_path(model)}/gradients")
@@ -188,8 +211,9 @@ class Client:
     def models(self) -> list[dict[str, Any]]:
         return list(self._pages("/v1/models", "models"))
 
-    def streams(self, model: str) -> Iterator[dict[str, Any]]:
-        return self._pages(f"{_path(model)}/streams", "streams")
+    def streams(self, model: str, *, sort: str | None = None) -> Iterator[dict[str, Any]]:
+        """As they were added, or the worst first: by `skill`, `last_event` or `incident`."""
+        return self._pages(f"{_path(model)}/streams", "streams", sort=sort)
 
     def create(self, model: str, /, **spec: Any) -> dict[str, Any]:
         """Create a model; nothing happens if it was already created with this spec."""
@@ -269,10 +293,10 @@ class Client:
         given = {name: value for name, value in options.items() if value is not None}
         return self._request("GET", path, params=given).json()
 
-    def _pages(self, path: str, field: str) -> Iterator[dict[str, Any]]:
+    def _pages(self, path: str, field: str, **options: Any) -> Iterator[dict[str, Any]]:
         cursor = None
         while True:
-            page = self._get(path, cursor=cursor, limit=PAGE_SIZE)
+            page = self._get(path, cursor=cursor, limit=PAGE_SIZE, **options)
             yield from page[field]
             if (cursor := page.get("next_cursor")) is None:
                 return

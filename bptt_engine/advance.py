@@ -8,6 +8,7 @@ import numpy as np
 
 from bptt_engine.network.threads import beside
 from bptt_engine.scoring.checker import Checker
+from bptt_engine.scoring.judge import Listener
 from bptt_engine.scoring.scorer import Scorer
 from bptt_engine.state.cache import StreamCache
 from bptt_engine.state.history import Runs
@@ -50,6 +51,7 @@ class Advance:
             closing = reasons != GOES_ON
             yield from self._score_and_learn(streams, counts, steps[streams] + counts >= due_at, closing)
             if closing.any():
+                self._scorer.judge.end_sequences(streams[closing])
                 starts = steps[streams]
                 starts[reasons == GAP] = feed.next_steps(waiting[reasons == GAP])
                 self._progress.open_sequences -= cache.count_open(streams[closing])
@@ -86,10 +88,12 @@ class Rerun:
         *,
         keep: Callable[[np.ndarray, Runs], None] = lambda streams, runs: None,
         checker: Checker | None = None,
+        listener: Listener | None = None,
     ) -> None:
         self._model, self._cache, self.scratch = model, cache, cache.scratch()
         uncounted = msgspec.structs.replace(progress)
-        scorer = Scorer(model, self.scratch, uncounted, Report(), keep, checker)
+        scorer = Scorer(model, self.scratch, uncounted, Report(), keep, checker, listener)
+        self.judge = scorer.judge
         self._advance = Advance(model, self.scratch, uncounted, scorer, learning)
 
     def start(self, slots: np.ndarray, first_steps: np.ndarray) -> np.ndarray:

@@ -18,6 +18,8 @@ from bptt_engine.sizes import LEAST_CAPACITY, POOL_BYTES, STEPS_AN_ORIGIN, cell_
 from bptt_engine.spec import ModelSpec, NetworkSpec
 from bptt_engine.state.layout import FORECASTER_INPUTS, GAP_BINS, MERGED_ROWS, CoreSizes, EngineRecords, Layout
 from bptt_engine.state.records import Record
+from bptt_engine.state.rhythms import RING_CELLS
+from bptt_engine.state.watching import CELL
 from bptt_engine.timeline.feed import longest_filled_gap
 
 FLOAT_BYTES, HALF_FLOAT_BYTES = 4, 2
@@ -112,6 +114,7 @@ class Costs:
         """The weights, and the copy that forecasts are read with."""
         self.record_bytes = _record_bytes(spec, layout, networks)
         """Of one stream, without its history."""
+        self.rhythm_bytes = RING_CELLS * layout.lanes * CELL.itemsize
         self.page_bytes = layout.page_steps * (layout.step.itemsize + MERGED_ROWS.itemsize * len(layout.weighed))
         self._page_steps, self._kept_steps = layout.page_steps, layout.kept_steps
         self.longest_gap = longest_filled_gap(layout)

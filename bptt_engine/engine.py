@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.numpy
 import torch
 
-from bptt_engine import revisions
+from bptt_engine import remuting, revisions
 from bptt_engine.advance import Advance
 from bptt_engine.detours import Detours
 from bptt_engine.epochs import Epochs
@@ -19,8 +19,9 @@ from bptt_engine.network.cores import CoreFactory
 from bptt_engine.network.devices import CPU, choose_device, give_up
 from bptt_engine.network.threads import kernels_only
 from bptt_engine.rebuild import STREAMS_AT_ONCE, Rebuild
-from bptt_engine.scoring.alarms import Alarms
+from bptt_engine.scoring.alarms import Alarms, Turns
 from bptt_engine.scoring.checker import Checker
+from bptt_engine.scoring.judge import Listener
 from bptt_engine.scoring.scorer import Scorer
 from bptt_engine.sizes import POOL_BYTES
 from bptt_engine.spec import ModelSpec
@@ -39,6 +40,7 @@ from bptt_engine.state.layout import (
     Progress,
 )
 from bptt_engine.state.merging import Weights
+from bptt_engine.state.mutes import SlotFinder
 from bptt_engine.state.plans import PlanFiles
 from bptt_engine.state.report import Report
 from bptt_engine.state.shape import Shape
@@ -93,16 +95,22 @@ class Engine:
         """`cache_bytes` holds if no call is given more than these, and `export` follows each that `needs_export`."""
         self._plans = PlanFiles(spec, storage)
         self._ahead = PlanFiles(spec, storage, whole_rows=True)
-        self._alarms = Alarms(layout, storage)
+        self._cache.mutes.load(storage)
+        self._alarms = Alarms(self._cache, storage)
         self._training = TrainingLoop(self.model, self._progress, self.report, storage)
         self._checker = Checker(self.model, self._cache, self.report, outcomes)
-        scorer = Scorer(self.model, self._cache, self._progress, self.report, self._keep_new_steps, self._checker)
+        keep, listener = self._keep_new_steps, Listener(self._note_turns)
+        scorer = Scorer(self.model, self._cache, self._progress, self.report, keep, self._checker, listener)
         self._advance = Advance(self.model, self._cache, self._progress, scorer, self._training)
         self._rebuild: Rebuild | None = None
         self._epochs: Epochs | None = None
         if self._progress.reach not in (0, spec.training.longest_pass):
             self._start_afresh()  # The windows that were kept have another length.
         self._progress.reach = spec.training.longest_pass
+
+    def find_streams_with(self, find_slots: SlotFinder) -> None:
+        """Mutes that name streams need this."""
+        self._cache.mutes.find_slots = find_slots
 
     def process(self, slots: np.ndarray, events: Events) -> None:
         """Score these events, and take every update that falls due. Late rows may leave streams `rebuilding`."""
@@ -115,6 +123,7 @@ class Engine:
         With `keeps_state`, an end only gives waiting rows their steps.
         """
         self._rebuild = None
+        self._cache.mutes.forget_slots()
         streams = self._cache.fetch(slots)
         if not self.model.spec.future_covariates:
             yield from self._take(streams, events, keeps_state)
@@ -171,16 +180,15 @@ class Engine:
         cache, first_threshold = self._cache, self._progress.first_threshold
         slots = cache.slots[list(moved)]
         self._cancel_rebuilds(slots)
-        self._alarms.withdraw(slots, np.zeros_like(slots))
         for stream, kept in moved.items():
-            steps, owners = spans(kept.first, kept.counts), np.full(len(kept.slots), stream)
+            steps = spans(kept.first, kept.counts)
             scored_under = thresholds.thresholds_at(cache.thresholds.view, stream, steps, first_threshold)
-            self._alarms.note(kept, scored_under, cache.position.view.clock, owners)
+            self._alarms.renumber(self.model.spec, self._vocabulary, stream, kept, scored_under)
         slots = cache.slots[[stream for stream, kept in moved.items() if len(kept.steps)]]
         for first in range(0, len(slots), STREAMS_AT_ONCE):
             rebuild = self._begin_rebuild(slots[first : first + STREAMS_AT_ONCE])
             while not rebuild.done:
-                rebuild.go_on(MOVED_STEPS_AT_ONCE, self._keep_renewed_steps)
+                rebuild.go_on(MOVED_STEPS_AT_ONCE, self._keep_renewed_steps, self._note_turns)
                 yield
 
     def _keep_new_steps(self, streams: np.ndarray, runs: Runs) -> None:
@@ -192,7 +200,11 @@ class Engine:
         self._note_alarms(streams, runs)
 
     def _note_alarms(self, streams: np.ndarray, runs: Runs) -> int:
-        return self._alarms.note(runs, self.model.spec.anomaly_threshold, self._cache.position.view.clock, streams)
+        spec = self.model.spec
+        return self._alarms.note(spec, self._vocabulary, streams, runs, spec.anomaly_threshold)
+
+    def _note_turns(self, turns: Turns) -> None:
+        self._alarms.turn(self.model.spec, turns)
 
     def rebuild(self, slots: np.ndarray, from_steps: np.ndarray) -> None:
         """Have `catch_up` run these streams again, as if all their steps from these on had been revised."""
@@ -227,16 +239,22 @@ class Engine:
     @property
     def rebuilding(self) -> bool:
         """Whether `catch_up` has work to do. That outlasts a restart."""
-        return bool(self._progress.rebuilding)
+        return bool(self._progress.rebuilding or self._progress.remuting)
 
     def catch_up(self, most_steps: int) -> int:
         """Do about so many steps of the rebuilds that are due, and return how many."""
         progress = self._progress
+        at_once = min(STREAMS_AT_ONCE, self.streams_at_once)
+        if progress.remuting:
+            job = progress.remuting[0]
+            self._queue_rebuilds(remuting.carry_out(self.model.spec, self._cache, self._alarms, job, at_once))
+            del progress.remuting[: not job.slots]
+            return 0
         if self._rebuild is None:
-            slots = np.array(progress.rebuilding[: min(STREAMS_AT_ONCE, self.streams_at_once)], np.int64)
+            slots = np.array(progress.rebuilding[:at_once], np.int64)
             self._rebuild = self._begin_rebuild(slots)
         with self._computing():
-            steps = self._rebuild.go_on(most_steps, self._keep_renewed_steps)
+            steps = self._rebuild.go_on(most_steps, self._keep_renewed_steps, self._note_turns)
         if self._rebuild.done:
             del progress.rebuilding[: len(self._rebuild.slots)]
             self._rebuild = None
@@ -281,12 +299,19 @@ class Engine:
         self._cache.clear(streams)
         self._plans.forget(slots)
         self._ahead.forget(slots)
-        self._alarms.withdraw(slots, np.zeros_like(slots))
+        self._alarms.drop(slots)
         self._training.forget(slots, after=np.zeros_like(slots))
 
     def revise(self, spec: ModelSpec) -> None:
-        """Go on under a spec whose live fields were changed, unless that `needs_new_engine`."""
+        """Go on under a spec whose live fields were changed, unless that `needs_new_engine`. Mutes need `remute`."""
         self.model.revise(spec)
+
+    def remute(self, spec: ModelSpec, slot_count: int) -> None:
+        """Take up a spec's mutes, also in a new engine. `catch_up` applies those that came or went to past steps."""
+        if spec.mutes != (before := self._cache.mutes.listed):
+            self._progress.remuting += remuting.plan(before, spec, self._cache, slot_count)
+            self._cache.mutes.take_up(spec.mutes)
+            self._rebuild = None
 
     def restore(self, snapshot: Snapshot) -> None:
         """Roll the weights and the optimizer back to a snapshot that was `fitted`. Streams keep their place."""
@@ -357,7 +382,7 @@ class Engine:
     def export(self) -> Changes:
         """All that changed since the last export. Storage must hold it before the engine next reads."""
         changes = Changes()
-        self._alarms.export(changes, self.model.spec, self._vocabulary)
+        self._alarms.export(changes)
         self._cache.export(changes)
         self._plans.export(changes)
         self._ahead.export(changes)

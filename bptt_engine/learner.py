@@ -1,7 +1,8 @@
 """The library: a model and its named streams, in this process."""
 
 from collections.abc import Iterable
-from functools import cached_property
+from datetime import datetime
+from functools import cached_property, partial
 from itertools import chain, count
 from pathlib import Path
 from typing import Any, Self
@@ -15,12 +16,14 @@ from bptt_engine import diagnosis, migrations
 from bptt_engine.engine import DEFAULT_CACHE_BYTES, Engine
 from bptt_engine.errors import ConflictError, NotFoundError
 from bptt_engine.forecast_table import forecast_table, streams_at_once
+from bptt_engine.mutes import describe_mute, with_mute, without_mute
 from bptt_engine.network.cores import CoreFactory
 from bptt_engine.network.devices import check_device
 from bptt_engine.prediction import predict
 from bptt_engine.receipts import write_receipt
 from bptt_engine.results import Results
 from bptt_engine.spec import ModelSpec
+from bptt_engine.state.anomaly_lists import read_anomalies
 from bptt_engine.state.layout import LIBRARY_LEDGERS, NAMES_FILE, PREDICTION_FILES
 from bptt_engine.state.report import Report
 from bptt_engine.state.snapshot import Snapshot, take_snapshot
@@ -29,6 +32,10 @@ from bptt_engine.tables.columns import as_frame, read_events, read_for_predictio
 from bptt_engine.timeline.admission import admit, admit_for_prediction, check_epochs
 
 REBUILT_STEPS_AT_ONCE = 2**16
+
+
+def _slots_of(slots: dict[str, int], names: list[str]) -> list[int]:
+    return [slots[name] for name in names if name in slots]
 
 
 class Learner:
@@ -63,7 +70,17 @@ class Learner:
     def _engine(self) -> Engine:
         if not self.spec.settled:
             raise ConflictError("This learner has had no events, so it has no weights. Use observe or Learner.load.")
-        return Engine(self.spec, self._storage, **self._options)
+        return self._new_engine(self.spec)
+
+    def _new_engine(self, spec: ModelSpec) -> Engine:
+        engine = Engine(spec, self._storage, **self._options)
+        engine.find_streams_with(partial(_slots_of, self._slots))
+        engine.remute(spec, self._slot_count)
+        return engine
+
+    @property
+    def _slot_count(self) -> int:
+        return len(self._slots) + len(self._free_slots)
 
     @property
     def network(self) -> nn.ModuleDict:
@@ -79,7 +96,7 @@ class Learner:
         reading = read_events(as_frame(data), self.spec, stream=stream, end_sequence=end_sequence)
         check_epochs(reading.spec, reading.names, reading.events, epochs, end_sequence=end_sequence)
         newcomers = [name for name in reading.names if name not in self._slots]
-        unused = chain(reversed(self._free_slots), count(len(self._slots) + len(self._free_slots)))
+        unused = chain(reversed(self._free_slots), count(self._slot_count))
         added = dict(zip(newcomers, unused, strict=False))
         slots = np.array([self._slots.get(name, added.get(name)) for name in reading.names], np.int64)
         ledgers = LIBRARY_LEDGERS.read(self._storage, slots)
@@ -88,7 +105,7 @@ class Learner:
             reading, admitted, one_stream=stream is not None, shows_reading=not self.spec.settled, epochs=epochs
         )
         if "_engine" not in vars(self):  # A core that cannot be used must leave the learner as it was.
-            self._engine = Engine(reading.spec, self._storage, **self._options)
+            self._engine = self._new_engine(reading.spec)
         self.spec = reading.spec
         self._slots |= added
         del self._free_slots[max(0, len(self._free_slots) - len(added)) :]
@@ -140,6 +157,9 @@ class Learner:
 
     def revise(self, spec: ModelSpec) -> None:
         """Go on under `self.spec.patched(changes)`."""
+        if self.spec.settled:
+            self._engine.remute(spec, self._slot_count)
+            self._finish_rebuilds()
         if self.spec.settled and self.spec.needs_new_engine(spec):
             self._commit()
             self._open(spec)
@@ -147,11 +167,22 @@ class Learner:
             self._engine.revise(spec)
         self.spec = spec
 
+    def mute(self, start: datetime | str, stop: datetime | str, streams: list[str] | None = None) -> dict[str, Any]:
+        """Have these times neither alarm nor teach, even if they have passed. Returns the mute, with its `id`."""
+        spec, mute = with_mute(self.spec, {"from": start, "to": stop, "streams": streams})
+        self.revise(spec)
+        return describe_mute(spec, mute)
+
+    def mutes(self) -> list[dict[str, Any]]:
+        return [describe_mute(self.spec, mute) for mute in self.spec.mutes]
+
+    def unmute(self, mute_id: str) -> None:
+        self.revise(without_mute(self.spec, mute_id))
+
     def _open(self, spec: ModelSpec) -> None:
-        slots = len(self._slots) + len(self._free_slots)
-        for changes in migrations.migrate(spec, self._storage, slots, self._options["core"]):
+        for changes in migrations.migrate(spec, self._storage, self._slot_count, self._options["core"]):
             self._storage.apply(changes)
-        self._engine = Engine(spec, self._storage, **self._options)
+        self._engine = self._new_engine(spec)
 
     def snapshot(self) -> bytes:
         """The weights, the optimizer and the categories, without streams: what `restore` and the service take."""
@@ -205,6 +236,12 @@ class Learner:
         slot = self._slot(stream)
         return self._results().scores(slot, from_step, limit)
 
+    def anomalies(self, stream: str | None = None) -> list[dict[str, Any]]:
+        """The model's or one stream's recent anomalies, newest first, each with whether its incident is `open`."""
+        slot, names = None if stream is None else self._slot(stream), {slot: name for name, slot in self._slots.items()}
+        found = read_anomalies(self._results().storage, slot) if names else []
+        return [{"stream": names[anomaly.pop("slot")], **anomaly} for anomaly in found]
+
     def status(self, stream: str | None = None) -> dict[str, Any]:
         """Progress, skill and coverage of the model, or of one stream."""
         if stream is None:
@@ -226,9 +263,9 @@ class Learner:
             self._engine.model.changed = True
             self._commit()
         files: dict[str, bytes | bytearray] = {**self._storage.files, NAMES_FILE: msgspec.json.encode(self._slots)}
-        partial = Path(f"{path}.partial")  # A crash must not cost the file that was there.
-        partial.write_bytes(Snapshot(self.spec, files).pack())
-        partial.replace(path)
+        unfinished = Path(f"{path}.partial")  # A crash must not cost the file that was there.
+        unfinished.write_bytes(Snapshot(self.spec, files).pack())
+        unfinished.replace(path)
 
     @classmethod
     def load(

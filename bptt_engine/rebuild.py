@@ -11,9 +11,13 @@ import numpy as np
 from bptt_engine import revisions
 from bptt_engine.advance import Rerun
 from bptt_engine.events import spans, starts
+from bptt_engine.scoring import handover
+from bptt_engine.scoring.alarms import Turns
+from bptt_engine.scoring.judge import Listener
 from bptt_engine.state.cache import StreamCache
 from bptt_engine.state.history import Runs, join_runs
 from bptt_engine.state.layout import Progress
+from bptt_engine.state.watching import OPEN
 from bptt_engine.timeline.aggregation import PlacedRows
 from bptt_engine.timeline.feed import longest_filled_gap
 from bptt_engine.training.loop import TrainingLoop
@@ -86,10 +90,25 @@ class Rebuild:
         training.forget(slots, after=self._resume)
 
         self._scored: list[Runs] = []
+        self._turns: list[Turns] = []
+        self._leads_up = np.ones(len(slots), bool)
         first_changed = self._first_revised - cache.layout.lookahead
         self._relearning = _Relearning(model, training, self._resume, first_changed, revised.stop[streams])
-        self._rerun = Rerun(model, cache, progress, self._relearning, keep=lambda _, runs: self._scored.append(runs))
+        listener = Listener(self._turns.append, self.first_rescored)  # A scratch cache's places count from zero.
+        self._rerun = Rerun(
+            model, cache, progress, self._relearning, keep=lambda _, runs: self._scored.append(runs), listener=listener
+        )
         self._scratch, self._places = self._rerun.scratch, self._rerun.start(slots, self._next)
+        partly = self._next > 0
+        handover.take_long_memory(cache, streams[partly], self._scratch, self._places[partly])
+
+    def _hand_over(self) -> None:
+        """Incidents go on from where the streams' lists of anomalies leave off."""
+        if (due := self._leads_up & (self._next >= self.first_rescored)).any():
+            self._leads_up &= ~due
+            streams, places = self._cache.fetch(self.slots[due]), self._places[due]
+            is_open = handover.take_incidents(self._cache, streams, self._scratch, places)
+            self._rerun.judge.tell_open(places[is_open], self.first_rescored[due][is_open])
 
     @property
     def _steps_borne_on(self) -> int:
@@ -117,13 +136,19 @@ class Rebuild:
     def done(self) -> bool:
         return bool((self._next == self._stop).all())
 
-    def go_on(self, most_steps: int, keep: Callable[[np.ndarray, Runs], None]) -> int:
-        """Run about so many steps, and return how many. `keep` is given the renewed ones, with their streams."""
+    def go_on(self, most_steps: int, keep: Callable[[np.ndarray, Runs], None], hear: Callable[[Turns], None]) -> int:
+        """Run about so many steps, and return how many.
+
+        `keep` is given the renewed ones, with their streams, and then `hear` the turns of their incidents.
+        """
         share = max(self._model.spec.training.window_steps, most_steps // len(self.slots))
-        limits = np.where(self._next < self._resume, self._resume, self._stop)
+        self._hand_over()
+        limits = np.where(self._leads_up, self.first_rescored, self._stop)
+        limits = np.where(self._next < self._resume, np.minimum(self._resume, limits), limits)
         counts = np.minimum(limits - self._next, share)
         self._run_stretch(counts)
         self._next = self._next + counts
+        self._hand_over()
         if self.done:
             self._feed(
                 np.zeros_like(counts),
@@ -137,7 +162,12 @@ class Rebuild:
             self._renew_history(keep)
         if self.done:
             self._cache.adopt(streams, self._scratch, self._places)
+            self._cache.load_values(streams)  # Other steps may be muted now.
             self._cache.revisions.edit(streams).stop[streams] = 0
+            is_open = (self._scratch.incidents.view.columns["state"][self._places] == OPEN).any(axis=1)
+            self._rerun.judge.tell_closed(self._places[~is_open])
+        while self._turns:
+            hear(self._turns.pop(0))
         return int(counts.sum())
 
     def _run_stretch(self, counts: np.ndarray) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from bptt_engine.forecasting.reading import DIGEST_BYTES, Forecasts, Standing, read_forecasts
 from bptt_engine.spec import ModelSpec
+from bptt_engine.standings import Standings
 from bptt_engine.state import history
 from bptt_engine.state.gaps import gap_quantiles
 from bptt_engine.state.layout import (
@@ -29,6 +30,7 @@ from bptt_engine.state.tallies import one_step_tallies, quality, skills
 from bptt_engine.state.thresholds import thresholds_at
 from bptt_engine.state.vocabulary import END, OTHER, Vocabulary
 from bptt_engine.timeline import grid
+from bptt_engine.timeline.moments import time_texts
 from bptt_engine.timeline.plans import plans_ahead
 from bptt_engine.timeline.upcoming import Upcoming, upcoming_steps
 
@@ -80,6 +82,12 @@ def _zone_of_times(spec: ModelSpec) -> dict[str, str]:
     return {"timezone": spec.timezone} if spec.time_column and spec.timezone != "UTC" else {}
 
 
+def shown_scores(stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The surprises and the anomaly scores of stored steps. Both are NaN where a step was not judged."""
+    surprises = stored["surprise"].astype(np.float64)
+    return surprises.round(4), np.where(np.isnan(surprises), np.nan, (stored["score"] - 1.0) / SCORE_STEPS).round(5)
+
+
 def describe_steps(
     spec: ModelSpec,
     layout: Layout,
@@ -97,14 +105,11 @@ def describe_steps(
 
     times: list[Any] | None = None
     if layout.stores_times:
-        moments = stored["actual"][:, -1]
-        texts = grid.format_times(np.nan_to_num(moments).astype(np.int64), spec.timezone)
-        times = [None if absent else text for absent, text in zip(np.isnan(moments).tolist(), texts, strict=True)]
+        times = time_texts(spec, stored["actual"][:, -1])
     elif spec.on_grid:
         times = grid.format_times(grid.step_times(spec, clock, steps), spec.timezone) if len(steps) else []
 
-    surprise = stored["surprise"].astype(np.float64)
-    scores = np.where(np.isnan(surprise), np.nan, (stored["score"] - 1.0) / SCORE_STEPS).round(5)
+    surprises, scores = shown_scores(stored)
     flagged = (scores >= (spec.anomaly_threshold if thresholds is None else thresholds)).tolist()
     culprits = layout.predicted[stored["culprit"].sum(axis=1)].tolist()
     columns = {name: {"actual": shown(index, stored["actual"][:, index])} for index, name in enumerate(layout.columns)}
@@ -114,10 +119,11 @@ def describe_steps(
         "step": steps.tolist(),
         "time": times,
         **_zone_of_times(spec),
-        "surprise": numbers(surprise.round(4)),
+        "surprise": numbers(surprises),
         "anomaly_score": numbers(scores),
         "is_anomaly": flagged,
         "anomaly_column": [layout.columns[at] if flag else None for at, flag in zip(culprits, flagged, strict=True)],
+        **({"is_muted": history.are_muted(stored).tolist()} if spec.mutes else {}),
         "columns": columns,
     }
 
@@ -157,6 +163,13 @@ class Results:
         reading = self._read(slots, [layout.forecast_quality if layout.lanes else layout.event_errors])
         return skills(self._errors(reading).sum(axis=1))
 
+    def standings(self, slots: np.ndarray) -> Standings:
+        return self._standings(self._read(slots, [self.layout.verdicts]))
+
+    def _standings(self, reading: _Reading) -> Standings:
+        layout = self.layout
+        return Standings.of(self.spec, layout, reading.record(layout.position), reading.record(layout.verdicts))
+
     def streams(self, slots: np.ndarray) -> list[dict[str, Any]]:
         layout = self.layout
         reading = self._read(slots, [layout.position, layout.seasons, layout.forecast_errors], [(REPORT_FILE, 0, None)])
@@ -174,12 +187,15 @@ class Results:
         else:
             tallies, horizon = one_step_tallies(events.own.sum(axis=1), events.naive.sum(axis=1)), 1
         by_column[:, layout.lanes :] = skills(np.stack(events, axis=2))
-        overall = numbers(skills(errors.sum(axis=1)))
+        overall, standings = numbers(skills(errors.sum(axis=1))), self._standings(reading)
+        last_events = time_texts(self.spec, standings.last_events)
         return [
             {
                 "status": statuses[index],
                 "steps": int(position.steps[index] or clock["held"]),
                 "interval": grid.describe_interval(self.spec, clock),
+                "last_event": last_events[index],
+                "incident_open": bool(standings.in_incident[index].any()),
                 "seasons": [season for season in seasons[index].tolist() if season],
                 "hidden_norm": norms[index],
                 **quality(tallies[index], horizon),

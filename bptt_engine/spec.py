@@ -1,12 +1,23 @@
 """A model's settings. Every field is optional; the first events settle the columns left open."""
 
 from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from hashlib import sha256
 from importlib.metadata import EntryPoint, entry_points
 from operator import attrgetter
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    AwareDatetime,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from bptt_engine.errors import DataError
 from bptt_engine.intervals import parse_interval
@@ -18,6 +29,7 @@ MAX_SHARDS = 64
 MAX_RTRL_ELMAN_SIZE = 64
 MAX_LIVE_BACKPROP_STEPS = 2048
 """Every replay pool has room for a window this long."""
+MAX_MUTES, MAX_MUTED_NAMES = 500, 2000
 MAX_BATCH_ACTIVATIONS = 2**27
 BUILT_IN_CELLS = ("lstm", "gru", "elman", "lru", "reservoir")
 CELL_GROUP = "bptt.cells"
@@ -36,6 +48,9 @@ PLAIN_LIVE_FIELDS = (
     "learning",
     "quantiles",
     "anomaly_threshold",
+    "min_change",
+    "accept_after_seconds",
+    "mutes",
     "time_format",
     "decimal_mark",
     "units",
@@ -139,6 +154,33 @@ class TrainingSpec(Settings):
         return 8 * self.window_steps if self.backprop_steps == "auto" else self.backprop_steps or self.window_steps
 
 
+class Mute(Settings):
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    start: AwareDatetime = Field(alias="from")
+    stop: AwareDatetime = Field(alias="to")
+    """The first time that is not muted."""
+    streams: Annotated[list[Name], Field(min_length=1, max_length=MAX_MUTED_NAMES)] | None = None
+    """Their names, whether or not they exist yet. Null means all."""
+
+    @model_validator(mode="after")
+    def _has_length(self) -> Self:
+        if self.stop <= self.start:
+            raise ValueError("a mute must end after it begins: give a `to` that is later than its `from`")
+        return self
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """In microseconds."""
+        epoch = datetime(1970, 1, 1, tzinfo=UTC)
+        return (self.start - epoch) // timedelta.resolution, (self.stop - epoch) // timedelta.resolution
+
+    @property
+    def id(self) -> str:
+        """It follows from the rest, so asking twice makes one mute."""
+        return sha256(ascii([self.span, sorted(set(self.streams or []))]).encode()).hexdigest()[:12]
+
+
 class ModelSpec(Settings):
     targets: Names | None = None
     """Columns that are read and forecast."""
@@ -173,6 +215,12 @@ class ModelSpec(Settings):
     bounds: Annotated[dict[Name, Bounds], Field(max_length=MAX_COLUMNS)] = {}
     """For a numeric target, `[low, high]`; null leaves a side open. Without it, limits that the data show are kept."""
     anomaly_threshold: float = Field(0.5, gt=0, le=1)
+    min_change: Annotated[dict[Name, Annotated[float, Field(ge=0)]], Field(max_length=2 * MAX_COLUMNS)] = {}
+    """For a numeric target or outcome, the smallest deviation that can alarm."""
+    accept_after_seconds: float = Field(86_400, ge=1, le=1e10)
+    """An incident that has lasted this long ends, and its level is the new normal."""
+    mutes: list[Mute] = []
+    """Times that neither alarm nor teach."""
     history_steps: int = Field(4096, ge=1, le=MAX_HISTORY_STEPS)
     """Steps of scores that stay readable, at least."""
     expire_after_seconds: float | None = Field(None, ge=1, le=1e10)
@@ -259,6 +307,19 @@ class ModelSpec(Settings):
                 raise ValueError(f"{setting} need steps that have times: send a time column, or leave them out")
             if getattr(self, setting) and numeric == set():
                 raise ValueError(f"{setting} serve the forecasts of numeric targets, and there is none: leave them out")
+        return self
+
+    @model_validator(mode="after")
+    def _alarms_can_use_their_settings(self) -> Self:
+        numeric = {*(self.targets or []), *self.outcomes} - set(self.categorical or [])
+        if self.targets is not None and (stray := self.min_change.keys() - numeric):
+            raise ValueError(
+                f"min_change is for numeric targets and outcomes, and {min(stray)!r} is none: leave it out"
+            )
+        if len(self.mutes) > MAX_MUTES or sum(len(mute.streams or []) for mute in self.mutes) > MAX_MUTED_NAMES:
+            raise ValueError(
+                f"a model keeps {MAX_MUTES} mutes, which may name {MAX_MUTED_NAMES:,} streams in all: delete old ones"
+            )
         return self
 
     @model_validator(mode="after")

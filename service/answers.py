@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from bptt_engine.diagnosis import Diagnosis
 from bptt_engine.spec import ModelSpec
@@ -118,6 +118,8 @@ class StreamStatus(Quality):
     next_offset: int
     steps: int
     interval: str | None
+    last_event: str | None
+    incident_open: bool
     seasons: list[int]
     hidden_norm: float | None
     skill_by_column: dict[str, float | None]
@@ -140,10 +142,27 @@ class Anomaly(Answer):
     expected: float | str | None
     surprise: float | None
     anomaly_score: float
+    open: bool
+    """Whether its incident goes on."""
+    ended: str | None
+    ended_step: int | None
+    """The first step that was back to normal, or at which the new level was accepted. `ended` is its time."""
 
 
 class AnomalyPage(Page):
     anomalies: list[Anomaly]
+
+
+class StoredMute(Answer):
+    id: str
+    start: str = Field(alias="from")
+    to: str
+    streams: list[str] | None
+    """Null means all."""
+
+
+class MuteList(Answer):
+    mutes: list[StoredMute]
 
 
 class Choice(Answer):
@@ -207,6 +226,8 @@ class Scores(Answer):
     anomaly_score: list[float | None]
     is_anomaly: list[bool]
     anomaly_column: list[str | None]
+    is_muted: list[bool] = []
+    """Only in a model with mutes."""
     columns: dict[str, ColumnScores]
 
 

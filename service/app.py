@@ -14,7 +14,18 @@ from service.guards import Guard
 from service.metrics.traffic import CountRequests
 from service.names import KeepEncodedSlashes
 from service.prefix import StripPrefix
-from service.routes import events, forecasts, health, metrics, models, predictions, remote_write, snapshots, streams
+from service.routes import (
+    events,
+    forecasts,
+    health,
+    metrics,
+    models,
+    mutes,
+    predictions,
+    remote_write,
+    snapshots,
+    streams,
+)
 from service.settings import Settings
 
 
@@ -49,7 +60,7 @@ def create_app(settings: Settings) -> FastAPI:
         telemetry={"auto_configure": False},
     )
     app.state.gateway = gateway
-    parts = events, streams, forecasts, predictions, models, snapshots, health, metrics, remote_write, dashboard
+    parts = events, streams, forecasts, predictions, models, mutes, snapshots, health, metrics, remote_write, dashboard
     routers = [part.router for part in parts]
     for router in routers:
         app.include_router(router)

@@ -28,6 +28,7 @@ BODIES: dict[str, dict[str, Any]] = {
         ),
     },
     "delete_streams": {"application/json": {"prefix": "session-"}},
+    "add_mute": {"application/json": {"from": "2026-03-01T22:00:00Z", "to": "2026-03-01T23:30:00Z"}},
     "restore_snapshot": {"application/json": {"snapshot": "newest"}},
 }
 """By operation and media type. Without one, the reference would invent a body from the schema's bounds."""

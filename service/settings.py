@@ -88,6 +88,8 @@ class Settings(BaseSettings):
     """Label sets of one metric."""
     remote_write_spec: str = "{}"
     """The spec, as JSON, of the models that remote write creates."""
+    metrics_max_columns: int = Field(10_000, ge=1)
+    """Columns of streams in one answer of `/metrics/streams`."""
 
     cache_bytes: Bytes = ByteSize(1024 * MIB)
     """What one trainer keeps in memory of its models' streams."""

@@ -259,6 +259,8 @@ class LeasedModel:
     def _open_engine(self) -> "Engine":
         if self._engine is None:
             self._engine = self._make_engine(self.spec, self._log)
+            self._engine.find_streams_with(self._log.find_slots)
+            self._engine.remute(self.spec, self._log.slot_count())
             self._measure()  # This loads the stored state now, when a failure to do so cannot pass for an entry's.
         return self._engine
 
@@ -357,6 +359,11 @@ class LeasedModel:
                 return
         elif order.head.kind == "patch":
             spec = parse_spec(*self._log.bodies([order.number]))
+            if spec.mutes != self.spec.mutes:
+                engine.remute(spec, self._log.slot_count())
+                if self._rebuilding:  # The entry stays open meanwhile, so that a request can wait for it.
+                    self._catch_up(seconds)
+                    return
             self.backlog.change_spec(spec)
             self._follow_spec()
             return
@@ -379,6 +386,7 @@ class LeasedModel:
             self._is_up_to_date = False
         else:
             self._open_engine().revise(self.backlog.spec)
+            self._open_engine().remute(self.backlog.spec, self._log.slot_count())
         self.spec = self.backlog.spec
 
     def _repeat(self, order: Entry, seconds: float) -> bool:

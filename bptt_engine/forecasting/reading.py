@@ -83,7 +83,8 @@ def _ring(layout: Layout, storage: Storage, standing: Standing, ahead: int) -> n
     first = np.maximum(starts, stops - layout.lookback)
     runs = zip(standing.slots.tolist(), first.tolist(), stops.tolist(), strict=True)
     ranges = [part for run in runs for part in history.page_ranges(layout, *run)]
-    values = history.decode(history.join_pages(layout, ranges, storage.read(ranges))).steps["actual"]
+    stored = history.decode(history.join_pages(layout, ranges, storage.read(ranges))).steps
+    values = history.unmuted_values(layout, stored)
     size = 1 << (int((stops - first).max()) + ahead).bit_length()
     ring = np.full((len(first), layout.width, size), np.nan)
     ring[np.arange(len(first)).repeat(stops - first), :, spans(first, stops - first) % size] = values

@@ -5,13 +5,12 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from bptt_engine.events import starts
 from bptt_engine.models.task import Predictions, Span, on_device
-from bptt_engine.scoring import anomalies
 from bptt_engine.scoring.checker import Checker
+from bptt_engine.scoring.judge import Block, Judge, Listener
 from bptt_engine.state.cache import StreamCache, by_lane
-from bptt_engine.state.history import Runs, mark_openings
-from bptt_engine.state.layout import AUDITS_IN_FLIGHT, SCORE_STEPS, USUAL_SURPRISE, Progress
+from bptt_engine.state.history import Runs
+from bptt_engine.state.layout import AUDITS_IN_FLIGHT, Progress
 from bptt_engine.state.report import READY_AFTER_UPDATES, Report, smoothed
 from bptt_engine.state.tallies import COUNT
 from bptt_engine.training.model import Branch, Model
@@ -36,14 +35,12 @@ class Scorer:
         report: Report,
         keep: Callable[[np.ndarray, Runs], None],
         checker: Checker | None = None,
+        listener: Listener | None = None,
     ) -> None:
         """`keep` is given the streams of each block, and their scored steps. Only new steps need a `checker`."""
         self._checker = checker
         self._model, self._cache, self._progress, self._report, self._keep = model, cache, progress, report, keep
-        layout = cache.layout
-        self._is_category = np.isin(layout.predicted, layout.categorical)
-        stored = progress.usual_surprises or bytes(USUAL_SURPRISE.itemsize * int(self._is_category.sum()))
-        self._usual_surprises = np.frombuffer(bytearray(stored), USUAL_SURPRISE)
+        self.judge = Judge(model, cache, progress, listener)
 
     def claim(self, streams: np.ndarray, counts: np.ndarray) -> Callable[[], None]:
         """Count the next steps in these streams' rings as theirs, and return the work of scoring them."""
@@ -58,23 +55,29 @@ class Scorer:
         width = max(model.spec.network.hidden_size, FLOATS_A_COLUMN * cache.layout.width, model.most_classes)
         lane_floats = (int(counts.max(initial=1)) + SPARE_STEPS) * width
         size = max(1, BLOCK_FLOATS // (lane_floats * model.lanes))
+        parts = (np.s_[start : start + size] for start in range(0, len(streams), size))
+        blocks = [self.judge.prepare(Span(streams[part], first[part], counts[part])) for part in parts]
 
         @torch.no_grad()
         def score() -> None:
-            for block in (np.s_[start : start + size] for start in range(0, len(streams), size)):
-                self._score(Span(streams[block], first[block], counts[block]), maturity)
+            for block in blocks:
+                self._score(block, maturity)
 
         return score
 
-    def _score(self, span: Span, maturity: int) -> None:
+    def _score(self, block: Block, maturity: int) -> None:
         """`maturity` is as it was at the claim, since learning may go on beside this."""
+        span = block.span
         predictions = Predictions(*np.full((2, span.counts.sum(), len(self._cache.layout.predicted)), np.nan))
         for branch in self._model.branches:
             tally = self._predict(branch, span, predictions)
             if tally is not None and tally[:, COUNT].any():
                 self._note_quality(tally, maturity)
-        steps = self._judge(span, predictions, maturity >= READY_AFTER_UPDATES)
+        steps, heard, turns = self.judge.judge(block, predictions, maturity >= READY_AFTER_UPDATES)
+        if self._checker:
+            self._checker.check(self._cache, span.streams, span.counts, heard, predictions)
         self._keep(span.streams, Runs(self._cache.slots[span.streams], span.first, span.counts, steps))
+        self.judge.tell(span, turns)
 
     def _predict(self, branch: Branch, span: Span, predictions: Predictions) -> np.ndarray | None:
         cache, task, network = self._cache, branch.task, branch.optimizer.average
@@ -101,29 +104,3 @@ class Scorer:
             memory *= np.sqrt(min(max(maturity / GROWN_UPDATES, LEAST_GROWTH), 1))
         decay = np.exp(-checked / max(memory, self._progress.open_sequences))
         self._report.note_quality(tally, decay, spec.horizon)
-
-    def _judge(self, span: Span, predictions: Predictions, ready: bool) -> np.ndarray:
-        """The steps as the history keeps them."""
-        cache, layout, spec = self._cache, self._cache.layout, self._model.spec
-        sequence_start = cache.position.view.sequence_start
-        columns = anomalies.Columns(layout.predicted, self._is_category, self._model.stats.known, self._usual_surprises)
-        actual, surprises, scores, culprits = anomalies.score_steps(
-            span,
-            predictions,
-            anomalies.Past(cache.ring, sequence_start, cache.seasons.view.periods, layout.lookback),
-            columns,
-            anomalies.Rules(ready, spec.learning, spec.anomaly_threshold),
-            cache.detectors.edit(span.streams),
-        )
-        if self._checker:
-            self._checker.check(cache, span.streams, span.counts, actual, predictions)
-        self._progress.usual_surprises = self._usual_surprises.tobytes()
-        steps = np.empty(len(actual), layout.step)
-        steps["actual"] = actual
-        steps["expected"] = predictions.expected
-        steps["surprise"] = surprises
-        steps["score"] = scores * SCORE_STEPS + 1.5
-        steps["culprit"] = culprits[:, None]
-        if (opening := span.first == sequence_start[span.streams]).any():
-            mark_openings(steps, starts(span.counts)[opening])
-        return steps

@@ -8,10 +8,12 @@ from typing import Generic, NamedTuple, Self
 import numpy as np
 
 from bptt_engine.events import spans
-from bptt_engine.state.history import History, Runs
+from bptt_engine.state.history import History, Runs, unmuted_values
 from bptt_engine.state.layout import CoreSizes, EngineRecords, HiddenState, Layout, NetworkRecords, Sensitivity
 from bptt_engine.state.merged_rows import MergedRows
+from bptt_engine.state.mutes import Mutes
 from bptt_engine.state.records import Fields, Record
+from bptt_engine.state.rhythms import Rhythms
 from bptt_engine.state.storage import Changes, MemoryStorage, RecordFile, Storage
 
 FREE = -1
@@ -98,6 +100,7 @@ class StreamCache:
         self.layout, self._cores, self._storage = layout, cores, storage
         self.history = History(layout, storage)
         self.merged_rows = MergedRows(layout, storage)
+        self.rhythms, self.mutes = Rhythms(layout.lanes, storage), Mutes()
         self._files: dict[str, _CachedFile] = {}
         self._records: list[Cached] = []
         private = EngineRecords(layout, cores)
@@ -111,6 +114,9 @@ class StreamCache:
         self.previous_window = self._hold(private.previous_window)
         self.hidden_norm = self._hold(layout.hidden_norm)
         self.detectors = self._hold(private.detectors)
+        self.incidents = self._hold(private.incidents)
+        self.open_cells = self._hold(private.open_cells)
+        self.verdicts = self._hold(layout.verdicts)
         self.networks = {name: self._hold_state(private.networks[name]) for name in cores}
 
         self.serving_trackers = self._hold(layout.serving_trackers)
@@ -153,11 +159,16 @@ class StreamCache:
     @property
     def nbytes(self) -> int:
         """A place that was once used keeps its memory."""
-        return self._used_places * self._stream_bytes
+        return self._used_places * self._stream_bytes + self.rhythms.nbytes
 
     @property
     def over_budget(self) -> bool:
-        return self._held_streams > self._most_streams
+        return self._load > self._most_streams
+
+    @property
+    def _load(self) -> int:
+        """The streams in memory, and as many more as their rhythms are worth."""
+        return self._held_streams + self.rhythms.nbytes // self._stream_bytes
 
     @property
     def unexported_bytes(self) -> int:
@@ -170,7 +181,7 @@ class StreamCache:
             places = self._claim(len(absent))
             self._load_records(absent, places)
             if not to_clear:
-                self._load_values(places)
+                self.load_values(places)
         streams = self._stream_of_slot[slots]
         self._calls += 1
         self._last_used[streams] = self._calls
@@ -221,7 +232,7 @@ class StreamCache:
         position = self.position.view
         self._stored_steps[streams] = np.stack([position.kept_from[streams], position.steps[streams]], axis=1)
 
-    def _load_values(self, streams: np.ndarray) -> None:
+    def load_values(self, streams: np.ndarray) -> None:
         position = self.position.view
         in_sequence = streams[position.steps[streams] > position.sequence_start[streams]]
         at_once = max(1, LOADED_BYTES_AT_ONCE // (self.layout.ring_steps * self.layout.step.itemsize))
@@ -229,7 +240,7 @@ class StreamCache:
             some = in_sequence[start : start + at_once]
             first = np.maximum(position.sequence_start[some], position.steps[some] - self.layout.ring_steps)
             counts = position.steps[some] - first
-            values = self.history.read(self.slots[some], first, counts).steps["actual"]
+            values = unmuted_values(self.layout, self.history.read(self.slots[some], first, counts).steps)
             self.ring[np.repeat(some, counts), :, spans(first, counts) % self.layout.ring_steps] = values
 
     def start_sequences(self, streams: np.ndarray, starts: np.ndarray) -> None:
@@ -257,7 +268,7 @@ class StreamCache:
         )
         if len(kept.steps):
             self.history.append(kept)
-            self._load_values(streams)
+            self.load_values(streams)
         else:
             for cached in self._records:
                 if cached.record.derived:
@@ -275,8 +286,10 @@ class StreamCache:
         return np.maximum(position.kept_from[streams], position.steps[streams] - self.layout.kept_steps)
 
     def scratch(self) -> "StreamCache":
-        """An empty cache of the same shape, which is never stored."""
-        return StreamCache(self.layout, self._cores, MemoryStorage(), budget_bytes=0)
+        """An empty cache of the same shape, which is never stored. It shares what goes by the time, not the step."""
+        scratch = StreamCache(self.layout, self._cores, MemoryStorage(), budget_bytes=0)
+        scratch.rhythms, scratch.mutes = self.rhythms, self.mutes
+        return scratch
 
     def adopt(self, streams: np.ndarray, scratch: "StreamCache", scratch_streams: np.ndarray) -> None:
         """Take over all that follows from the history."""
@@ -288,6 +301,8 @@ class StreamCache:
         """Make these streams as if they had never been."""
         self.history.forget(self.slots[streams], self._stored_steps[streams])
         self.merged_rows.forget(self.slots[streams])
+        if self.layout.lanes:
+            self.rhythms.forget(self.slots[streams[self.position.view.clock["unit"][streams] > 0]])
         self._stored_steps[streams] = 0
         for cached in self._records:
             cached.reset(streams)
@@ -301,6 +316,8 @@ class StreamCache:
         self.history.export(changes, self.slots[streams], self._stored_steps[streams], kept)
         self._stored_steps[streams] = kept
         self.merged_rows.export(changes)
+        self.mutes.export(changes)
+        self.rhythms.export(changes, self.slots[streams])
         for file in self._files.values():
             file.export(changes, self.slots)
         if self.over_budget:
@@ -308,8 +325,10 @@ class StreamCache:
 
     def _evict(self) -> None:
         held = np.flatnonzero(self.slots != FREE)
-        staying = self._most_streams - self._most_streams // SPARE_SHARE
-        self.release(held[np.argsort(self._last_used[held], kind="stable")[: len(held) - staying]])
+        staying = (self._most_streams - self._most_streams // SPARE_SHARE) * len(held) // self._load
+        leaving = held[np.argsort(self._last_used[held], kind="stable")[: len(held) - staying]]
+        self.rhythms.release(self.slots[leaving])
+        self.release(leaving)
 
     def release(self, streams: np.ndarray) -> None:
         """Free these places. What was not exported is lost."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bptt_engine.events import spans, starts
-from bptt_engine.state.layout import Layout, history_page
+from bptt_engine.state.layout import MUTED_SCORE, Layout, history_page
 from bptt_engine.state.storage import Changes, Range, Storage
 
 REVISION_BYTES = 64
@@ -72,6 +72,16 @@ def decode(steps: np.ndarray) -> Stretch:
         steps["actual"][skipped[:, None] & (steps["actual"].view(np.int64) == 0)] = np.nan
     steps["actual"] += 0.0  # A late zero was stored with a sign.
     return Stretch(steps, opens)
+
+
+def are_muted(steps: np.ndarray) -> np.ndarray:
+    return (steps["score"] == MUTED_SCORE) & np.isnan(steps["surprise"])
+
+
+def unmuted_values(layout: Layout, steps: np.ndarray) -> np.ndarray:
+    """The values of these steps as the networks get them: a muted step's are missing. They are changed in place."""
+    steps["actual"][are_muted(steps), : len(layout.columns)] = np.nan
+    return steps["actual"]
 
 
 class History:

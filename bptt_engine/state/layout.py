@@ -15,6 +15,7 @@ from bptt_engine.state.records import Record, store_together
 from bptt_engine.state.storage import RecordFile
 from bptt_engine.state.tallies import BUCKETS, TALLY_SUMS
 from bptt_engine.state.trackers import COLUMN_TRACKER, TRACKER
+from bptt_engine.state.watching import SIGNALS, TAIL_EDGES, Incidents, OpenCells, Remuting, Verdicts
 
 FORMAT_VERSION = 2
 
@@ -43,6 +44,8 @@ GAP_BINS = 73
 """Of the time between events."""
 SCORE_STEPS = 65_534
 """Anomaly scores are stored as 1 + this many levels; zero marks a step that was never written."""
+MUTED_SCORE = 2
+"""Marks a muted step, together with a surprise that is NaN."""
 HELD_ROWS = 16
 """Rows that wait until a stream's interval can be told."""
 MOST_PLANS = 2**16
@@ -113,7 +116,6 @@ GRID_LEDGER = np.dtype([*_COUNTS, *_GRID])
 EVENT_LEDGER = np.dtype([*_COUNTS, ("sent", _SENT)])
 LIBRARY_LEDGERS = RecordFile("library/ledgers", LEDGER)
 
-SIGNALS, TAIL_EDGES = 7, 3
 DETECTOR = np.dtype(
     [
         *((name, "f8") for name in ("centre", "previous")),
@@ -121,12 +123,14 @@ DETECTOR = np.dtype(
         ("edges", "f4", (TAIL_EDGES,)),
         *((name, "f4") for name in ("shift", "unrest", "bias", "repeats", "missed", "seen")),
         *((name, "i2") for name in ("blocks", "length", "extension", "in_incident")),
+        ("beyond", "i2"),  # These two lie in what was padding in format 1, whose detectors are read as this type.
+        ("has_negative", "?"),
     ],
     align=True,
 )
 """A numeric column's anomaly detector. Counts in float32 stop growing at 2**24, long after they cease to matter."""
-INCIDENT = np.dtype([("quiet_steps", "f4"), ("worst", "f4")])
-"""How long a stream's incident stays open, and the worst sudden excess in it of late."""
+ALARM = np.dtype([("quiet_steps", "f4"), ("worst", "f4")])
+"""How long a stream's last alarm holds others back, and the worst sudden excess since."""
 USUAL_SURPRISE = np.dtype([("count", "f8"), ("mean", "f8"), ("variance", "f8"), ("since_novel", "f8")])
 """A categorical column's anomaly detector, which all the model's streams share."""
 
@@ -195,6 +199,7 @@ class Progress(msgspec.Struct):
     """Those whose revisions have yet to earn one."""
     first_threshold: float = 0.0
     """The `anomaly_threshold` of steps that a stream's `Thresholds` say nothing of; zero if it is the spec's."""
+    remuting: list[Remuting] = []
 
     @staticmethod
     def decode(data: bytes) -> "Progress":
@@ -322,7 +327,7 @@ class LastKnown(NamedTuple):
 
 class Detectors(NamedTuple):
     columns: Annotated[ndarray, DETECTOR, "predicted_numbers"]
-    incident: Annotated[ndarray, INCIDENT]
+    alarm: Annotated[ndarray, ALARM]
 
 
 class HiddenState(NamedTuple):
@@ -385,6 +390,7 @@ class Layout:
             "numeric_outcomes": len(self.numeric_outcomes),
             "gap_bins": GAP_BINS * (self.has_gaps and len(self.categorical_targets) > 0),
             "event_columns": len(self.predicted) - self.lanes,
+            "predicted": len(self.predicted),
             "predicted_numbers": self.lanes + len(self.numeric_outcomes),
         }
         self._lay_out_files()
@@ -446,7 +452,8 @@ class Layout:
         self.newest_outcomes = Record(NewestOutcomes, self.sizes, derived=True)
         self.next_gap = Record(NextGap, self.sizes, derived=True)
         self.event_errors = Record(EventErrors, self.sizes)
-        each_event = self.hidden_norm, self.open_step, self.outlook, self.serving_trackers, self.choices
+        self.verdicts = Record(Verdicts, self.sizes, derived=True)
+        each_event = self.hidden_norm, self.open_step, self.outlook, self.serving_trackers, self.choices, self.verdicts
         store_together(
             "streams/newest", self.position, *each_event, self.newest_outcomes, self.next_gap, self.event_errors
         )
@@ -493,6 +500,12 @@ class EngineRecords:
         self.detectors = Record(Detectors, layout.sizes, derived=True)
         self.last_known = Record(LastKnown, layout.sizes)
         store_together("streams/scoring", self.detectors, series.serving, events.serving, self.last_known)
+
+        self.incidents = Record(Incidents, layout.sizes, derived=True)
+        store_together("streams/incidents", self.incidents)
+
+        self.open_cells = Record(OpenCells, layout.sizes, derived=True)
+        store_together("streams/cells", self.open_cells)
 
         self.learned = Record(Learned, layout.sizes, derived=True)
         self.training_trackers = Record(Trackers, layout.sizes, derived=True)

@@ -26,6 +26,7 @@ from bptt_engine.timeline.aggregation import (
     merge_rules,
     stamps_at,
 )
+from bptt_engine.timeline.moments import muted_steps
 from bptt_engine.timeline.plans import join_plans
 
 GOES_ON, ENDED, GAP = range(3)
@@ -57,6 +58,8 @@ class _Rules(NamedTuple):
     """Whether a late row takes the place of its step's values. Otherwise it is merged with them."""
     kept_steps: int
     longest_filled_gap: int
+    muted_rows: np.ndarray
+    """The ring lacks the values of their steps, and must go on lacking them."""
 
 
 class _Unread(NamedTuple):
@@ -190,8 +193,11 @@ class Feed:
         if len(end_row):
             end_row[layout.categorical_targets] = END
         self._spec = spec
-        replaces = spec.aggregate is None
-        self._rules = _Rules(blank_step(spec, layout), end_row, replaces, layout.kept_steps, longest_filled_gap(layout))
+        muted = np.zeros(len(rows.steps), bool)
+        if cache.mutes:
+            muted = muted_steps(spec, cache, streams.repeat(rows.counts), rows.steps, rows.values)
+        blank, replaces = blank_step(spec, layout), spec.aggregate is None
+        self._rules = _Rules(blank, end_row, replaces, layout.kept_steps, longest_filled_gap(layout), muted)
 
     def waiting(self) -> np.ndarray:
         """The indexes, in `streams`, of those that have more to give."""
@@ -295,7 +301,7 @@ def _fill(
                 if step > first:
                     break  # The steps before a late row are scored without it, however the rows were chunked.
                 if target >= max(position.kept_from[stream], step - rules.kept_steps):
-                    in_ring = target >= max(position.sequence_start[stream], step - size)
+                    in_ring = target >= max(position.sequence_start[stream], step - size) and not rules.muted_rows[row]
                     for column in range(width):
                         new, old = values[row, column], ring[stream, column, target & (size - 1)]
                         if np.isnan(new):

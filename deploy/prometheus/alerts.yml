@@ -1,5 +1,35 @@
 # `max` makes one alert of what several scraped gateways all report.
 groups:
+  # These need /metrics/streams, scraped with `honor_labels`. Each alert has the labels of the series itself.
+  - name: bptt-streams
+    rules:
+      - alert: BpttIncident
+        expr: bptt_stream_incident_open == 1 unless bptt_stream_muted == 1
+        for: 3m  # At 15 seconds, the incident of a lone spike is over by then.
+        keep_firing_for: 2m  # Through a restart of the gateway.
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.model }} of {{ $labels.stream }} is away from what was expected."
+
+      - alert: BpttStreamSilent
+        # A series that has just come out of a mute gets time to be heard of again.
+        expr: >-
+          time() - bptt_stream_last_event_timestamp_seconds > 600
+          unless time() - bptt_stream_last_event_timestamp_seconds < 3 * bptt_stream_interval_seconds
+          unless max_over_time(bptt_stream_muted[5m]) == 1
+        for: 1m
+        keep_firing_for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} of {{ $labels.stream }} has sent nothing for {{ $value | humanizeDuration }}."
+
+      - alert: BpttStreamsUnwatched
+        expr: max by (model) (bptt_stream_columns_omitted) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Some streams of {{ $labels.model }} are left out of the scrape. Raise BPTT_METRICS_MAX_COLUMNS."
+
   - name: bptt-training
     rules:
       - alert: BpttGradientsExploding
@@ -70,11 +100,11 @@ groups:
   - name: bptt-service
     rules:
       - alert: BpttDown
-        expr: max(up{job="bptt"}) == 0
+        expr: max by (job) (up{job=~"bptt|bptt-streams"}) == 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: "No gateway can be scraped: the gateways or Redis are down."
+          summary: "No gateway answers the job {{ $labels.job }}: the gateways or Redis are down."
 
       - alert: BpttNoTrainers
         expr: max(bptt_live_trainers) == 0

@@ -11,3 +11,11 @@ scrape_configs:
       credentials_file: /secrets/read/token
     static_configs:
       - targets: ["gateway:8000"]
+
+  - job_name: bptt-streams
+    metrics_path: /metrics/streams
+    honor_labels: true  # So that `job` and `instance` stay those of each series.
+    authorization:
+      credentials_file: /secrets/read/token
+    static_configs:
+      - targets: ["gateway:8000"]

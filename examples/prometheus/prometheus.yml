@@ -5,19 +5,29 @@
 #     --storage.tsdb.path="$(mktemp -d)"
 #
 # The spec forgets a series after a week of silence, so that replaced hosts give up their places. Models appear on
-# http://127.0.0.1:8000/ after the first scrape, and the alert BpttAnomalies names any in which a series misbehaves.
-# For an existing Prometheus, copy the remote_write section.
+# http://127.0.0.1:8000/ after the first scrape. The alerts BpttIncident and BpttStreamSilent carry the labels of the
+# series at fault. For an existing Prometheus, copy the rule file, the two bptt jobs and the remote_write section.
 
 global:
   scrape_interval: 15s
 
 rule_files: [../../deploy/prometheus/alerts.yml]
 
+alerting:
+  alertmanagers:
+    - static_configs:
+        - targets: ["127.0.0.1:9093"]
+
 scrape_configs:
   - job_name: fleet  # Here Prometheus watches itself: add your own targets.
     static_configs:
       - targets: ["127.0.0.1:9090"]
   - job_name: bptt
+    static_configs:
+      - targets: ["127.0.0.1:8000"]
+  - job_name: bptt-streams
+    metrics_path: /metrics/streams
+    honor_labels: true  # So that `job` and `instance` stay those of each series.
     static_configs:
       - targets: ["127.0.0.1:8000"]
 

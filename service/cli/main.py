@@ -154,6 +154,38 @@ def status(
 
 
 @app.command()
+def anomalies(
+    model: str,
+    stream: Annotated[str | None, typer.Argument(help="Without it, those of all streams.")] = None,
+    url: Url = None,
+    only_open: Annotated[bool, _option("Only those whose incident goes on.", None, "--open")] = False,
+    limit: Annotated[int, typer.Option(min=1, metavar="N", help="Show at most so many.")] = 50,
+    as_json: Annotated[bool, _option("Print JSON instead of a table.", None, "--json")] = False,
+) -> None:
+    """Show recent anomalies, and when each ended."""
+    from service.cli import oncall
+
+    oncall.show_anomalies(model, stream, url, limit=limit, only_open=only_open, as_json=as_json)
+
+
+@app.command()
+def mute(
+    model: str,
+    start: Annotated[
+        str | None, _option("A time, or a distance from now such as -30m. [now]", "TIME", "--from")
+    ] = None,
+    stop: Annotated[str | None, _option("A time, or a distance from now such as +2h.", "TIME", "--to")] = None,
+    streams: Annotated[list[str] | None, _option("Repeat it for more. [all]", "NAME", "--stream")] = None,
+    deleted: Annotated[str | None, _option("Delete this mute.", "ID", "--delete")] = None,
+    url: Url = None,
+) -> None:
+    """Have some times neither alarm nor teach, and list the mutes."""
+    from service.cli import oncall
+
+    oncall.mute(model, start, stop, streams, deleted, url)
+
+
+@app.command()
 def backtest(
     file: Path,
     spec: Spec = None,

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from bptt_engine.errors import BpttError, ConflictError, NotFoundError, TooLargeError
+from bptt_engine.mutes import describe_mute, with_mute, without_mute
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import VOCABULARY_FILE
 from bptt_engine.state.snapshot import check_restorable, settled_by, take_snapshot
@@ -79,6 +80,31 @@ class PatchSpec:
             draft.set_expiry(spec.expire_after_seconds)
         if spec != draft.spec:
             draft.log_patch(spec)
+
+
+def _change_mutes(draft: Draft, spec: ModelSpec) -> Ticket:
+    if spec.mutes != draft.existing_spec().mutes:
+        if draft.is_settled:
+            return draft.log_patch(spec, awaited=True)
+        draft.define(spec)
+    return Ticket(draft.keys.incarnation, [])
+
+
+@dataclass(frozen=True)
+class AddMute:
+    fields: dict[str, Any]
+
+    def apply(self, draft: Draft) -> tuple[dict[str, Any], Ticket]:
+        spec, mute = with_mute(draft.existing_spec(), self.fields)
+        return describe_mute(spec, mute), _change_mutes(draft, spec)
+
+
+@dataclass(frozen=True)
+class DeleteMute:
+    id: str
+
+    def apply(self, draft: Draft) -> Ticket:
+        return _change_mutes(draft, without_mute(draft.existing_spec(), self.id))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The metrics of models and of the store. None is labelled by stream."""
+"""The metrics of models and of the store. None is labelled by stream: `streams.py` has those."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate

@@ -21,7 +21,7 @@ LATENCY_BOUNDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 
 BUCKETS = bucket_labels(LATENCY_BOUNDS)
 USUAL_REFUSALS = ("400", "401", "403", "404", "409", "413", "415", "422", "429", "500", "503")
 """Exported from zero, or Prometheus would miss the first of each."""
-UNCOUNTED = frozenset([*PROBES, "/metrics"])
+UNCOUNTED = frozenset([*PROBES, "/metrics", "/metrics/streams"])
 """An idle service that is only watched writes nothing."""
 
 

@@ -120,15 +120,18 @@ def list_anomalies(
     cursor: Cursor = 0,
     limit: Limit = 100,
     stream: Annotated[str, Query(max_length=1024, description="Only those of the stream of this name.")] = "",
-    sort: Annotated[Literal["newest", "score"], Query(description="`score` puts the worst first.")] = "newest",
+    sort: Annotated[
+        Literal["newest", "score", "open"],
+        Query(description="`score` puts the worst first, and `open` those whose incident goes on."),
+    ] = "newest",
 ) -> Response:
-    """The model's recent anomalies."""
+    """The model's newest 1,000 anomalies. A stream also keeps its own newest 100."""
     opened = gateway.catalog.open(model, stream)
-    recent = opened.anomalies()
-    if stream:
-        recent = [anomaly for anomaly in recent if anomaly["slot"] == opened.files.slot]
+    recent = opened.stream_anomalies() if stream else opened.anomalies()
     if sort == "score":
         recent.sort(key=lambda anomaly: (anomaly["anomaly_score"], anomaly["surprise"] or 0), reverse=True)
+    elif sort == "open":
+        recent.sort(key=lambda anomaly: not anomaly["open"])
     shown = recent[cursor : cursor + limit]
     names = opened.names({anomaly["slot"] for anomaly in shown})
     named = [{"stream": names[anomaly.pop("slot")], **anomaly} for anomaly in shown if anomaly["slot"] in names]

@@ -1,5 +1,6 @@
 """Streams: their status, forecasts and scores."""
 
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -18,6 +19,7 @@ from workers.store.catalog import Model
 
 RANKED_VALUES_AT_ONCE = 2**15
 """Streams times columns times horizon. It keeps a read to about a megabyte, so that Redis goes on serving others."""
+LEAST_VALUES_A_COLUMN = 16
 
 MOST_SELECTION_BYTES = 16 * 2**20
 
@@ -44,11 +46,25 @@ def _describe(model: Model, streams: dict[str, int]) -> list[dict[str, Any]]:
     ]
 
 
-def _worst_first(model: Model, slots: np.ndarray) -> np.ndarray:
+Sort = Literal["skill", "last_event", "incident"]
+
+
+def _ranks(results: Results, slots: np.ndarray, sort: Sort) -> np.ndarray:
+    """The lowest is the worst, and NaN is unknown."""
+    if sort == "skill":
+        return results.skills(slots)
+    standings = results.standings(slots)
+    if sort == "last_event":
+        return standings.last_events
+    return np.where(standings.in_incident.any(axis=1), -np.inf, results.skills(slots))
+
+
+def _worst_first(model: Model, slots: np.ndarray, sort: Sort) -> np.ndarray:
     if not len(slots):
         return slots
-    at_once = max(1, RANKED_VALUES_AT_ONCE // (len(model.spec.columns) * model.spec.horizon))
-    parts = [model.gather(slots[first : first + at_once], Results.skills) for first in range(0, len(slots), at_once)]
+    values_a_stream = len(model.spec.columns) * max(model.spec.horizon, LEAST_VALUES_A_COLUMN)
+    at_once, read = max(1, RANKED_VALUES_AT_ONCE // values_a_stream), partial(_ranks, sort=sort)
+    parts = [model.gather(slots[first : first + at_once], read) for first in range(0, len(slots), at_once)]
     return slots[np.argsort(np.concatenate(parts), kind="stable")]
 
 
@@ -59,11 +75,14 @@ def list_streams(
     cursor: Cursor = 0,
     limit: Limit = 100,
     search: Search = "",
-    sort: Annotated[Literal["skill"] | None, Query(description="Worst first, and unknown last.")] = None,
+    sort: Annotated[
+        Sort | None,
+        Query(description="The worst skill, the longest silence or open incidents first, and unknown last."),
+    ] = None,
 ) -> Response:
     opened = gateway.catalog.open_results(model)
-    if sort == "skill":
-        ranked = _worst_first(opened, opened.slots(search))
+    if sort:
+        ranked = _worst_first(opened, opened.slots(search), sort)
         shown = ranked[cursor : cursor + limit].tolist()
         names = opened.names(set(shown))
         streams, total = {names[slot]: slot for slot in shown if slot in names}, len(ranked)

@@ -2,6 +2,44 @@
 rule_files: [../../deploy/prometheus/alerts.yml]
 
 tests:
+  - name: an incident, unlike a lone spike's or a muted one
+    interval: 15s
+    input_series:
+      - {series: 'bptt_stream_incident_open{model="ill", stream="s", host="a"}', values: 0x3 1x40 stale _x3 1x40 0x40}
+      - {series: 'bptt_stream_incident_open{model="brief", stream="s"}', values: 0x3 1x10 0x100}
+      - {series: 'bptt_stream_incident_open{model="drained", stream="s"}', values: 1x120}
+      - {series: 'bptt_stream_muted{model="drained", stream="s"}', values: 1x120}
+    promql_expr_test:
+      - {expr: 'count(max_over_time(ALERTS{alertstate="firing"}[30m]))', eval_time: 30m, exp_samples: [{value: 1}]}
+      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 13m, exp_samples: [{value: 1}]}
+      - {expr: 'count(ALERTS)', eval_time: 26m, exp_samples: []}
+    alert_rule_test:
+      - eval_time: 20m
+        alertname: BpttIncident
+        exp_alerts:
+          - exp_labels: {model: ill, stream: s, host: a, severity: critical}
+            exp_annotations: {summary: ill of s is away from what was expected.}
+
+  - name: silence, unlike that of a slow or a muted stream, and streams that are left out
+    interval: 1m
+    input_series:
+      - {series: 'bptt_stream_last_event_timestamp_seconds{model="ill"}', values: 0+60x5 300x20}
+      - {series: 'bptt_stream_interval_seconds{model="ill"}', values: 60x25}
+      - {series: 'bptt_stream_last_event_timestamp_seconds{model="well"}', values: 0+60x25}
+      - {series: 'bptt_stream_last_event_timestamp_seconds{model="hourly"}', values: 0x25}
+      - {series: 'bptt_stream_interval_seconds{model="hourly"}', values: 3600x25}
+      - {series: 'bptt_stream_last_event_timestamp_seconds{model="drained"}', values: 0x25}
+      - {series: 'bptt_stream_muted{model="drained"}', values: 1x17 0x7}
+      - {series: 'bptt_stream_columns_omitted{model="ill"}', values: 0x7 3x17}
+      - {series: 'bptt_stream_columns_omitted{model="well"}', values: 0x25}
+    promql_expr_test:
+      - {expr: 'count(ALERTS{alertstate="firing"})', eval_time: 15m, exp_samples: []}
+      - expr: count by (alertname, model) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="BpttStreamSilent", model="ill"}', value: 1}
+          - {labels: '{alertname="BpttStreamsUnwatched", model="ill"}', value: 1}
+
   - name: exploding, seen through two gateways
     interval: 1m
     input_series:

@@ -22,6 +22,7 @@ def promtool(*arguments, input=None):
 @contextlib.contextmanager
 def running_prometheus(config, port):
     flags = [f"--config.file={config}", f"--web.listen-address=127.0.0.1:{port}"]
+    flags.append("--scrape.discovery-reload-interval=100ms")  # Or the first scrape waits five seconds.
     storage = f"--storage.tsdb.path={config.parent}/data"  # Debian's default is a system folder.
     with subprocess.Popen([require("prometheus"), *flags, storage]) as server:
         try:

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from playwright.sync_api import expect
 
+from tests.engine.scoring.watching import QUICK
 from tests.monitoring.browser import chromium, page, phone, place, traces
 from tests.service.harness import ok, serving
 from tests.support.processes import wait_until
@@ -43,7 +44,7 @@ def pascals(http):
     """The values of the stream `boiler` in the model `plant`, which has outgrown its history."""
     values = (101_290 + 3 * np.array(wave(STEPS))).round()
     values[[GONE_SPIKE, KEPT_SPIKE]] = 101_341, 101_399
-    ok(http.put("/v1/models/plant", json={"network": {"hidden_size": 8}, "training": {"replay": 0}}))
+    ok(http.put("/v1/models/plant", json={"learning": False, "training": {"window_steps": 512}}))
     http.learn("plant", "boiler", {"time": hours(STEPS), "pascal": values.tolist()})
     return values
 
@@ -179,6 +180,7 @@ def test_what_is_missing_is_named_and_never_swapped(page, http, pascals):
 def test_every_stream_and_anomaly_can_be_reached_worst_first(page, http, fleet):
     visit(page, http, model="fleet")
     page.get_by_label("Sort anomalies").select_option("Worst")
+    page.get_by_label("Sort streams").select_option("Worst skill")
     for kind, field, sort in (("streams", "name", "skill"), ("anomalies", "stream", "score")):
         names = [each[field] for each in http.read(f"fleet/{kind}", sort=sort)[kind]]
         assert 50 < len(names) <= 100
@@ -192,6 +194,28 @@ def test_every_stream_and_anomaly_can_be_reached_worst_first(page, http, fleet):
     page.locator("#streams a").click()
     page.get_by_label("Show anomalies of").select_option("This stream")
     expect(page.locator("#anomalies .name")).to_have_text(["host-17"])
+
+
+def test_incidents_come_first_and_are_shaded_as_mutes_are(page, http):
+    ok(http.put("/v1/models/paged", json=QUICK))
+    ok(http.post("/v1/models/paged/mutes", json={"from": hours(400)[200], "to": hours(400)[210]}))
+    for stream, outage in (("calm", np.s_[:0]), ("down", np.s_[390:]), ("back", np.s_[300:305])):
+        values = np.array(wave(400))
+        values[outage] = 0
+        http.learn("paged", stream, {"time": hours(400), "y": values.tolist()})
+
+    def shaded():
+        shapes = page.evaluate("document.getElementById('history-chart').layout?.shapes") or []
+        return {shape["name"]: (shape["x0"] + 0.5, shape["x1"] + 0.5) for shape in shapes if "name" in shape}
+
+    visit(page, http, model="paged")
+    expect(page.locator("#streams a").first).to_contain_text("downincident")
+    expect(page.locator("#anomalies a")).to_contain_text([re.compile("^down.*open$"), re.compile("^back.*lasted 5 h$")])
+    wait_until(lambda: shaded() == {"incident": (390, 400), "muted": (200, 210)})
+    page.get_by_text("1 mute").click()
+    expect(page.locator("#mute-list")).to_have_text("2024-01-09 08:00 UTC to 2024-01-09 18:00 UTC: all streams")
+    page.locator("#anomalies a").last.click()
+    wait_until(lambda: shaded().get("incident") == (300, 305))
 
 
 def test_an_exploding_model_is_marked_and_comes_first(page, http, pascals):

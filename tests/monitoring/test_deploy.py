@@ -17,6 +17,7 @@ from workers.redis_requirements import DURABLE
 
 GRAFANA = ROOT / "deploy/grafana"
 DASHBOARDS = {path.name: json.loads(path.read_text()) for path in sorted(GRAFANA.glob("dashboards/*.json"))}
+VARIABLES = {"$model": "demo", "${stream:raw}": "north", "$column": "load", "$__rate_interval": "1m", "$__range": "1h"}
 SECRETS = ("api/token", "read/token", "ray/token", "grafana/password", "redis/password")
 
 
@@ -103,14 +104,16 @@ def test_the_stacks_redis_keeps_what_it_acknowledges(stack):
     assert list((stack.folder / "volumes/redis-data").glob("appendonlydir/*.aof"))
 
 
-@pytest.mark.parametrize("name", ["training.json", "service.json"])
+@pytest.mark.parametrize("name", DASHBOARDS)
 def test_every_grafana_query_finds_data(prometheus, name):
     variables = {variable["name"]: variable for variable in DASHBOARDS[name]["templating"]["list"]}
     metric, label = re.fullmatch(r"label_values\((\w+), (\w+)\)", variables["model"]["query"]).groups()
     assert wait_until(lambda: prometheus(f"label/{label}/values", **{"match[]": metric})) == ["demo"]
 
     def has_data(expression):
-        found = prometheus("query", query=expression.replace("$model", "demo").replace("$__rate_interval", "1m"))
+        for variable, value in VARIABLES.items():
+            expression = expression.replace(variable, value)
+        found = prometheus("query", query=expression)
         return any(math.isfinite(float(series["value"][1])) for series in found["result"])
 
     expressions = [target["expr"] for panel in DASHBOARDS[name]["panels"] for target in panel["targets"]]

@@ -122,6 +122,7 @@ def test_every_prefilled_body_works_as_it_stands(page, http, redis_url):
         send("save_snapshot", None)
         send("restore_snapshot")
         send("delete_streams")
+        send("add_mute")
         for media_type in ("application/json", "text/csv", "application/x-ndjson"):
             send("predict", media_type)
     assert untried == set()

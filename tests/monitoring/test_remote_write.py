@@ -338,7 +338,7 @@ def test_a_real_prometheus_feeds_the_service_with_the_examples_config(service, t
             .replace("127.0.0.1:9090", address)
             .replace("127.0.0.1:8000", f"127.0.0.1:{service.port}")
         )
-        config = yaml.safe_load(text) | {"global": {"scrape_interval": "200ms"}, "rule_files": []}
+        config = yaml.safe_load(text) | {"global": {"scrape_interval": "200ms"}, "rule_files": [], "alerting": {}}
         config["remote_write"][0]["queue_config"] = {"batch_send_deadline": "200ms"}
         (tmp_path / "prometheus.yml").write_text(yaml.safe_dump(config))
         stream = f'{{instance="{address}",job="fleet"}}'

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from shlex import quote
+from shlex import join, quote
 
 from filelock import FileLock
 from platformdirs import user_cache_path
@@ -34,6 +34,7 @@ FROM_DEBIAN = {
     "chromium": ("chromium", "usr/lib/chromium/chromium"),
     "ip": ("iproute2", "bin/ip"),
     "nft": ("nftables", "usr/sbin/nft"),
+    "prometheus-alertmanager": ("prometheus-alertmanager", "usr/bin/prometheus-alertmanager"),
     "promtool": ("prometheus", "usr/bin/promtool"),
 }
 
@@ -81,8 +82,11 @@ def get_from_debian(program):
     variables = f"LD_LIBRARY_PATH={quote(libraries)} XDG_DATA_HOME={quote(str(fonts))}"
     if (prefix / "etc/fonts").exists():
         variables += f" FONTCONFIG_PATH={quote(str(prefix / 'etc/fonts'))}"
+    command = [prefix / file]
+    if program == "prometheus-alertmanager":  # It reads its templates from a fixed path.
+        command[:0] = "bwrap", "--die-with-parent", "--dev-bind", "/", "/", "--bind", prefix / "usr/share", "/usr/share"
     launcher = prefix / "launch"
-    launcher.write_text(f'#!/bin/sh\n{variables} exec {quote(str(prefix / file))} "$@"\n')
+    launcher.write_text(f'#!/bin/sh\n{variables} exec {join(map(str, command))} "$@"\n')
     launcher.chmod(0o755)
     run(launcher, "-V" if program == "ip" else "--version")
     link(program, launcher)

@@ -73,6 +73,12 @@ class Recorder:
     def revise(self, spec):
         self.spec = spec
 
+    def find_streams_with(self, find_slots):
+        pass
+
+    def remute(self, spec, slot_count):
+        pass
+
     def export(self):
         changes, self.changes = self.changes, Changes()
         return changes

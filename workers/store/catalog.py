@@ -14,7 +14,8 @@ import redis
 from bptt_engine.errors import NotFoundError
 from bptt_engine.results import Results
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state.layout import ANOMALIES_FILE, FORMAT_FILE, REPORT_FILE, WEIGHTS_FILE
+from bptt_engine.state.anomaly_lists import Anomaly, read_anomalies
+from bptt_engine.state.layout import FORMAT_FILE, REPORT_FILE, WEIGHTS_FILE
 from bptt_engine.state.merging import LINEAGE_FILE, Lineage
 from bptt_engine.state.report import Report
 from bptt_engine.state.shape import Shape
@@ -180,9 +181,14 @@ class Model:
         births = BIRTHS.read(self.files, slots).tolist()
         return [f"{self.keys.incarnation}-{slot}-{birth}" for slot, birth in zip(slots.tolist(), births, strict=True)]
 
-    def anomalies(self) -> list[dict[str, Any]]:
-        """Newest first, each with its `slot`."""
-        lists = [msgspec.json.decode(files.whole(ANOMALIES_FILE) or b"[]") for files in self.shards]
+    def stream_anomalies(self) -> list[Anomaly]:
+        """Those of the stream that the model was opened with, newest first."""
+        results, slot = self.stream_results()
+        return [anomaly | {"slot": self.files.slot} for anomaly in read_anomalies(results.storage, slot)]
+
+    def anomalies(self) -> list[Anomaly]:
+        """Newest first."""
+        lists = list(map(read_anomalies, self.shards))
         for shard, listed in enumerate(lists):
             slots = model_slots(np.array([anomaly["slot"] for anomaly in listed], np.int64), shard, len(lists))
             for anomaly, slot in zip(listed, slots.tolist(), strict=True):

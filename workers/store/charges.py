@@ -10,6 +10,7 @@ from bptt_engine.costs import costs_of, pass_floats, weight_bytes
 from bptt_engine.errors import DataError
 from bptt_engine.spec import MAX_BATCH_ACTIVATIONS, MAX_CATEGORIES, ModelSpec
 from bptt_engine.state.layout import HELD_ROWS
+from bptt_engine.state.rhythms import FIRST_STEP, has_rhythm
 from bptt_engine.timeline.admission import Admission
 from workers.store.entries import Piece
 
@@ -54,7 +55,7 @@ class Growth(NamedTuple):
 
     steps: int
     stream_bytes: np.ndarray
-    """For each stream, its records if it is new, and the pages that its history gains."""
+    """For each stream, its records if it is new, the pages that its history gains, and any rhythm."""
 
     @classmethod
     def between(cls, spec: ModelSpec, before: np.ndarray, admission: Admission, is_new: np.ndarray) -> Self:
@@ -64,7 +65,11 @@ class Growth(NamedTuple):
         added = np.minimum(np.maximum(_steps(spec, admission.ledgers) - steps, 0), most)
         pages = costs.pages(steps + added) - costs.pages(steps)
         record_bytes = math.ceil(ALLOCATION_SLACK * costs.record_bytes)
-        return cls(int(added.sum()), is_new * record_bytes + pages * (costs.page_bytes + KEY_BYTES))
+        stream_bytes = is_new * record_bytes + pages * (costs.page_bytes + KEY_BYTES)
+        if spec.on_grid:
+            begins_rhythm = has_rhythm(admission.ledgers["clock"], steps + added) & (steps <= FIRST_STEP)
+            stream_bytes += begins_rhythm * math.ceil(ALLOCATION_SLACK * costs.rhythm_bytes)
+        return cls(int(added.sum()), stream_bytes)
 
     def by_piece(self, pieces: Sequence[Piece]) -> list[int]:
         """A stream's room is held until its last piece is done."""

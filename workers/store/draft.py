@@ -216,14 +216,15 @@ class Draft:
         self.pending.needs_room = True
         return Ticket(self.keys.incarnation, numbers)
 
-    def log_patch(self, spec: ModelSpec) -> None:
+    def log_patch(self, spec: ModelSpec, *, awaited: bool = False) -> Ticket:
         """Replace a settled spec. The trainer follows when it has processed the earlier events."""
         before, text = self.existing_spec(), spec.model_dump_json()
         if spec.columns != before.columns:
             self.pending.model_growth += charges.columns_charge(before, spec, self.ledgers.read(self.stored.slots()))
         self.pending.commands.add("HSET", self.keys.meta, "spec", text)
-        self._log_order("patch", text.encode())
+        numbers = self._log_order("patch", text.encode(), awaited=awaited)
         self.spec, self._categories = spec, None
+        return Ticket(self.keys.incarnation, numbers)
 
     def set_expiry(self, seconds: float | None) -> None:
         """It is the gateways' business alone, so no entry waits for it. Streams' idle time counts from now on."""

@@ -18,6 +18,7 @@ from workers.store.errors import LeaseLostError
 from workers.store.files import Files
 from workers.store.keys import Keys
 from workers.store.leases import Lease
+from workers.store.shards import by_shard, engine_slots
 
 FETCH_ENTRIES = 128
 READ_AHEAD = 16
@@ -94,6 +95,13 @@ class Log:
     def slot_count(self) -> int:
         """One more than the highest slot that a stream can have had in the engine."""
         return math.ceil(int(cast(bytes, self.client.hget(self.keys.meta, "next_slot")) or 0) / self.shards)
+
+    def find_slots(self, names: list[str]) -> list[int]:
+        """In the engine, of those that are this shard's streams. None is used again before its stream is dropped."""
+        scores = cast(list[float | None], self.client.zmscore(self.keys.streams, names))
+        slots = np.array([slot for slot in scores if slot is not None], np.int64)
+        own = [slots[positions] for shard, positions in by_shard(slots, self.shards) if shard == self.keys.shard]
+        return engine_slots(own[0], self.shards).tolist() if own else []
 
     def store(self, changes: Changes) -> None:
         """Change files without moving on in the log."""

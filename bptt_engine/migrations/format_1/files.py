@@ -12,9 +12,9 @@ from bptt_engine.network.devices import CPU
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.history import History
 from bptt_engine.state.layout import (
+    ALARM,
     CLOCK,
     DETECTOR,
-    INCIDENT,
     NEXT_CHOICES,
     PROGRESS_FILE,
     REPORT_FILE,
@@ -77,7 +77,7 @@ class _OldFiles:
         event_state = ("event_state", "f4", (1, self.events.state_size))
         serving = [
             ("detectors", DETECTOR, (lanes + len(layout.numeric_outcomes),)),
-            ("incident", INCIDENT),
+            ("alarm", ALARM),
             series_state,
             event_state,
             ("last_known", "f8", (others,)),
@@ -151,7 +151,7 @@ def move_streams(spec: ModelSpec, storage: Storage, slots: int) -> Iterator[Chan
         targets = head["next_ids"], head["next_probabilities"]
         records.fill(layout.choices, *(np.concatenate(pair, axis=1) for pair in zip(targets, classes, strict=True)))
         records.fill(layout.event_errors, *head["event_errors"].T[:2, :, None])  # All columns shared them.
-        records.fill(new.detectors, serving["detectors"], serving["incident"])
+        records.fill(new.detectors, serving["detectors"], serving["alarm"])
         records.fill(events.serving, serving["event_state"])
         records.fill(new.last_known, serving["last_known"][:, : len(layout.categorical_targets)])
         records.fill(new.learned, training["trained"], training["cursor"])

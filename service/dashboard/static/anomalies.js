@@ -1,7 +1,7 @@
 // The list of a model's anomalies.
 
 import { find, modelPath } from "./api.js";
-import { THE_END, apart, fixed, when } from "./format.js";
+import { THE_END, apart, duration, fixed, when, whole } from "./format.js";
 import { PagedList, row } from "./list.js";
 import { modelAt } from "./model.js";
 import { byId, element, nameOf } from "./page.js";
@@ -28,7 +28,18 @@ export const anomalyList = {
   },
 };
 
-function anomalyRow({ stream, step, time, column, actual, expected, anomaly_score: score }, place) {
+// Whether its incident goes on, or how long it lasted.
+function course({ open, time, step, ended, ended_step: endedStep }) {
+  if (open) return element("span", "badge bad", "open");
+  if (endedStep == null) return "";
+  const steps = Math.max(endedStep - step, 1);
+  const seconds = (Date.parse(ended) - Date.parse(time)) / 1000;
+  const length = seconds > 0 ? duration(seconds) : `${whole(steps)} ${steps > 1 ? "steps" : "step"}`;
+  return Object.assign(element("span", "", `lasted ${length}`), { title: `Ended at ${when(ended, endedStep)}` });
+}
+
+function anomalyRow(anomaly, place) {
+  const { stream, step, time, column, actual, expected, anomaly_score: score } = anomaly;
   const { targets, categorical } = modelAt(place).spec;
   const nothing = targets?.includes(column) && categorical?.includes(column) ? THE_END : null;
   const [came, due] = apart(actual ?? nothing, expected ?? nothing);
@@ -37,6 +48,7 @@ function anomalyRow({ stream, step, time, column, actual, expected, anomaly_scor
     { model: place.model, stream, column, step },
     stream === place.stream && String(step) === place.step,
     element("span", "line", nameOf(stream), element("span", "hint", when(time, step))),
-    element("span", "line hint", values, element("span", "", `score ${fixed(score)}`)),
+    element("span", "line hint", values),
+    element("span", "line hint", element("span", "", `score ${fixed(score)}`), course(anomaly)),
   );
 }

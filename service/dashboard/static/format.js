@@ -53,3 +53,11 @@ export const wallClock = (time) => time.replace(ZONE, "");
 export const zoneOf = (time) => (time.endsWith("Z") ? "UTC" : time.match(ZONE)[0]);
 export const moment = (time) => `${wallClock(time).replace("T", " ").replace(/:00$/, "")} ${zoneOf(time)}`;
 export const when = (time, step) => (time ? moment(time) : `step ${whole(step)}`);
+
+const UNITS = { d: 86_400, h: 3600, min: 60, s: 1 };
+
+// In the largest unit of which it has two.
+export function duration(seconds) {
+  const [unit, size] = Object.entries(UNITS).find(([, size]) => seconds >= 2 * size) ?? ["s", 1];
+  return `${plain(seconds / size, 2)} ${unit}`;
+}

@@ -1,4 +1,4 @@
-// The chart of a stream: what came, what was expected, the anomalies and the forecast.
+// The chart of a stream: what came, what was expected, its anomalies, incidents and mutes, and the forecast.
 
 import { colour, draw, line, literal } from "./charts.js";
 import { apart, fixed, plain, when, zoneOf } from "./format.js";
@@ -15,7 +15,7 @@ const HOVER_CHARACTERS = 60;
 const pluck = (records, field) => records.map((record) => record[field]);
 const shortened = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
 
-export function drawHistory({ place, column, steps, forecast, view, bounds, chosen, drags }) {
+export function drawHistory({ place, column, steps, forecast, incidents, view, bounds, chosen, drags }) {
   const pixels = byId(CHART).clientWidth;
   const ahead = stepsAhead(forecast, column, view);
   const { traces, heightOf, y } = column.isCategorical ? categories(steps, view, pixels) : numbers(steps, column);
@@ -27,7 +27,7 @@ export function drawHistory({ place, column, steps, forecast, view, bounds, chos
     x: { range: [view.from - 0.5, view.to + 0.5], uirevision: drags + 1, tickcolor: colour("line"), ...ticks },
     xTitle: !time ? "step" : zoneOf(time) === "UTC" ? "UTC" : literal(column.zone),
     y,
-    shapes: marks(view, bounds, chosen),
+    shapes: [...incidentShades(incidents, view, bounds), ...muteShades(steps), ...marks(view, bounds, chosen)],
     empty: steps.length ? "Every value is missing" : "No steps to show",
     hovermode: "x",
     showlegend: true,
@@ -138,8 +138,8 @@ function forecastTraces(ahead) {
   for (let low = 0, high = levels.length - 1; low < high; low += 1, high -= 1) {
     const name = `${levels[low]}–${levels[high]}%`;
     const band = silent({ x, mode: "lines", line: { width: 0, color: colour("accent") }, legendgroup: name, name });
-    const shade = { fill: "tonexty", fillcolor: `${colour("accent")}${low ? "38" : "24"}` };
-    traces.push({ ...band, y: edge(low), showlegend: false }, { ...band, y: edge(high), ...shade });
+    const filled = { fill: "tonexty", fillcolor: `${colour("accent")}${low ? "38" : "24"}` };
+    traces.push({ ...band, y: edge(low), showlegend: false }, { ...band, y: edge(high), ...filled });
   }
   const median = line("forecast", x, pluck(ahead, "median"), "accent", { width: 2.2 });
   return [...traces, telling(median, ahead.map(describedAhead))];
@@ -153,18 +153,35 @@ function describedAhead({ step, time, median, mean, quantiles }) {
     .join("<br>");
 }
 
+const UPRIGHT = { yref: "paper", y0: 0, y1: 1, layer: "below" };
+
+// Over the steps from `first` up to `stop`.
+function shade(name, first, stop, fillcolor, text = "") {
+  const label = { text, textposition: "top center" };
+  return { name, type: "rect", ...UPRIGHT, x0: first - 0.5, x1: stop - 0.5, fillcolor, line: { width: 0 }, label };
+}
+
+function incidentShades(anomalies, view, bounds) {
+  // Newest first, so of those that share an end the earliest stays.
+  const firsts = new Map(anomalies.map(({ step, open, ended_step: end }) => [open ? bounds.newest + 1 : end, step]));
+  return [...firsts]
+    .filter(([stop, first]) => stop != null && stop > view.from && first <= view.to)
+    .map(([stop, first]) => shade("incident", first, stop, `${colour("bad")}1f`));
+}
+
+function muteShades(steps) {
+  const edges = (beside) => steps.filter(({ isMuted }, at) => isMuted && !steps[at + beside]?.isMuted);
+  const lasts = edges(1);
+  return edges(-1).map(({ step }, at) => shade("muted", step, lasts[at].step + 1, `${colour("line")}b3`, "muted"));
+}
+
 // A line at the chosen step, and shade over steps that are gone.
 function marks(view, bounds, chosen) {
-  const upright = { yref: "paper", y0: 0, y1: 1, layer: "below" };
   const shapes = [];
-  if (view.from < bounds.oldest) {
-    const span = { x0: view.from - 0.5, x1: bounds.oldest - 0.5 };
-    const shade = { fillcolor: colour("line"), opacity: 0.7, line: { width: 0 }, label: { text: "gone" } };
-    shapes.push({ type: "rect", ...upright, ...span, ...shade });
-  }
+  if (view.from < bounds.oldest) shapes.push(shade("gone", view.from, bounds.oldest, `${colour("line")}b3`, "gone"));
   if (chosen != null) {
     const stroke = { color: colour("quiet"), width: 1, dash: "dash" };
-    shapes.push({ type: "line", ...upright, x0: chosen, x1: chosen, line: stroke });
+    shapes.push({ type: "line", ...UPRIGHT, x0: chosen, x1: chosen, line: stroke });
   }
   return shapes;
 }

@@ -2,7 +2,7 @@
 
 import { find, isUnreachable, modelPath } from "./api.js";
 import { loadCharts } from "./charts.js";
-import { count, facts, percent, signed, skillTone, words } from "./format.js";
+import { count, facts, moment, percent, signed, skillTone, words } from "./format.js";
 import { badge, byId, element, fill, fillOrHide, showView } from "./page.js";
 import { diagnosisTone, showTraining } from "./training.js";
 
@@ -41,6 +41,7 @@ export const chosenModel = {
     if (!onShow) return;
     showTitle(model);
     fillOrHide("concerns", ...model.concerns.map((concern) => explain(concern, model, gradients)));
+    showMutes(model.spec.mutes);
     showFigures(model);
     showTraining(model, gradients);
   },
@@ -62,6 +63,16 @@ function explain(concern, model, gradients) {
     worse_than_naive: "A naive guess would do better. Check the worst streams, and the gradients.",
   };
   return element("li", "", element("b", "", `${words(concern)}: `), explanations[concern] ?? gradients.advice);
+}
+
+function showMutes(mutes) {
+  const now = Date.now();
+  const current = mutes.filter(({ from, to }) => Date.parse(from) <= now && now < Date.parse(to)).length;
+  const described = ({ from, to, streams }) =>
+    element("li", "", `${moment(from)} to ${moment(to)}: ${streams?.join(", ") ?? "all streams"}`);
+  byId("mutes").hidden = !mutes.length;
+  fill("mute-count", facts(`${count(mutes.length)} ${mutes.length > 1 ? "mutes" : "mute"}`, current && `${current} in force`));
+  fill("mute-list", ...mutes.map(described).reverse());
 }
 
 function showFigures(model) {

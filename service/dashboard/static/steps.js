@@ -28,6 +28,7 @@ export function stepsOf(scores, view, column) {
       expected: expected[at] ?? (canEnd ? THE_END : null),
       score: scores.anomaly_score[at],
       anomalyColumn: scores.anomaly_column[at],
+      isMuted: scores.is_muted?.[at] ?? false,
     };
   });
   // Asked for steps that are gone, the service answers with the oldest that it has.

@@ -1,6 +1,6 @@
 // The chosen stream: reading the steps in view, and saying so if they are not there.
 
-import { find, isUnreachable, streamPath } from "./api.js";
+import { find, isUnreachable, modelPath, streamPath } from "./api.js";
 import { showColumns, showOutlook, showSteps } from "./details.js";
 import { facts, wallClock, when, whole } from "./format.js";
 import { drawHistory } from "./history.js";
@@ -29,10 +29,11 @@ export const chosenStream = {
     if (!place.stream || isUnreachable(place.stream)) return {};
     const { spec } = modelAt(place);
     const path = streamPath(place.model, place.stream);
-    const [status, first, forecast] = await Promise.all([
+    const [status, first, forecast, listed] = await Promise.all([
       find(path),
       find(`${path}/scores`, { limit: 1 }),
       find(`${path}/forecast`),
+      find(`${modelPath(place.model)}/anomalies`, { stream: place.stream, limit: 1000 }),
     ]);
     if (!status?.steps || !first?.step.length) return { status };
 
@@ -47,7 +48,7 @@ export const chosenStream = {
     const isEmpty = view.to < bounds.oldest || view.from > bounds.newest + bounds.horizon;
     if (isEmpty) return { status, bounds, view, oldestTime };
     const scores = await find(`${path}/scores`, { from_step: view.from, limit: widthOf(view) });
-    return scores ? { status, forecast, bounds, view, scores, oldestTime } : {};
+    return scores ? { status, forecast, bounds, view, scores, oldestTime, incidents: listed?.anomalies ?? [] } : {};
   },
 
   show(found, place) {
@@ -65,10 +66,11 @@ export const chosenStream = {
 };
 
 function showHistory(found, model, place, column) {
-  const { status, forecast, bounds, view, scores } = found;
+  const { status, forecast, bounds, view, scores, incidents } = found;
   const steps = stepsOf(scores, view, column);
   const chosen = stepIn(place.step);
-  if (!drags.underway) drawHistory({ place, column, steps, forecast, view, bounds, chosen, drags: drags.done });
+  const drawn = { place, column, steps, forecast, incidents, view, bounds, chosen, drags: drags.done };
+  if (!drags.underway) drawHistory(drawn);
   offerMoves(view, bounds);
   showExtent(found);
   showSteps(steps, column, chosen);
@@ -83,7 +85,8 @@ function showTitle(spec, status, place, column) {
   fill("stream-name", place.stream ?? "No stream yet");
   const spacing = status?.interval && status.interval !== "event" && `every ${status.interval}`;
   const warming = status?.status === "warming_up" && "warming up";
-  fill("stream-facts", status ? facts(names.length === 1 && names[0], spacing, warming) : "");
+  const incident = status?.incident_open && "in an incident";
+  fill("stream-facts", status ? facts(names.length === 1 && names[0], spacing, warming, incident) : "");
 }
 
 function whyNotShown({ status, bounds, view, oldestTime }, place, column) {

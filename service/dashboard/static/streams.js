@@ -1,7 +1,7 @@
 // The list of a model's streams.
 
 import { find, modelPath } from "./api.js";
-import { signed, skillTone } from "./format.js";
+import { moment, signed, skillTone } from "./format.js";
 import { PagedList, row } from "./list.js";
 import { modelAt } from "./model.js";
 import { byId, element, nameOf } from "./page.js";
@@ -34,15 +34,11 @@ export const streamList = {
   },
 };
 
-function streamRow({ name, skill }, place) {
-  return row(
-    { model: place.model, stream: name },
-    name === place.stream,
-    element(
-      "span",
-      "line",
-      nameOf(name),
-      element("span", "hint", "skill ", element("span", skillTone(skill), signed(skill))),
-    ),
-  );
+function streamRow({ name, skill, incident_open: isInIncident, last_event: lastEvent }, place) {
+  const figure =
+    byId("stream-sort").value === "last_event"
+      ? element("span", "hint", lastEvent ? moment(lastEvent) : "no time")
+      : element("span", "hint", "skill ", element("span", skillTone(skill), signed(skill)));
+  const mark = isInIncident ? [element("span", "badge bad", "incident")] : [];
+  return row({ model: place.model, stream: name }, name === place.stream, element("span", "line", nameOf(name), ...mark, figure));
 }

@@ -3,37 +3,16 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from bptt_engine import Learner, ModelSpec
-from bptt_engine.scoring import anomalies
+from bptt_engine import Learner
+from bptt_engine.scoring import bars
+from tests.engine.scoring.watching import alarms, flagged, noise, scores, watcher
 
 STEPS = np.arange(2000)
-EVENTS = {"targets": ["y"], "categorical": ["y"]}
-
-
-def noise(seed=0):
-    return np.random.default_rng(seed).normal(size=len(STEPS))
+EVENTS = {"targets": ["y"], "categorical": ["y"], "learning": True, "training": {"replay": 2}}
 
 
 def wave(seed=0):
     return 10 + np.sin(STEPS * 2 * np.pi / 24 + seed) + 0.1 * noise(seed)
-
-
-def learner(**spec):
-    return Learner(ModelSpec(training={"replay": 2}, **spec))
-
-
-def scores(data, **spec):
-    model = learner(**spec)
-    model.observe("s", data if isinstance(data, dict) else {"y": data})
-    return model.scores("s", limit=4000)
-
-
-def flagged(page):
-    return np.flatnonzero(page["is_anomaly"]).tolist()
-
-
-def alarms(data, **spec):
-    return flagged(scores(data, **spec))
 
 
 @pytest.mark.parametrize(
@@ -47,8 +26,8 @@ def alarms(data, **spec):
         pytest.param(1e9 + np.random.default_rng(0).poisson(5, len(STEPS)).cumsum(), 0, id="counter"),
         pytest.param(0.1 * STEPS, 0, id="line"),
         pytest.param(0.0 * STEPS, 0, id="constant"),
-        pytest.param(np.random.default_rng(0).standard_t(3, len(STEPS)), 4, id="heavy tails"),
-        pytest.param((noise() > 1.6) * np.random.default_rng(1).poisson(4, len(STEPS)), 4, id="intermittent"),
+        pytest.param(np.random.default_rng(0).standard_t(3, len(STEPS)), 2, id="heavy tails"),
+        pytest.param((noise() > 1.6) * np.random.default_rng(1).poisson(4, len(STEPS)), 2, id="intermittent"),
     ],
 )
 def test_ordinary_streams_seldom_alarm(values, most):
@@ -104,12 +83,43 @@ def test_a_change_after_a_constant_stretch_alarms():
     assert alarms(7 + 0.001 * (STEPS >= 1500)) == [1500]
 
 
+@pytest.mark.parametrize(
+    "launched",
+    [100 + 5 * noise(), np.random.default_rng(0).poisson(3, len(STEPS)) + (STEPS == 400), 1e9 * wave()],
+    ids=["gauge", "counts", "huge"],
+)
+@pytest.mark.parametrize("idle", [0.0, 1e-4])
+def test_a_start_after_idling_alarms_once(launched, idle):
+    assert alarms(np.where(STEPS < 400, idle * abs(noise(1)), launched)) == [400]
+
+
+@pytest.mark.parametrize(("slope", "swing"), [(0.01, 2.5), (-0.01, 0), (0.003, 5)])
+def test_a_slow_leak_alarms_before_it_is_ten_times_the_noise(slope, swing):
+    steps = np.arange(2500 + round(10 / abs(slope)))
+    values = 500 + swing * np.sin(steps * np.pi / 72) + noise(3, len(steps)) + slope * np.maximum(steps - 2500, 0)
+    found = alarms(values, seasons=[144] * bool(swing), accept_after_seconds=1e7)
+    assert 1 <= len(found) <= 3 and found[0] > 2500
+
+
+def test_a_change_under_min_change_does_not_alarm_by_any_signal():
+    values = noise(0, 4000)
+    values[1000] += 30
+    values[1500:1600] = values[1500]
+    values[2000:2200] *= 4
+    values[2500:] += np.minimum(np.arange(1500) / 50, 20)
+    values[3900] += 100
+    assert len(alarms(values)) >= 5
+    assert alarms(values, min_change={"y": 50}) == [3900]
+    with pytest.raises(ValueError, match="min_change is for numeric targets and outcomes, and 'x' is none"):
+        alarms(values, min_change={"x": 50})
+
+
 @pytest.mark.parametrize("step", [0, 1, 16, 40, 64, 96, 600])
 def test_a_wild_value_does_not_blind_the_detector(step):
     values = wave()
     values[step] = 5e19
     values[[1500, 1800]] += 8
-    assert alarms(values) == [step] * (step > anomalies.WARM_UP) + [1500, 1800]
+    assert alarms(values) == [step] * (step > bars.WARM_UP) + [1500, 1800]
 
 
 def test_the_largest_floats_and_holes_leave_scores_finite():
@@ -123,7 +133,7 @@ def test_the_largest_floats_and_holes_leave_scores_finite():
 
 
 def test_warming_up_is_quiet():
-    values = wave()[: anomalies.WARM_UP]
+    values = wave()[: bars.WARM_UP]
     values[[5, 30, 70, 95]] += [10, 100, 1000, 10_000]
     assert alarms(values) == []
 
@@ -157,7 +167,7 @@ def test_a_new_label_alarms_among_random_ones():
 
 
 def test_short_sequences_are_judged_by_what_the_model_has_seen():
-    model, visit = learner(**EVENTS), ["open", "read", "read", "write", "sync", "close"]
+    model, visit = watcher(**EVENTS), ["open", "read", "read", "write", "sync", "close"]
     for batch in range(150):
         streams = [f"{batch}/{index}" for index in range(4) for _ in visit]
         model.observe(None, {"stream": streams, "y": visit * 4}, end_sequence=True)
@@ -175,8 +185,8 @@ def test_short_sequences_are_judged_by_what_the_model_has_seen():
 def test_chunks_and_restarts_change_no_score(tmp_path):
     values, labels = wave()[:900], list("abc") * 300
     values[[500, 505, 700]], labels[800] = [20, np.nan, 30], "z"
-    spec = {"targets": ["y", "kind"], "categorical": ["kind"]}
-    whole, model = scores({"y": values, "kind": labels}, **spec), learner(**spec)
+    spec = {"targets": ["y", "kind"], "categorical": ["kind"], "learning": True, "training": {"replay": 2}}
+    whole, model = scores({"y": values, "kind": labels}, **spec), watcher(**spec)
     for first, stop in pairwise([0, 1, 17, 300, 501, 502, 530, 799, 900]):
         model.observe("s", {"y": values[first:stop], "kind": labels[first:stop]})
         model.save(tmp_path / "model")

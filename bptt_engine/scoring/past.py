@@ -1,0 +1,77 @@
+"""What the detectors read of one column's recent values."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from bptt_engine.jit import inlined, inner_per_row
+
+SMALLEST, LARGEST = 1e-30, 1e30  # Sums and inverses must fit float32.
+STEP_SIDE, STEP_SEARCH, STEP_SHARE = 6, 48, 0.7
+"""A step lies between two means of so many values, within so many, and makes up this share of their whole change."""
+
+
+class Past(NamedTuple):
+    values: np.ndarray
+    """A ring."""
+    oldest: int
+    """The first step that may be read."""
+    short: int
+    long: int
+    """The shortest and the longest season, or zero."""
+
+
+@inlined
+def median(first: float, second: float, third: float) -> float:
+    return max(min(first, second), min(max(first, second), third))
+
+
+@inlined
+def value_at(past: Past, step: int) -> float:
+    value = past.values[step & (len(past.values) - 1)]
+    return np.nan if step < past.oldest or np.isnan(value) else median(-LARGEST, value, LARGEST)
+
+
+@inlined
+def _change(past: Past, step: int) -> float:
+    change = value_at(past, step) - value_at(past, step - 1)
+    return 0.0 if np.isnan(change) else change
+
+
+@inlined
+def usual_change(past: Past, step: int) -> float:
+    """The median change at this phase in the last three seasons."""
+    season = past.short
+    if not season:
+        return 0.0
+    return median(_change(past, step - season), _change(past, step - 2 * season), _change(past, step - 3 * season))
+
+
+@inlined
+def _short_mean(past: Past, stop: int) -> float:
+    total = 0.0
+    for step in range(stop - STEP_SIDE, stop):
+        total += value_at(past, step)
+    return total / STEP_SIDE
+
+
+@inner_per_row
+def has_stepped(past: Past, step: int, least: float) -> bool:
+    """Whether the level has lately moved by at least so much, and at once rather than along a slope."""
+    whole = abs(_short_mean(past, step + 1) - _short_mean(past, step + 1 - STEP_SEARCH))
+    for stop in range(step + 1, step + 1 - STEP_SEARCH, -1):
+        if abs(_short_mean(past, stop) - _short_mean(past, stop - STEP_SIDE)) >= max(STEP_SHARE * whole, least):
+            return whole >= least
+    return False
+
+
+@inlined
+def sorted_median(values: np.ndarray, count: int) -> float:
+    """Of the first so many, which are left in order. NaN if there are none."""
+    for unsorted in range(1, count):
+        value, place = values[unsorted], unsorted
+        while place and values[place - 1] > value:
+            values[place] = values[place - 1]
+            place -= 1
+        values[place] = value
+    return (values[(count - 1) // 2] + values[count // 2]) / 2 if count else np.nan

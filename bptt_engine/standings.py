@@ -1,0 +1,49 @@
+"""Where streams stand now: when they were last heard of, and how their newest steps were judged."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from bptt_engine.intervals import BUSINESS_DAYS, DAY, DAYS, MICROSECONDS, MONTHS
+from bptt_engine.spec import ModelSpec
+from bptt_engine.state.layout import Layout, Position
+from bptt_engine.state.watching import Verdicts
+from bptt_engine.timeline.course import NEVER
+
+_LONGEST_UNITS = {MICROSECONDS: 1, DAYS: DAY, BUSINESS_DAYS: 3 * DAY, MONTHS: 31 * DAY}
+
+
+class Standings(NamedTuple):
+    """Each array is led by the streams. What a stream lacks is NaN."""
+
+    last_events: np.ndarray
+    intervals: np.ndarray
+    """Both in microseconds. One of the calendar counts as its longest."""
+    in_incident: np.ndarray
+    """(streams, predicted columns), as are all that follow."""
+    scores: np.ndarray
+    actual: np.ndarray
+    expected: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+
+    @classmethod
+    def of(cls, spec: ModelSpec, layout: Layout, position: Position, verdicts: Verdicts) -> Self:
+        clocks, columns = position.clock, verdicts.columns
+        units = np.select([clocks["unit"] == unit for unit in _LONGEST_UNITS], list(_LONGEST_UNITS.values()), np.nan)
+        names = [layout.columns[at] for at in layout.predicted]
+        low, high = np.array([spec.bounds.get(name, (None, None)) for name in names], float).reshape(-1, 2).T
+        band = np.where(columns["has_band"], [columns["expected"], columns["lower"], columns["upper"]], np.nan)
+        band = band.clip(np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf))
+        actual = np.where(columns["has_band"], columns["actual"], np.nan)
+        scores = np.where(position.steps[:, None] > 0, columns["score"].astype(float).round(5), np.nan)
+        last_events = _last_events(spec, clocks, verdicts)
+        return cls(last_events, units * clocks["size"], columns["in_incident"], scores, actual, *band)
+
+
+def _last_events(spec: ModelSpec, clocks: np.ndarray, verdicts: Verdicts) -> np.ndarray:
+    if not spec.on_grid:
+        return np.where(verdicts.newest_time != 0, verdicts.newest_time, np.nan)
+    placed = np.where((clocks["next_step"] > 0) & (clocks["newest_time"] != NEVER), clocks["newest_time"], np.nan)
+    held = clocks["held_times"][np.arange(len(clocks)), np.maximum(clocks["held"] - 1, 0)]
+    return np.where(clocks["held"] > 0, held, placed)
