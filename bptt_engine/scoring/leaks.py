@@ -54,7 +54,7 @@ def follow(leak: Leak, level: float, usual_error: float, min_change: float) -> f
     """Take in a hop, and return the excess of the climb that it is part of."""
     had_level, leak.has_level = leak.has_level, not np.isnan(level)
     if not (had_level and leak.has_level):
-        leak.level = leak.origin = level if leak.has_level else 0.0
+        leak.level = leak.origin = level if leak.has_level else leak.level
         leak.rises = 0
         return 0.0
     rise, climbed = level - leak.level, leak.level - leak.origin

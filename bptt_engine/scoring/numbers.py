@@ -94,9 +94,8 @@ def turn_cell(
     found = Slow(rhythm.close(cell, cells, changed, replaces, least, scratch), DEPARTURE)
     if cell.stop and cell.number % (rhythm.DAY // leaks.HOPS_A_PERIOD) == 0:
         level = rhythm.day_level(cells, cell.number)
-        found = _worse(
-            found, leaks.follow(column.leaks[leaks.LAST], level, noise, column.min_change), LEAK + leaks.LAST
-        )
+        excess = leaks.follow(column.leaks[leaks.LAST], level, noise, column.min_change)
+        found = _worse(found, excess, LEAK + leaks.LAST)
     time = clock.origin + (step - clock.shift) * clock.size
     number, into = divmod(time + offset_at(zone, time), CELL_TIME)
     rhythm.begin(cell, cells, number, step - (into - CELL_TIME) // clock.size)
@@ -128,11 +127,9 @@ def follow_leaks(column: Column, past: Past, step: int, is_fine: bool, found: Sl
 def _slow_offset(column: Column) -> float:
     """How far a slow incident has taken the column by now."""
     incident = column.incident
-    return (
-        column.cell.departure
-        if incident.cause == DEPARTURE
-        else column.leaks[incident.cause - LEAK].level - incident.anchor
-    )
+    if incident.cause == DEPARTURE:
+        return column.cell.departure
+    return column.leaks[incident.cause - LEAK].level - incident.anchor
 
 
 @inner_per_row
@@ -197,9 +194,8 @@ def _excused(column: Column, past: Past, step: Step, found: Excesses, noise: flo
     """Without what is usual for the time of day, part of an incident, or no surprise to the forecaster."""
     detector, cell = column.detector, column.cell
     is_usual, least_step = rhythm.is_usual(cell, step.value), ORDINARY_ERRORS * detector.usual[ERROR]
-    may_be_morning = (
-        step.is_first_day and found.level > NOTABLE_EXCESS and not has_stepped(past, step.number, least_step)
-    )
+    is_notable_on_first_day = step.is_first_day and found.level > NOTABLE_EXCESS
+    may_be_morning = is_notable_on_first_day and not has_stepped(past, step.number, least_step)
     unrest = found.unrest / FIRST_DAY_CAUTION if step.is_first_day else found.unrest
     return Excesses(
         min(found.error, abs(step.value - step.expected) / (LEAST_NOISES * noise + SMALLEST)),
@@ -246,20 +242,22 @@ def _weigh(
     if error <= cell.usual_leap or (has_reference and incidents.is_within(incident, value, old_band)):
         error = min(error, ordinary)
 
-    found = bars.watch(
-        detector, value, error, step.deviation * (error / full_error if error else 0.0), column.min_change
-    )
+    unexcused_share = error / full_error if error else 0.0
+    found = bars.watch(detector, value, error, unexcused_share * step.deviation, column.min_change)
     has_jumped = error > incidents.BAND_ERRORS * usual_error
     found = _excused(column, past, step, found, noise, is_back or (state == OPEN and not has_jumped))
     slow = Slow(0.0, 0) if state == OPEN or step.is_first_day else slow
     excess, cause = _cause(found, slow, has_jumped)
     if state == MUTED and not is_back:
         excess = max(excess, RESUMED_EXCESS * rules.trigger)
-    is_alarming = excess >= rules.trigger
+    is_alarming, is_sudden = excess >= rules.trigger, found.error >= rules.trigger
+    if is_sudden and incident.cause == STUCK:  # It has moved, but not back.
+        incident.cause = JUMP
+    overtakes_slow_one = is_sudden and incident.cause >= DEPARTURE
 
     if state in (RECOVERED, MUTED) and is_alarming and not is_back:
         incidents.reopen(incident)
-    elif is_alarming and state != OPEN and (state != ACCEPTED or found.error >= rules.trigger):
+    elif overtakes_slow_one or (is_alarming and state != OPEN and (state != ACCEPTED or is_sudden)):
         _begin_incident(column, past, step, cause, max(noise, usual_error), scratch)
         old_band, _ = _compare_with_before(column, past, step)
     elif state == MUTED:

@@ -65,6 +65,14 @@ def test_a_stuck_value_is_an_incident_until_it_moves():
     assert 2000 < began < 2060 and ended == 2400
 
 
+@pytest.mark.parametrize("fault", ["stuck", "leak"])
+def test_an_incident_that_turns_into_an_outage_stays_open(fault):
+    values = SHAPES["seasonal"] + 0.02 * np.maximum(STEPS - 1800, 0) if fault == "leak" else SHAPES["flat"].copy()
+    values[1800 : 2700 * (fault == "stuck")], values[2700:] = 100, 0
+    found = courses(fed(values))
+    assert 1800 < found[0][0] < 2700 and found[-1] == (2700, None)
+
+
 def test_a_relapse_reopens_the_incident_without_a_second_alarm():
     values, model = with_outages(SHAPES["flat"], (2000, 2020), (2045, 2100)), watcher()
     for (first, stop), course in zip(pairwise([0, 2040, 2060, 2200]), [2020, None, 2100], strict=True):
