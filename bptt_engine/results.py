@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bptt_engine.forecasting.lanes import periods_of
 from bptt_engine.forecasting.reading import DIGEST_BYTES, Forecasts, Standing, read_forecasts
 from bptt_engine.spec import ModelSpec
 from bptt_engine.standings import Standings
@@ -145,7 +146,7 @@ class Results:
         layout, position = self.layout, reading.record(self.layout.position)
         ready = position.clock["held"] == 0
         if layout.lanes:
-            season = reading.record(layout.seasons).periods[:, 0]
+            season = periods_of(self.spec, reading.record(layout.seasons).periods)[:, 0]
             ready &= position.steps - position.sequence_start >= np.maximum(season, READY_AFTER_STEPS)
         if len(layout.predicted) > layout.lanes:
             ready &= (position.steps > 1) & (report.status == "ready")
@@ -175,7 +176,10 @@ class Results:
         reading = self._read(slots, [layout.position, layout.seasons, layout.forecast_errors], [(REPORT_FILE, 0, None)])
         position, errors = reading.record(layout.position), self._errors(reading)
         statuses = self._statuses(Report.decode(reading.more[0]), reading)
-        norms, seasons = numbers(reading.record(layout.hidden_norm).norm), reading.record(layout.seasons).periods
+        norms, seasons = (
+            numbers(reading.record(layout.hidden_norm).norm),
+            periods_of(self.spec, reading.record(layout.seasons).periods),
+        )
         names, events = [layout.columns[column] for column in layout.predicted], reading.record(layout.event_errors)
         by_column = np.full((len(slots), len(names)), np.nan)
         if layout.lanes:

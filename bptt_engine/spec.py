@@ -62,7 +62,17 @@ PLAIN_LIVE_FIELDS = (
 )
 """A running engine can take these up."""
 ADDED_COLUMN_FIELDS = ("covariates", "future_covariates", "categorical")
-LIVE_FIELDS = (*PLAIN_LIVE_FIELDS, "horizon", "holidays", "bounds", "training.backprop_steps", *ADDED_COLUMN_FIELDS)
+LIVE_FIELDS = (
+    *PLAIN_LIVE_FIELDS,
+    "horizon",
+    "interval",
+    "timezone",
+    "seasons",
+    "holidays",
+    "bounds",
+    "training.backprop_steps",
+    *ADDED_COLUMN_FIELDS,
+)
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Names = Annotated[list[Name], Field(max_length=MAX_COLUMNS)]
@@ -383,7 +393,20 @@ class ModelSpec(Settings):
             )
         if patched.holidays != self.holidays:
             self.parse({"holidays": patched.holidays})
+        if self.settled and patched.interval != self.interval:
+            self._check_new_interval(patched)
         return self._with_added_columns(patched) if self.settled else patched
+
+    def _check_new_interval(self, patched: Self) -> None:
+        if not (self.on_grid and patched.on_grid):
+            reason = "steps cannot change between lying on an interval and being single events"
+        elif self.aggregate:
+            reason = "with an aggregate, its rows have already been merged into steps"
+        elif self.training.method == "full":
+            reason = "its sequences would change their lengths under method 'full'"
+        else:
+            return
+        raise DataError(f"This model's interval cannot change: {reason}. Create a new model, and send the rows again.")
 
     def _with_added_columns(self, patched: Self) -> Self:
         """The model's covariates keep their places, in whatever order the change lists them."""

@@ -9,6 +9,15 @@ from bptt_engine.state.layout import Layout, Seasons
 from bptt_engine.timeline.clock import zone_table
 
 
+def periods_of(spec: ModelSpec, stored: np.ndarray) -> np.ndarray:
+    """Streams' seasons. Those of the spec hold for all at once, though it may have changed since they were stored."""
+    if spec.seasons is None:
+        return stored
+    periods = np.zeros_like(stored)
+    periods[:, : len(spec.seasons)] = spec.seasons
+    return periods
+
+
 def history_of(
     spec: ModelSpec,
     layout: Layout,
@@ -24,7 +33,7 @@ def history_of(
     streams["start"] = np.maximum(
         starts, stops - ring.shape[2]
     )  # A rebuild runs further ahead than the lookback allows.
-    streams["short"], streams["long"], streams["longest"] = seasons.periods[rows].T
+    streams["short"], streams["long"], streams["longest"] = periods_of(spec, seasons.periods[rows]).T
     streams["phase"], streams["unit"], streams["size"] = seasons.phase[rows], seasons.unit[rows], seasons.size[rows]
     lanes = streams.repeat(layout.lanes)
     lanes["column"] = np.tile(layout.numeric_targets, len(rows))

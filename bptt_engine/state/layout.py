@@ -57,6 +57,7 @@ REMEMBERED_THRESHOLDS = 8
 LEAST_LOOKBACK = 3000
 PAGE_BYTES = 4080  # With Redis's own header, a page then fills a 4 KiB allocation.
 LEAST_PAGE_STEPS = 64
+LEAST_WEIGHED_STEPS = 4096
 
 CLOCK = np.dtype(
     [
@@ -430,6 +431,8 @@ class Layout:
         """Recent steps that an engine holds in memory."""
         self.lookback = self.ring_steps - _training_lag(spec, bool(self.lanes))
         self.kept_steps = kept_steps(spec)
+        self.weighed_steps = max(spec.history_steps, LEAST_WEIGHED_STEPS)
+        """The newest steps that keep their `MERGED_ROWS`. Unlike `kept_steps`, no live change moves it."""
 
     def _lay_out_files(self) -> None:
         self.step = np.dtype(
@@ -535,7 +538,7 @@ MERGED_ROWS = np.dtype("<u4")
 
 
 def merged_rows_file(slot: int, column: str) -> str:
-    """A ring of `Layout.kept_steps` items of `MERGED_ROWS`, by index on the grid."""
+    """A ring of `Layout.weighed_steps` items of `MERGED_ROWS`, by index on the grid."""
     return f"merged/{slot}/{column}"
 
 

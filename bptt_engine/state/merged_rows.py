@@ -10,7 +10,7 @@ class MergedRows:
     """Steps are known by their indexes on the grid, which stay as they are when a stream is renumbered."""
 
     def __init__(self, layout: Layout, storage: Storage) -> None:
-        self._storage, self._size, self._columns = storage, layout.kept_steps, layout.weighed
+        self._storage, self._size, self._columns = storage, layout.weighed_steps, layout.weighed
         self._width = layout.width
         self._written: dict[str, list[tuple[int, bytes]]] = {}
         """By file, the offsets and weights that are still to be exported, oldest first."""

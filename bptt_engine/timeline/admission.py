@@ -99,7 +99,7 @@ def admit(
             _refuse_coarser_history(spec, clocks, names, placement)
             late = int(placement.late.sum())
             dropped, remarks = _account_for(spec, ledgers, events, placement)
-            notes += remarks + _note_longer_intervals(spec, clocks, names, *intervals)
+            notes += remarks + _note_new_intervals(spec, clocks, names, *intervals)
         if spec.future_covariates:
             plans = _count_plans(spec, events, placement)
             _refuse_too_many_plans(names, plans)
@@ -135,17 +135,17 @@ def _account_for(
     return {reason: int(count.sum()) for reason, count in counts.items() if count.any()}, notes
 
 
-def _note_longer_intervals(
+def _note_new_intervals(
     spec: ModelSpec, clocks: np.ndarray, names: list[str], earlier_units: np.ndarray, earlier_sizes: np.ndarray
 ) -> list[str]:
-    grown = np.flatnonzero(
+    changed = np.flatnonzero(
         (earlier_units > 0) & ((clocks["unit"] != earlier_units) | (clocks["size"] != earlier_sizes))
     )
-    if not len(grown):
+    if not len(changed):
         return []
-    others = f", and those of {len(grown) - 1:,} others grew too" if len(grown) > 1 else ""
+    others = f", and those of {len(changed) - 1:,} others changed too" if len(changed) > 1 else ""
     return [
-        f"The interval of stream {names[grown[0]]!r} grew to {describe_interval(spec, clocks[grown[0]])}{others}. "
+        f"The interval of stream {names[changed[0]]!r} is now {describe_interval(spec, clocks[changed[0]])}{others}. "
         "Of earlier rows that now share a step, the history keeps the last."
     ]
 

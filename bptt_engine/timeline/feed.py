@@ -247,9 +247,11 @@ class Feed:
     def _merged(self, stream: int, row: int, column: int, rule: int, old: float) -> float:
         cache, weight = self._cache, float(not np.isnan(old))
         new, stamp = self._rows.values[row, column], self._rows.values[row, -1]
-        if column not in cache.layout.weighed:
-            # A mean without weights is a future covariate beside sums, which was known for the whole step.
-            return old if rule == MEAN and weight else merge(rule, old, weight, new, stamp)[0]
+        if column not in cache.layout.weighed and rule == MEAN and weight:
+            return old  # A future covariate beside sums, which was known for the whole step.
+        age = cache.position.view.steps[stream] - self._rows.steps[row]
+        if column not in cache.layout.weighed or age > cache.layout.weighed_steps:
+            return merge(rule, old, weight, new, stamp)[0]
         slot, index = int(cache.slots[stream]), int(self._rows.steps[row] - cache.position.view.clock["shift"][stream])
         if weight:
             weight = max(weight, float(cache.merged_rows.read_one(slot, column, index)))

@@ -28,7 +28,7 @@ from bptt_engine.timeline.stepping import (
     rejoin,
     restart_at,
 )
-from bptt_engine.timeline.wrong_clocks import emit_held, hold, offer
+from bptt_engine.timeline.wrong_clocks import emit_held, hold, move_to_grid, offer
 
 
 @kernel
@@ -81,6 +81,9 @@ def _place_stream(stream: Stream, first: int, stop: int, times: np.ndarray, plan
     if clock.unit != UNKNOWN and not has_course(stream.course):
         begin_course(clock, stream.course)
         stream.course.oldest = clock.first_step - clock.shift if not can_move(stream) else stream.course.oldest
+    is_outdated = clock.unit != stream.rules.unit or clock.size != stream.rules.size
+    if first < stop and is_outdated and clock.unit != UNKNOWN and stream.rules.unit != UNKNOWN:  # The spec was changed.
+        move_to_grid(stream, times[first : first + 1], stream.rules.unit, stream.rules.size)
     row = _place_steady_rows(stream, first, stop, times, plan_like)
     while row < stop:
         if plan_like[row]:

@@ -1,5 +1,7 @@
 """Judge the times of rows: hold those that jump, turn a fast clock back, and outgrow an interval that is too short."""
 
+import numpy as np
+
 from bptt_engine.intervals import UNKNOWN
 from bptt_engine.jit import inlined, inner_per_row
 from bptt_engine.state.layout import SUSPECT_ROWS
@@ -99,18 +101,32 @@ def _is_slowing(stream: Stream) -> bool:
 
 @allocating
 def _lengthen_interval(stream: Stream) -> None:
-    """Lay a new grid through the held rows. The steps so far move to its nearest ones."""
-    clock, zone, rows = stream.clock, stream.zone, stream.course.rows
-    times = clock.held_times[: clock.held].copy()
+    times = stream.clock.held_times[: stream.clock.held].copy()
+    unit, size = infer_interval(times, stream.zone)
+    move_to_grid(stream, times, unit, size)
+
+
+@allocating
+def move_to_grid(stream: Stream, times: np.ndarray, unit: int, size: int) -> None:
+    """Lay a new grid through these times. Steps that follow from their times move to its nearest ones."""
+    clock, course, zone = stream.clock, stream.course, stream.zone
+    rows, has_rows_ahead = course.rows, course.ahead_first != NEVER
     first_time, newest_time = time_at(clock, zone, -clock.shift), time_at(clock, zone, clock.newest_index)
-    unit, size = infer_interval(times, zone)
+    ahead_from = time_at(clock, zone, course.ahead_first * has_rows_ahead)
+    ahead_to = time_at(clock, zone, course.ahead_last * has_rows_ahead)
     lay_grid(clock, zone, times, unit, size, False)
-    clock.shift = -index_of(stream, first_time)
-    clock.newest_index = clock.trusted_index = index_of(stream, newest_time)
-    clock.first_step, clock.next_step = 0, clock.newest_index + clock.shift + 1
-    clock.sequence_start = clock.widest_gaps[0] = clock.widest_gaps[1] = 0
-    begin_course(clock, stream.course)
-    stream.course.rows = rows
+    if can_move(stream):
+        clock.shift = -index_of(stream, first_time)
+        clock.newest_index = clock.trusted_index = index_of(stream, newest_time)
+        clock.first_step, clock.next_step = 0, clock.newest_index + clock.shift + 1
+        clock.sequence_start = 0
+    else:
+        restart_at(clock, min(index_of(stream, newest_time) + 1, index_of(stream, times[0])))
+    clock.widest_gaps[0] = clock.widest_gaps[1] = 0
+    begin_course(clock, course)
+    course.rows = rows
+    if has_rows_ahead:
+        wait_ahead(course, index_of(stream, ahead_from), index_of(stream, ahead_to))
     stream.tally[MOVES] += 1
 
 

@@ -10,7 +10,7 @@ from bptt_engine.forecasting.features import origins
 from bptt_engine.forecasting.features.history import SMALLEST, History
 from bptt_engine.forecasting.features.trackers import TRUSTED_AFTER
 from bptt_engine.forecasting.forecaster import Newest, Weights
-from bptt_engine.forecasting.lanes import history_of
+from bptt_engine.forecasting.lanes import history_of, periods_of
 from bptt_engine.forecasting.sampling import HORIZONS, draw_horizons, uniform_draws
 from bptt_engine.models.columns import ColumnStats
 from bptt_engine.models.forecaster import seasons
@@ -81,6 +81,10 @@ class ForecasterTask(Task):
     def review(self, cache: StreamCache, streams: np.ndarray) -> None:
         if self.spec.seasons is None:
             seasons.search(self.spec, cache, streams)
+            return
+        stored = cache.seasons.view.periods[streams]
+        if ((periods := periods_of(self.spec, stored)) != stored).any():
+            cache.seasons.edit(streams).periods[streams] = periods  # For the anomaly detector.
 
     def skip(self, cache: StreamCache, streams: np.ndarray) -> None:
         cache.training_trackers.copy(streams, cache.serving_trackers, streams)

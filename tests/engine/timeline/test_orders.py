@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from bptt_engine import Learner, ModelSpec
 from bptt_engine.engine import Engine
 from bptt_engine.errors import DataError
-from bptt_engine.state.layout import ANOMALIES_FILE
+from bptt_engine.state.layout import ANOMALIES_FILE, LIBRARY_LEDGERS
 from tests.engine.driver import Driver
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -163,9 +163,39 @@ def test_an_interval_that_trial_rows_gave_is_outgrown(roles, seconds, interval, 
     stream, later = Stream(roles, every=1), 2 * seconds + seconds * np.arange(1, 25)
     stream.send(range(16))
     notes = [note for steps in later.reshape(-1, rows_a_request) for note in stream.send(steps).get("notes", [])]
-    assert len(notes) == 1 and f"grew to {interval}" in notes[0]
+    assert len(notes) == 1 and f"is now {interval}" in notes[0]
     assert stream.learner.status("s")["interval"] == interval
     assert stream.values[-24:] == later.tolist()
+
+
+@pytest.mark.parametrize(("interval", "stride", "hours"), [("30m", 0.5, [38, None, 39, None]), ("2h", 2, [36, 38])])
+def test_a_stream_takes_up_a_new_interval_with_its_next_row(interval, stride, hours):
+    stream, later = Stream("numbers", interval="1h"), 40 + stride * np.arange(20)
+    stream.send(range(39 if stride > 1 else 40))
+    stream.learner.revise(stream.learner.spec.patched({"interval": interval}))
+    assert f"is now {interval}" in stream.send(later)["notes"][0]
+    assert stream.values[-20 - len(hours) :] == [*hours, *later] and stream.dropped == 0
+    ledger = LIBRARY_LEDGERS.read(stream.learner._storage, np.array([0]))
+    assert ledger["clock"].tobytes() == stream.learner._engine.clocks(np.array([0])).tobytes()
+
+
+@pytest.mark.parametrize(("fields", "interval"), [({}, "event"), ({"aggregate": "sum"}, "1d")])
+def test_an_interval_that_the_history_cannot_follow_is_refused(fields, interval):
+    stream = Stream("outcomes", interval="1h", **fields)
+    stream.send(range(3))
+    with pytest.raises(DataError, match="interval cannot change"):
+        stream.learner.spec.patched({"interval": interval})
+
+
+def test_days_keep_their_dates_in_a_new_timezone_and_new_seasons_act_at_once():
+    learner, days = Learner(ModelSpec(horizon=5)), np.datetime64("2024-01-01") + np.arange(61)
+    learner.observe("s", {"date": days[:60], "y": np.arange(60) % 5})
+    learner.revise(learner.spec.patched({"timezone": "America/New_York", "seasons": [5]}))
+    assert learner.status("s")["seasons"] == [5]
+    assert learner.observe("s", {"date": days[60:], "y": [0]})["late"] == 0
+    forecast = learner.forecast("s")
+    assert (forecast["first_step"], forecast["time"][0]) == (61, "2024-03-02T00:00:00-05:00")
+    assert forecast["columns"]["y"]["median"] == pytest.approx([1, 2, 3, 4, 0], abs=0.7)
 
 
 def test_a_slow_spell_of_an_old_stream_keeps_its_interval():
