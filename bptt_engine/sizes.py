@@ -33,6 +33,14 @@ def cell_shape(cell: str) -> CellShape:
     return CELL_SHAPES.get(cell, CELL_SHAPES["lstm"])
 
 
+def capacity(ids: int) -> int:
+    """The rows of a categorical column's embedding and readout: room for so many ids, growing by halves."""
+    rows = LEAST_CAPACITY
+    while rows < ids:
+        rows += -(-rows // (2 * LEAST_CAPACITY)) * LEAST_CAPACITY
+    return rows
+
+
 def embedding_size(hidden_size: int) -> int:
     """Of the event network's vectors for categories."""
     return max(_LEAST_EMBEDDING_SIZE, hidden_size // _UNITS_AN_EMBEDDING_FLOAT)

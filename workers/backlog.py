@@ -283,18 +283,22 @@ class Backlog:
         self._entries.pop(entry.number, None)
         self._bodies.pop(entry.number, None)
         self._finish_changes()
-        if request := entry.head.awaited:
+        self._note_answer(entry)
+        return entry
+
+    def _note_answer(self, gone: Entry) -> None:
+        if request := gone.head.awaited:
             self._awaited[request] -= 1
             if not self._awaited[request]:
                 del self._awaited[request]
                 self.has_answers = True
-        return entry
 
     def _finish_changes(self) -> None:
         changes = self._changes
         while changes.orders and changes.orders[0].number < next(iter(self._entries), sys.maxsize):
             order, self.outcome.spec = changes.finish_oldest()
             self.outcome.finished.append(order)
+            self._note_answer(order)
 
     def _admit(self) -> None:
         """Turn entries into runs, up to the next order that has to wait."""

@@ -84,7 +84,7 @@ class LeasedModel:
         """Whether the files are known to be laid out for `spec`, and any engine to have been built from it."""
         self._attempt: list[int] = []
         self.last_event_at = self._spare_due_at = time.monotonic()
-        self._takes_up_stale = self._catches_up = False
+        self._takes_up_stale = self._catches_up = self._waits_for_siblings = False
         self._committed_at, self._uncommitted_since, self._commit_seconds = float("-inf"), 0.0, 0.0
 
         self._suspicion = found = msgspec.json.decode(lease.suspicion or b"{}", type=Suspicion)
@@ -96,7 +96,8 @@ class LeasedModel:
 
     @property
     def has_work(self) -> bool:
-        return self.has_news or bool(self.backlog) or self._rebuilding or not self._is_up_to_date
+        can_go_on = bool(self.backlog) and not self._waits_for_siblings
+        return self.has_news or can_go_on or self._rebuilding or not self._is_up_to_date
 
     @property
     def is_paused(self) -> bool:
@@ -115,7 +116,7 @@ class LeasedModel:
     def use_spare_time(self) -> bool:
         """Take up the rebuild of some stale streams, if it is time. True if there is then work to do."""
         now, engine = time.monotonic(), self._engine
-        if self._sibling and engine and not self.has_work and now >= self._sibling.merge_due_at + QUIET_SECONDS:
+        if self._sibling and not self.has_work and now >= self._sibling.merge_due_at + QUIET_SECONDS:
             self._catches_up = True
             return True
         if engine is None or not engine.has_stale_streams:
@@ -152,6 +153,9 @@ class LeasedModel:
         if not self.backlog and not self._rebuilding:
             self._careful_seconds = 0.0
             return
+        self._waits_for_siblings = self._would_freeze_too_soon()
+        if self._waits_for_siblings:  # The log is not empty, so each of the trainer's ticks brings another look.
+            return
         started = time.monotonic()
         if not self.backlog.outcome:
             self._uncommitted_since = started
@@ -171,6 +175,20 @@ class LeasedModel:
             self._careful_seconds -= time.monotonic() - started
             self._commit_if_due(careful)
         self._measure()
+
+    def _would_freeze_too_soon(self) -> bool:
+        """Whoever freezes a model expects its weights to have learned all earlier events, whichever shard had them."""
+        order = self.backlog.due_order()
+        if not (self._sibling and self.spec.learning and order and order.head.kind == "patch") or self._rebuilding:
+            return False
+        if order.number in self._suspicion.strikes or parse_spec(*self._load_bodies([order.number])).learning:
+            return False
+        self._attempt = []
+        self.commit()  # The others wait for this shard too.
+        if not self._log.others_have_reached(order.number):
+            return True
+        self._merge()
+        return False
 
     def _resume(self, seconds: float) -> None:
         if self.has_news:
@@ -271,8 +289,10 @@ class LeasedModel:
         return self._open_engine().clocks(self._in_engine(slots))
 
     def _merge(self) -> None:
+        attempt, self._attempt = self._attempt, []  # No entry is to blame if this fails.
         if self._sibling and self._sibling.merge(self._open_engine()):
             self.backlog.outcome.rebuilt = True
+        self._attempt = attempt
 
     def _load_bodies(self, numbers: Sequence[int]) -> list[bytes]:
         self._attempt = list(numbers)  # A body may be too damaged to unpack.

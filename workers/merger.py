@@ -42,7 +42,7 @@ class Merging(Protocol):
 class _Model:
     merged: Weights | None = None
     bases: dict[int, Weights] = field(default_factory=dict)
-    """By shard, the merged weights as it left them."""
+    """By shard, the merged weights as it left them; the oldest first."""
     heard_at: dict[int, float] = field(default_factory=dict)
 
     @property
@@ -53,6 +53,7 @@ class _Model:
     def add(self, weights: Weights, base: Weights | None = None) -> None:
         if self.merged is None or weights.lineage.era > self.merged.lineage.era:
             self.merged = weights
+            self.bases.clear()  # They may have other shapes.
         elif weights.lineage.has_news_for(self.merged.lineage):
             is_ahead = not self.merged.lineage.has_news_for(weights.lineage)
             self.merged = weights if is_ahead else merge(self.merged, weights, base)
@@ -80,11 +81,12 @@ class Merger:
             return Reply.SEND_TENSORS
         model.heard_at[shard] = time.monotonic()
         self._read_commits(model, offer)
-        if (merged := model.merged) is None or merged.lineage.era != offer.lineage.era:
-            return Reply.NO_NEWS
-        model.bases[shard] = merged
+        merged = model.merged
+        model.bases.pop(shard, None)
+        if merged and merged.lineage.era == offer.lineage.era:
+            model.bases[shard] = merged
         self._fit_in_memory(incarnation)
-        return merged if merged.lineage.has_news_for(offer.lineage) else Reply.NO_NEWS
+        return merged if merged and merged.lineage.has_news_for(offer.lineage) else Reply.NO_NEWS
 
     @staticmethod
     def _base(model: _Model, offer: Offer) -> Weights | None:
@@ -106,6 +108,10 @@ class Merger:
                     model.add(stored_weights(lineage, saved))
 
     def _fit_in_memory(self, incarnation: str) -> None:
-        self._sizes[incarnation] = self._models[incarnation].nbytes
+        """A shard whose base has gone is merged by averaging."""
+        model = self._models[incarnation]
+        while model.nbytes > CACHE_BYTES and model.bases:
+            del model.bases[next(iter(model.bases))]
+        self._sizes[incarnation] = model.nbytes
         while sum(self._sizes.values()) > CACHE_BYTES and len(self._models) > 1:
             self._sizes.pop(self._models.popitem(last=False)[0], None)

@@ -27,14 +27,14 @@ class RayMerger:
         self._redis_url = redis_url
         self._actor: Any = None
         self._paused_until = 0.0
-        self._stand_in = Merger(redis_url)
-        """It hears of other trainers' learning only from their commits."""
+        self._stand_in: Merger | None = None
+        """While there is no actor. It hears of other trainers' learning only from their commits."""
 
     def merge(self, offer: Offer) -> Weights | Reply:
         if time.monotonic() >= self._paused_until:
             try:
                 self._actor = self._actor or self._find_or_start()
-                return ray.get(self._actor.merge.remote(offer), timeout=ANSWER_SECONDS)
+                reply = ray.get(self._actor.merge.remote(offer), timeout=ANSWER_SECONDS)
             except RedisError:
                 raise
             except ray.exceptions.RayActorError:
@@ -42,6 +42,10 @@ class RayMerger:
             except (ray.exceptions.RayError, ValueError) as error:  # The second is a name that is being given up.
                 logger.warning("Shards merge through Redis for now, as their actor failed: %s", type(error).__name__)
                 self._actor, self._paused_until = None, time.monotonic() + PAUSE_SECONDS
+            else:
+                self._stand_in = None
+                return reply
+        self._stand_in = self._stand_in or Merger(self._redis_url)
         return self._stand_in.merge(offer)
 
     def _find_or_start(self) -> Any:

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 
 MERGING_SHARE = 0.04
 """Of the time. A shard merges as often as that allows."""
-LONGEST_GAP_SECONDS = 1.0
-"""Or one slow merge, as when the actor starts, would let the shards drift apart for long."""
+FIRST_MERGE_SECONDS, MOST_SLOWING = 0.02, 2
+"""A merge counts as no slower than so many times the last, or the actor's start would keep shards apart for long."""
 
 
 class Sibling:
@@ -25,7 +25,7 @@ class Sibling:
         self._lineage = self._stored = Lineage.decode(log.read([(LINEAGE_FILE, 0, None)])[0])
         self._base: Lineage | None = None
         self._categories_bytes = 0
-        self._usual_seconds = 0.0
+        self._usual_seconds = FIRST_MERGE_SECONDS
         self.merge_due_at = 0.0
 
     def has_unmerged_updates(self, engine: "Engine") -> bool:
@@ -44,8 +44,8 @@ class Sibling:
             self._lineage = merged.lineage
         self._base = self._lineage
         now = time.monotonic()
-        self._usual_seconds = min(now - started, 2 * self._usual_seconds or now - started)
-        self.merge_due_at = now + min(self._usual_seconds / MERGING_SHARE, LONGEST_GAP_SECONDS)
+        self._usual_seconds = min(now - started, MOST_SLOWING * self._usual_seconds)
+        self.merge_due_at = now + self._usual_seconds / MERGING_SHARE
         return isinstance(merged, Weights)
 
     def read_categories(self, engine: "Engine") -> None:
@@ -66,8 +66,10 @@ class Sibling:
 
         One that could not carry it out counts as having learned nothing, and so takes the others' weights.
         """
-        for _, optimizer in () if restored else engine.model.branches:
-            optimizer.updates = 0
+        if not restored:
+            engine.model.changed = True
+            for _, optimizer in engine.model.branches:
+                optimizer.updates = 0
         updates = {name: [0] * self._log.shards + [count] for name, count in engine.model.updates.items()}
         self._lineage, self.merge_due_at = Lineage((restore, 0), updates), 0.0
 

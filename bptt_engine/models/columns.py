@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from bptt_engine.sizes import LEAST_CAPACITY
+from bptt_engine.sizes import capacity
 from bptt_engine.state.vocabulary import FIRST_LABEL, MISSING, OTHER
 
 INPUT_BOUND = 10.0
@@ -27,14 +27,7 @@ class ColumnStats:
         return {"columns/known": self.known, "columns/moments": self.moments}
 
     def capacities(self, columns: np.ndarray) -> list[int]:
-        """Rows that each column's embedding and readout have: room for the known ids, growing by halves."""
-        sizes = []
-        for known in self.known[columns].tolist():
-            size = LEAST_CAPACITY
-            while size < known:
-                size += -(-size // (2 * LEAST_CAPACITY)) * LEAST_CAPACITY
-            sizes.append(size)
-        return sizes
+        return list(map(capacity, self.known[columns].tolist()))
 
     def ids(self, values: np.ndarray, columns: np.ndarray) -> np.ndarray:
         """`values` has those columns on its last axis."""

@@ -31,10 +31,10 @@ class Lineage(msgspec.Struct, frozen=True):
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
 
-    @property
-    def rank(self) -> tuple[tuple[int, int], int]:
-        """Higher for newer weights."""
-        return self.era, sum(map(sum, self.updates.values()))
+    def rank(self, shard: int) -> tuple[tuple[int, int], int, int]:
+        """Higher for newer weights, and then for the shard that did more: an idle one has no optimizer state."""
+        counts = self.updates.values()
+        return self.era, sum(map(sum, counts)), sum(own[shard] for own in counts)
 
     def lead(self, other: "Lineage", network: str) -> int:
         """How many updates these weights have had that the others lack."""

@@ -21,6 +21,17 @@ def decode_outcomes(stored: bytes, count: int) -> np.ndarray:
     return np.frombuffer(bytearray(stored or bytes(count * OUTCOME.itemsize)), OUTCOME)
 
 
+def evidence(outcomes: np.ndarray) -> np.ndarray:
+    """About how many labels each of these rests on."""
+    return outcomes["labels"].sum(axis=-1) + outcomes["class_counts"].sum(axis=-1)
+
+
+def best_informed(stored: Sequence[bytes], count: int) -> bytes:
+    """Each outcome as that shard knows it which has had most of its labels. Their bins differ, so they do not add."""
+    shards = np.stack([decode_outcomes(each, count) for each in stored])
+    return shards[evidence(shards).argmax(axis=0), np.arange(count)].tobytes()
+
+
 def outcome_quantiles(outcome: np.void, values: np.ndarray, levels: Sequence[float]) -> np.ndarray:
     """(values, levels), from the errors of earlier predictions like these; NaN before any was checked."""
     labels, shares = outcome["labels"], outcome["errors"]

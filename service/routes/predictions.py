@@ -26,9 +26,8 @@ async def predict(model: ModelName, request: Request, gateway: GatewayDependency
     headers, settings = request.headers, gateway.settings
 
     def prepare(body: bytes) -> tuple[ModelSpec, dict[str, bytes], list[str], Events]:
-        found = gateway.catalog.open_results(model, forecasts=True)
-        shard = found.leading_shard()
-        spec, stored = shard.laid_out_for or found.spec, shard.read([(name, 0, None) for name in PREDICTION_FILES])
+        shard = gateway.catalog.open_results(model, forecasts=True).leading_shard()
+        spec, stored = shard.spec, shard.read([(name, 0, None) for name in PREDICTION_FILES])
         files = dict(zip(PREDICTION_FILES, stored, strict=True))
         if not files[WEIGHTS_FILE]:
             raise ConflictError(f"Model {model!r} has no weights yet. Send it events with wait=true first.")

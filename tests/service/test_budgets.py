@@ -5,10 +5,11 @@ import pytest
 
 from bptt_client import Client
 from bptt_engine.spec import ModelSpec
+from bptt_engine.state.snapshot import Snapshot
 from tests.service.harness import ok, refused, serving
 from tests.support.processes import wait_until
 from tests.support.series import wave
-from tests.workers.harness import training
+from tests.workers.harness import AddEvents, events_of, training
 
 MIB = 2**20
 FILE = {"content-type": "application/octet-stream"}
@@ -66,12 +67,29 @@ def test_new_categories_and_columns_are_charged(http, small_redis):
     ok(http.send_events("words", "s", {"word": ["a", "b"]}))
     refused(http.send_events("words", "s", {"word": [f"w{index}" for index in range(4000)]}), 413, "weights")
     ok(http.send_events("words", "s", {"word": ["c"]}))
+    for index in range(60):  # Room that the weights gain ahead of the categories is charged once.
+        ok(http.send_events("words", "s", {"word": [f"w{index}"]}))
     ok(http.delete("/v1/models/words"))
 
     ok(http.put("/v1/models/m", json={"training": {"replay": 0}}))
     ok(http.send_events("m", None, {"stream": np.arange(50).repeat(3000).tolist(), "y": [1.0] * 150_000}))
     refused(http.patch("/v1/models/m", json={"covariates": [f"x{index}" for index in range(60)]}), 413, "columns")
     ok(http.patch("/v1/models/m", json={"covariates": ["x"]}))
+
+
+def test_each_shard_is_charged_for_its_weights_and_for_its_copy_of_a_snapshot(http, store, trainer, small_redis):
+    ok(http.put("/v1/models/m", json={"shards": 2}))
+    http.learn("m", "first", {"y": [1.0]})
+    snapshot = ok(http.post("/v1/models/m/snapshots"))["id"]
+    data = http.get(f"/v1/models/m/snapshots/{snapshot}").content
+    draft = store.writer.open("m")
+    AddEvents(draft.spec, ["second"], events_of({"second": [1.0]})).apply(draft)
+    assert draft.pending.reserved > len(data)
+
+    ok(http.put("/v1/models/many", json={"shards": 16}))
+    padded = Snapshot.unpack(data)
+    padded = Snapshot(padded.spec, {**padded.files, "padding": bytes(3 * MIB)}).pack()
+    refused(http.post("/v1/models/many/restore", content=padded, headers=FILE), 413, "'many'")
 
 
 @pytest.mark.parametrize("body", [fleet(600, 3), {"stream": ["s"] * 1500, "y": wave(1500)}], ids=["fleet", "long"])

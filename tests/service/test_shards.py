@@ -86,7 +86,7 @@ def test_a_frozen_model_answers_alike_with_any_number_of_shards(http, trainers):
 @pytest.mark.parametrize("trainers", ["two Rays"], indirect=True)
 def test_what_one_shard_learns_reaches_the_others_the_snapshot_and_a_restore(http, store, trainers, tmp_path):
     inputs = np.random.default_rng(0).normal(size=(len(NAMES), 1056))
-    labels = np.where(np.arange(len(NAMES))[:, None] == 0, np.roll(inputs, 1, axis=1), None)
+    labels = np.where(np.arange(len(NAMES))[:, None] == 1, np.roll(inputs, 1, axis=1), None)
 
     def errors_after(first, stop):
         http.learn("m", None, table(x=inputs[:, first:stop], y=labels[:, first:stop]))
@@ -101,12 +101,17 @@ def test_what_one_shard_learns_reaches_the_others_the_snapshot_and_a_restore(htt
     data = http.get(f"/v1/models/m/snapshots/{ok(http.post('/v1/models/m/snapshots'))['id']}").content
     (tmp_path / "snapshot").write_bytes(data)
     question = {"stream": ["q"] * 4, "x": [0.3, -0.2, 1.0, 0.0]}
-    assert Learner.load(tmp_path / "snapshot").predict(question)["q"]["columns"]["y"]["value"] > 0.7
-    assert ok(http.post("/v1/models/m/predict", json=question))["streams"]["q"]["columns"]["y"]["value"] > 0.7
+    predictions = [
+        Learner.load(tmp_path / "snapshot").predict(question)["q"],
+        ok(http.post("/v1/models/m/predict", json=question))["streams"]["q"],
+    ]
+    assert all(each["columns"]["y"]["value"] > 0.7 for each in predictions)
 
     ok(http.patch("/v1/models/m", json={"learning": False}))
     wait_until(lambda: have_same_weights(store, "m"), 20)
     assert errors_after(1024, 1040).max() < 0.25
+    for each in [*predictions, *(http.read(f"m/streams/{name}/forecast") for name in NAMES)]:
+        assert None not in each["columns"]["y"]["quantiles"].values()
     ok(http.post("/v1/models/m/restore", json={"snapshot": untrained}), 200)
     assert errors_after(1040, 1056).min() > 0.3
 

@@ -15,10 +15,12 @@ from bptt_engine.errors import NotFoundError
 from bptt_engine.results import Results
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.anomaly_lists import Anomaly, read_anomalies
-from bptt_engine.state.layout import FORMAT_FILE, REPORT_FILE, WEIGHTS_FILE
+from bptt_engine.state.layout import FORMAT_FILE, OUTCOMES_FILE, REPORT_FILE, WEIGHTS_FILE
 from bptt_engine.state.merging import LINEAGE_FILE, Lineage
+from bptt_engine.state.outcomes import best_informed, decode_outcomes, evidence
 from bptt_engine.state.report import Report
 from bptt_engine.state.shape import Shape
+from bptt_engine.state.storage import Range
 from bptt_engine.timeline.admission import WHY_DROPPED, DropReason
 from workers.store.connection import run_script
 from workers.store.errors import MigratingError
@@ -31,6 +33,8 @@ from workers.store.shards import by_shard, engine_slots, model_slots
 SEARCH_PAGE = 10_000
 SURVEYED_AT_ONCE = 200
 SWEEP_ROUNDS = 50
+AMPLE_LABELS = 256
+"""From so many on, a shard's own errors place an outcome's quantiles well enough."""
 MIGRATION_WAIT_SECONDS, MIGRATION_POLL_SECONDS = 60.0, 0.1
 
 Item = TypeVar("Item")
@@ -92,6 +96,26 @@ class Survey:
     memory_limit_bytes: int
 
 
+@dataclass(frozen=True)
+class ShardView:
+    """A shard's files as answers are made from them. Labels can be rare, so the other shards stand in for a lack."""
+
+    spec: ModelSpec
+    """With the columns that the files have."""
+    files: Files
+    others: Sequence[Files]
+
+    def read(self, ranges: Sequence[Range]) -> list[bytes]:
+        parts = zip(ranges, self.files.read(ranges), strict=True)
+        return [self._outcomes(part) if name == OUTCOMES_FILE else part for (name, _, _), part in parts]
+
+    def _outcomes(self, own: bytes) -> bytes:
+        count = len(self.spec.outcomes)
+        if not self.others or (evidence(decode_outcomes(own, count)) >= AMPLE_LABELS).all():
+            return own
+        return best_informed([own, *(files.whole(OUTCOMES_FILE) for files in self.others)], count)
+
+
 class ShardResults(NamedTuple):
     results: Results
     slots: np.ndarray
@@ -114,12 +138,15 @@ class Model:
     def keys(self) -> Keys:
         return self.files.keys
 
+    def view(self, shard: int) -> ShardView:
+        files = self.shards[shard]
+        return ShardView(files.laid_out_for or self.spec, files, [each for each in self.shards if each is not files])
+
     def results(self, slots: np.ndarray) -> Iterator[ShardResults]:
         """Of each shard that has any of these streams."""
         for shard, positions in by_shard(slots, self.spec.shards):
-            files = self.shards[shard]
-            results = Results(files.laid_out_for or self.spec, files)
-            yield ShardResults(results, engine_slots(slots[positions], self.spec.shards), positions)
+            view = self.view(shard)
+            yield ShardResults(Results(view.spec, view), engine_slots(slots[positions], self.spec.shards), positions)
 
     def gather(self, slots: np.ndarray, read: Callable[[Results, np.ndarray], Iterable[Item]]) -> list[Item]:
         """One item for each of these streams, which `read` gives for the slots of one shard at a time."""
@@ -133,9 +160,10 @@ class Model:
         ((results, (slot,), _),) = self.results(np.array([self.files.slot]))
         return results, int(slot)
 
-    def leading_shard(self) -> Files:
+    def leading_shard(self) -> ShardView:
         """The one whose stored weights have learned the most. Shards merge as they commit, so that is all of it."""
-        return max(self.shards, key=lambda files: Lineage.decode(files.whole(LINEAGE_FILE)).rank)
+        ranks = [Lineage.decode(files.whole(LINEAGE_FILE)).rank(shard) for shard, files in enumerate(self.shards)]
+        return self.view(ranks.index(max(ranks)))
 
     def report(self) -> Report:
         return Report.pooled([Report.decode(files.whole(REPORT_FILE)) for files in self.shards], self.spec)

@@ -8,9 +8,11 @@ import numpy as np
 
 from bptt_engine.costs import costs_of, pass_floats, weight_bytes
 from bptt_engine.errors import DataError
+from bptt_engine.sizes import capacity
 from bptt_engine.spec import MAX_BATCH_ACTIVATIONS, MAX_CATEGORIES, ModelSpec
 from bptt_engine.state.layout import HELD_ROWS
 from bptt_engine.state.rhythms import FIRST_STEP, has_rhythm
+from bptt_engine.state.vocabulary import FIRST_LABEL
 from bptt_engine.timeline.admission import Admission
 from workers.store.entries import Piece
 
@@ -22,19 +24,22 @@ MOST_PASS_FLOATS = 2 * MAX_BATCH_ACTIVATIONS
 """For all of a stream's lanes together. Any single lane that a spec allows is within it."""
 KEY_BYTES = 200
 """What Redis takes for a file's name, in its keys and in the model's set of files."""
-ROOM_FOR_CATEGORIES = 1.5
-"""Weights grow by halves, ahead of the categories."""
 ALLOCATION_SLACK = 1.25
 """Redis's allocator rounds a size up by no more than this."""
 
 
+def shard_charge(spec: ModelSpec) -> int:
+    """For one copy of the weights."""
+    return math.ceil(ALLOCATION_SLACK * costs_of(spec).model_bytes)
+
+
 def model_charge(spec: ModelSpec) -> int:
-    return math.ceil(ALLOCATION_SLACK * costs_of(spec).model_bytes) * spec.shards
+    return shard_charge(spec) * spec.shards
 
 
 def categories_charge(spec: ModelSpec, before: int, after: int) -> int:
     """For the weights to grow, as the column with the most categories goes from so many to so many."""
-    more = weight_bytes(spec, math.ceil(ROOM_FOR_CATEGORIES * after)) - weight_bytes(spec, before)
+    more = weight_bytes(spec, capacity(FIRST_LABEL + after)) - weight_bytes(spec, capacity(FIRST_LABEL + before))
     return math.ceil(ALLOCATION_SLACK * more) * spec.shards
 
 
@@ -105,7 +110,7 @@ def check_affordable(spec: ModelSpec) -> None:
 
 def _check_weights(spec: ModelSpec) -> None:
     """Once they outgrow a Redis string, no commit can succeed."""
-    if (most := weight_bytes(spec, MAX_CATEGORIES)) <= MOST_WEIGHT_BYTES:
+    if (most := weight_bytes(spec, capacity(FIRST_LABEL + MAX_CATEGORIES))) <= MOST_WEIGHT_BYTES:
         return
     by_categories = weight_bytes(spec) <= MOST_WEIGHT_BYTES
     raise DataError(

@@ -58,6 +58,7 @@ class Pending:
     entry_bytes: int = 0
     event_bytes: int = 0
     """The part of `entry_bytes` that is subject to backpressure."""
+    snapshot_bytes: int = 0
     needs_room: bool = False
     reserved: int = 0
     """What the new entries will add to Redis once they are processed."""
@@ -67,6 +68,15 @@ class Pending:
     receipts: dict[str, bytes] = field(default_factory=dict)
     unseen_keys: list[str] = field(default_factory=list)
     """Idempotency keys that were taken to be new without asking."""
+
+    @property
+    def written_bytes(self) -> int:
+        return self.entry_bytes + self.snapshot_bytes
+
+    @property
+    def needed_bytes(self) -> int:
+        """Of Redis: what is written now, and what will come of it."""
+        return self.written_bytes + self.reserved
 
 
 class Draft:
@@ -145,8 +155,16 @@ class Draft:
         """Create the streams that have `NO_SLOT`, and fill in their slots from the roster's next ones."""
         if len(new := np.flatnonzero(slots == NO_SLOT)):
             slots[new] = new_slots
+            self._charge_first_streams(new_slots)
             self.roster.add([names[index] for index in new.tolist()], new_slots, self.pending.commands)
             self._fill(BIRTHS, slots[new], self.next_entry)
+
+    def _charge_first_streams(self, new_slots: list[int]) -> None:
+        """A shard stores its weights with its first stream, which may come long after the first entry paid for all."""
+        spec = self.existing_spec()
+        if self.next_entry > 1 and self.roster.next_slot < spec.shards:
+            begun = sum(self.roster.next_slot <= slot < spec.shards for slot in new_slots)
+            self.pending.model_growth += begun * charges.shard_charge(spec)
 
     def add_categories(self, events: Events) -> None:
         def most() -> int:

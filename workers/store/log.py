@@ -103,6 +103,15 @@ class Log:
         own = [slots[positions] for shard, positions in by_shard(slots, self.shards) if shard == self.keys.shard]
         return engine_slots(own[0], self.shards).tolist() if own else []
 
+    def others_have_reached(self, order: int) -> bool:
+        """Whether the other shards have committed all that precedes their copies of an order, numbered in a row."""
+        first_copy = order - self.keys.shard
+        with self.client.pipeline(transaction=False) as pipeline:
+            for keys in self.keys.all_shards(self.shards):
+                if keys != self.keys:
+                    pipeline.xrange(keys.log, max=first_copy - 1, count=1)
+            return not any(pipeline.execute())
+
     def store(self, changes: Changes) -> None:
         """Change files without moving on in the log."""
         commands = Commands()

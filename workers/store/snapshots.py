@@ -26,6 +26,7 @@ def count(draft: Draft) -> int:
 def save(draft: Draft, data: bytes) -> Snapshot:
     snapshot = Snapshot(secrets.token_hex(8), len(data), datetime.now(UTC), draft.stored.report().updates)
     draft.pending.needs_room = True
+    draft.pending.snapshot_bytes += len(data)
     draft.pending.commands.add("HSET", draft.keys.snapshots, snapshot.id, msgspec.json.encode(snapshot))
     draft.pending.commands.change_files(draft.keys, Changes(writes=[(_file(snapshot.id), 0, data)]))
     return snapshot

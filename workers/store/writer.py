@@ -72,7 +72,8 @@ class Writer:
             "logged_shards": list(pending.logged_shards),
             "event_bytes": pending.event_bytes,
             "needs_room": pending.needs_room,
-            "reserved": pending.reserved,
+            "written_bytes": pending.written_bytes,
+            "needed_bytes": pending.needed_bytes,
             "spared_share": SPARED_SHARE,
             "idempotency_ms": round(1000 * limits.idempotency_seconds),
             "max_backlog_bytes": int(limits.max_backlog_bytes),
@@ -98,7 +99,7 @@ class Writer:
         return Draft(self.client, self.limits, name, stored)
 
     def _refusal(self, draft: Draft, verdict: bytes, figures: list[Any]) -> BpttError:
-        name, limits, needed = draft.name, self.limits, draft.pending.reserved
+        name, limits, needed = draft.name, self.limits, draft.pending.needed_bytes
         if verdict == b"backlog":
             return BacklogFullError(
                 f"Model {name!r} has {figures[0]:,} bytes of events waiting, and these would pass the limit of "
@@ -106,9 +107,10 @@ class Writer:
             )
         if verdict == b"never":
             return TooLargeError(
-                f"This would add {needed:,} bytes to Redis for the weights, streams and history of model {name!r}. "
-                f"Redis has {figures[2]:,} in all, and takes new data up to {limits.ingest_memory_share:.0%} of that "
-                f"(BPTT_INGEST_MEMORY_SHARE). Use fewer streams or columns or a smaller network, or {MORE_MEMORY}."
+                f"This would add {needed:,} bytes to Redis for the weights, snapshots, streams and history of model "
+                f"{name!r}. Redis has {figures[2]:,} in all, and takes new data up to {limits.ingest_memory_share:.0%} "
+                "of that (BPTT_INGEST_MEMORY_SHARE). Use fewer streams, columns or shards or a smaller network, or "
+                f"{MORE_MEMORY}."
             )
         if verdict == b"memory":
             used, reserved, limit = figures

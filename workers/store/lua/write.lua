@@ -22,9 +22,10 @@ local backlog = tonumber(state[2]) or 0
 if plan.event_bytes > 0 and backlog + plan.event_bytes > plan.max_backlog_bytes then return {'backlog', backlog} end
 if plan.needs_room then
   local used, limit = memory()
+  used = math.max(0, used - plan.written_bytes) -- This script's arguments count as in use.
   local reserved, room = tonumber(redis.call('GET', RESERVED)) or 0, limit * plan.ingest_memory_share
   -- A large write leaves some room behind, so that small ones are still taken after it.
-  local needed = plan.reserved + math.min(plan.reserved, room * plan.spared_share)
+  local needed = plan.needed_bytes + math.min(plan.needed_bytes, room * plan.spared_share)
   if limit > 0 and used + reserved + needed > room then
     -- A server that is already too full refuses all alike, so that senders keep their events until it has more memory.
     return {used <= room and needed > room and 'never' or 'memory', used, reserved, limit}
