@@ -69,7 +69,8 @@ class Epochs:
         last_passes = int(LAST_PASSES_SHARE * passes)
         tested = min(len(slots) // ONE_TESTED_IN, MOST_TESTED) if last_passes and not cache.layout.lanes else 0
         slots = np.random.default_rng(model.spec.seed).permutation(slots)
-        self._tested_columns = _count_labels(cache, slots[:tested]) >= LEAST_TESTED_LABELS
+        in_all_shards = _count_labels(cache, slots[:tested]) * model.spec.shards
+        self._tested_columns = in_all_shards >= LEAST_TESTED_LABELS
         tested *= bool(self._tested_columns.any())
         self.deleted = slots[:0]
         self._batches_a_sequence = _mean_windows(model, cache, slots[:SAMPLED_SEQUENCES]) / min(

@@ -130,6 +130,14 @@ def test_shards_agree_on_categories_that_they_meet_in_different_orders(http, sto
         assert http.read(f"m/streams/{name}/scores", limit=640)["columns"]["y"]["actual"] == cycle.tolist()
 
 
+def test_the_labels_that_epochs_are_tested_on_are_counted_over_all_shards(http, trainer):
+    signs = np.random.default_rng(0).choice([-1, 1], 200)
+    ok(http.put("/v1/models/m", json=PLANT | {"shards": 2, "network": {"hidden_size": 4}}))
+    rows = {"stream": list(range(200)), "x": signs.tolist(), "y": np.where(signs > 0, "up", "down").tolist()}
+    http.learn("m", None, rows, end_sequence=True, epochs=8)
+    assert http.read("m")["metrics"]["y"]["accuracy"] > 0.9
+
+
 def test_the_limit_on_streams_is_each_shards_and_deleting_leaves_nothing(redis_url, store, trainer):
     with serving(redis_url, max_streams=3) as http:
         ok(http.put("/v1/models/m", json={"shards": 2}))

@@ -17,6 +17,7 @@ import redis
 
 from bptt_engine.events import Events
 from bptt_engine.spec import ModelSpec
+from bptt_engine.state.layout import WEIGHTS_FILE
 from bptt_engine.state.storage import Changes, RecordFile
 from bptt_engine.state.vocabulary import Vocabulary
 from bptt_engine.timeline.admission import DropReason
@@ -29,7 +30,7 @@ from workers.store.keys import EXPIRING, Keys
 from workers.store.ledgers import Ledgers
 from workers.store.progress import Ticket
 from workers.store.roster import BYTES_A_NAME, NO_SLOT, Roster
-from workers.store.shards import by_shard
+from workers.store.shards import by_shard, shard_of
 
 EMPTY_DRAFT_BYTES = 10_000
 HEADS_AT_ONCE = 1000
@@ -162,9 +163,11 @@ class Draft:
     def _charge_first_streams(self, new_slots: list[int]) -> None:
         """A shard stores its weights with its first stream, which may come long after the first entry paid for all."""
         spec = self.existing_spec()
-        if self.next_entry > 1 and self.roster.next_slot < spec.shards:
-            begun = sum(self.roster.next_slot <= slot < spec.shards for slot in new_slots)
-            self.pending.model_growth += begun * charges.shard_charge(spec)
+        if self.next_entry > 1 and 0 < self.roster.next_slot < spec.shards:
+            firsts = np.intersect1d(new_slots, np.arange(self.roster.next_slot, spec.shards))
+            for shard in shard_of(firsts, spec.shards).tolist():
+                if not self.stored.shards[shard].read([(WEIGHTS_FILE, 0, 1)])[0]:
+                    self.pending.model_growth += charges.shard_charge(spec)
 
     def add_categories(self, events: Events) -> None:
         def most() -> int:
