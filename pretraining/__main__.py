@@ -15,7 +15,7 @@ from pretraining.batches import Source
 from pretraining.network import Pretrained
 from pretraining.training import train
 
-UPDATES = 16_000
+UPDATES = 12_000
 
 
 def main() -> None:

@@ -22,13 +22,15 @@ from pretraining.generators import KNOWN_COLUMNS, LONGEST, generate
 
 LANES, STEPS, ORIGINS = 96, 72, 3
 """Of a batch: its lanes, the steps that the core reads, and the origins in each lane."""
+WHOLE_PATHS, PATH_HORIZONS = 0.2, 32
+"""In this share of the batches a lane has one origin with so many even horizons, whose sum teaches the total's band."""
 SETTLING_STEPS, TRACKED_STEPS = 24, 200
 """The core's first steps have no origin, and trackers start this long before them."""
 POOL, RENEWED = 768, 32
 """Series are drawn from a pool, of which so many are replaced for each batch."""
 COUNTRIES, NAMED_HOLIDAYS = 16, 0.4
 """Made-up calendars, and the share of batches in which the forecaster is told their holidays."""
-USES, LEAST_KEPT, KEPT = 3, 150, 600
+USES, LEAST_KEPT, KEPT = 4, 150, 600
 LOOKBACK = 4000
 
 _KNOWN = Known(np.arange(1, KNOWN_COLUMNS + 1), np.zeros(KNOWN_COLUMNS, np.bool_))
@@ -87,7 +89,9 @@ class Source:
         groups = np.where(told | self._has_known[rows], groups, -1)
 
         earliest = np.where(first > 0, first + SETTLING_STEPS, stops // 3)
-        steps = random.integers(earliest[:, None], stops[:, None], (LANES, ORIGINS))
+        ahead = _even_horizons(horizons) if random.random() < WHOLE_PATHS else _drawn_horizons(random, horizons)
+        count = ahead.shape[1]
+        steps = random.integers(earliest[:, None], stops[:, None], (LANES, count))
         inputs = np.zeros((STEPS, LANES, trackers.INPUTS), np.float32)
         truth, described, order = np.full((STEPS, LANES), np.nan, np.float32), [], []
         for group in np.unique(groups):
@@ -98,18 +102,25 @@ class Source:
             tracked = _track(some, first[chosen], stops[chosen])
             inputs[: len(tracked.inputs) - 1, chosen] = tracked.inputs[1:]
             truth[: len(tracked.inputs) - 1, chosen] = tracked.truth[1:]
-            ahead = draw_horizons(random.random((len(chosen) * ORIGINS, HORIZONS)), horizons[chosen].repeat(ORIGINS))
             known = _KNOWN if group == COUNTRIES else NOTHING_KNOWN
-            found, _ = origins.describe(
-                some._replace(lanes=some.lanes.repeat(ORIGINS)), known, steps[chosen].ravel(), ahead
-            )
+            repeated = some._replace(lanes=some.lanes.repeat(count))
+            found, _ = origins.describe(repeated, known, steps[chosen].ravel(), np.concatenate(ahead[chosen]))
             described.append(found._replace(plans=found.plans[:, :, :0]))
             order.append(chosen)
         origin_lanes = np.concatenate(order)
         joined = Origins(*map(np.concatenate, zip(*described, strict=True)))
-        return Batch(
-            inputs, truth, joined, (steps - first[:, None])[origin_lanes].ravel(), origin_lanes.repeat(ORIGINS)
-        )
+        return Batch(inputs, truth, joined, (steps - first[:, None])[origin_lanes].ravel(), origin_lanes.repeat(count))
+
+
+def _drawn_horizons(random: Generator, longest: np.ndarray) -> np.ndarray:
+    """(lanes, origins, horizons), as is the next."""
+    return draw_horizons(random.random((LANES * ORIGINS, HORIZONS)), longest.repeat(ORIGINS)).reshape(
+        LANES, ORIGINS, -1
+    )
+
+
+def _even_horizons(longest: np.ndarray) -> np.ndarray:
+    return 1 + np.arange(PATH_HORIZONS) * longest[:, None, None] // PATH_HORIZONS
 
 
 def _track(history: History, first: np.ndarray, stops: np.ndarray) -> trackers.Steps:

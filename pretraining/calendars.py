@@ -99,6 +99,9 @@ def yearly_shape(random: Generator, years: np.ndarray) -> np.ndarray:
         shape += random.uniform(-2.5, 1.2) * np.exp(
             -(np.abs(distances / between(random, 3, 25)) ** random.choice([2, 6]))
         )
+    if chance(random, 0.12):  # Goods that sell for one occasion.
+        distances = (np.arange(365) - random.integers(365)) % 365 - 182
+        shape += between(random, 3, 40) * np.exp(-np.square(distances / between(random, 2, 15)))
     values = standard(shape)[(years % 1 * 365).astype(np.int64)]
     return values * np.exp(by_cycle(random, years - int(years[0]), 3) * between(random, 0.03, 0.3))
 

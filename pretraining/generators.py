@@ -134,6 +134,18 @@ def _noise(random: Generator, steps: int, pace: int, heavy: float) -> np.ndarray
     return values
 
 
+def _independent(random: Generator, steps: int) -> np.ndarray:
+    """Steps that have nothing to do with each other, of any shape. Otherwise some memory would always be expected."""
+    kind = random.random()
+    if kind < 0.45:
+        values = random.gamma(between(random, 0.3, 10), size=steps) * (1 if chance(random, 0.75) else -1)
+    elif kind < 0.6:
+        values = random.beta(between(random, 0.3, 3), between(random, 0.3, 3), steps)
+    else:
+        values = random.standard_t(between(random, 2.5, 100), steps)
+    return standard(values)
+
+
 def _trend(random: Generator, kind: Kind, steps: int, pace: int, heavy: float) -> np.ndarray:
     values = np.zeros(steps)
     if chance(random, 0.75):
@@ -174,7 +186,7 @@ def _known_columns(random: Generator, steps: int, pace: int) -> tuple[np.ndarray
     for column in columns:
         column[:] = wander(random, steps, between(random, 0.5, 5 * pace))
         if chance(random, 0.35):
-            column[:] = column > random.uniform(0, 1.5)
+            column[:] = column > random.uniform(0, 2)
         elif chance(random, 0.5):
             column += calendars.season(random, steps, pace) * between(random, 0.3, 3)
         felt = standard(column)
@@ -191,6 +203,17 @@ def _known_columns(random: Generator, steps: int, pace: int) -> tuple[np.ndarray
     return columns, effect
 
 
+def _counts(random: Generator, values: np.ndarray, rate: float) -> np.ndarray:
+    means, shape = np.exp(np.minimum(values * between(random, 0.05, 1), 5)) * rate, between(random, 0.5, 200)
+    counts = random.poisson(means * random.gamma(shape, 1 / shape, len(values))).astype(float)
+    if rate < 1 and chance(random, 0.25):  # Rare orders, each of many units.
+        sizes = between(random, 1, 50)
+        counts = np.ceil(random.gamma(counts * sizes) * between(random, 2, 100) / sizes)
+    if chance(random, 0.2):  # Out of stock.
+        counts[wander(random, len(values), between(random, 0.3, 100)) > random.uniform(0, 1.5)] = 0
+    return counts
+
+
 def _link(random: Generator, values: np.ndarray, kind: Kind) -> np.ndarray:
     """From a standard series to one that is positive, counted, capped or none of those."""
     choice = random.random()
@@ -199,20 +222,15 @@ def _link(random: Generator, values: np.ndarray, kind: Kind) -> np.ndarray:
         return np.exp(rate * np.arange(len(values)) + values * between(random, 0.005, 0.3))
     if choice < 0.42:
         return np.exp(np.minimum(values * between(random, 0.04, 1.2 if chance(random, 0.9) else 2.5), 8))
-    if choice < 0.57:
-        means = np.exp(np.minimum(values * between(random, 0.05, 1), 5)) * between(random, 0.03, 200)
-        shape = between(random, 0.5, 200)
-        counts = random.poisson(means * random.gamma(shape, 1 / shape, len(values))).astype(float)
-        if chance(random, 0.2):  # Out of stock.
-            counts[wander(random, len(values), between(random, 0.3, 100)) > random.uniform(0, 1.5)] = 0
-        return counts
+    if choice < 0.57 or choice > 0.97:
+        return _counts(random, values, between(random, 0.03, 200) if choice < 0.57 else between(random, 0.015, 0.5))
     if choice < 0.63 and not kind.slow:
         return np.maximum(values + random.uniform(-0.8, 1.5), 0)
     if choice < 0.67 and not kind.slow:
         return np.minimum(values, random.uniform(-0.3, 1.5)) + between(random, 3, 20)
     if choice < 0.71 and not kind.slow:  # Mostly near a ceiling, with deep dips.
         return between(random, 2, 10) - np.logaddexp(0, 3 * (values - random.uniform(0, 1.5))) / 3 + 0.1 * values
-    if choice < 0.9:
+    if choice < 0.88:
         return values - values.min() + between(random, 0.3, 30)
     return values + 2 * random.standard_normal()
 
@@ -228,9 +246,10 @@ def _spoil(random: Generator, values: np.ndarray) -> None:
     if chance(random, 0.02):
         for start in random.integers(steps, size=1 + steps // 600):
             values[start:] *= between(random, 0.003, 300)
-    if chance(random, 0.04):  # For a while the unit is wrong, or nothing is counted.
-        for start in random.integers(steps, size=1 + steps // 200):
-            values[start : start + int(between(random, 2, 30))] *= between(random, 2, 100) * chance(random, 0.6)
+    if chance(random, 0.05):  # For a while the unit is wrong, demand is wild, or nothing is counted.
+        factor = between(random, 1.5, 60) * chance(random, 0.55)
+        for start in random.integers(steps, size=1 + steps // 300):
+            values[start : start + int(between(random, 2, 20))] *= factor * between(random, 0.7, 1.4)
     if chance(random, 0.02):
         values[: random.integers(steps)] = 0
     if chance(random, 0.04):
@@ -253,9 +272,12 @@ def generate(random: Generator, holidays: np.ndarray) -> Series:
     irregular = (
         _noise(random, steps, pace, heavy) + _trend(random, kind, steps, pace, heavy) + _upsets(random, steps, pace)
     )
-    values = _seasons(random, kind, steps, days) + irregular * (
-        between(random, 0.05, 0.6) if chance(random, 0.2) else 1
-    )
+    irregular *= between(random, 0.05, 0.6) if chance(random, 0.2) else 1
+    values = _seasons(random, kind, steps, days)
+    if chance(random, 0.07):
+        values = values * chance(random, 0.5) + _independent(random, steps) * between(random, 0.3, 3)
+    else:
+        values += irregular
     known = np.empty((0, steps))
     if kind.interval.unit != UNKNOWN and chance(random, 0.1):
         known, effect = _known_columns(random, steps, pace)

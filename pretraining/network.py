@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from bptt_engine.forecasting import decoder, head
 from bptt_engine.forecasting.features import trackers
 from bptt_engine.forecasting.features.origins import Origins
-from bptt_engine.models.forecaster.losses import TORCH, origin_losses, step_losses
+from bptt_engine.models.forecaster.losses import TORCH, origin_losses
+from bptt_engine.models.forecaster.step_loss import step_losses_in_torch
 from bptt_engine.network.recurrent import Recurrent
 from pretraining.batches import Batch
 
@@ -36,13 +37,13 @@ class Pretrained(nn.Module):
         lanes = inputs.shape[1]
         hidden, _ = self.core.run(inputs, torch.zeros(lanes, self.core.state_size))
         hidden = hidden * (torch.arange(lanes) % WITHOUT_CORE > 0)[:, None]
-        band = head.band(TORCH, hidden @ self.head["weight"] + self.head["bias"], inputs)
+        by_lane = step_losses_in_torch(hidden @ self.head["weight"] + self.head["bias"], inputs, truth)
 
         origins = Origins(*map(torch.from_numpy, batch.origins))
         at_origins = hidden[batch.origin_steps, batch.origin_lanes]
         targets = torch.zeros(len(at_origins), dtype=torch.int64)
         answer = decoder.decode(TORCH, dict(self.decoder), origins, decoder.Lanes(at_origins, targets, None))
-        return step_losses(band, truth).sum() / truth.isfinite().sum(), origin_losses(answer, origins).mean()
+        return by_lane.sum() / truth.isfinite().sum(), origin_losses(answer, origins).mean()
 
     def shipped(self) -> dict[str, np.ndarray]:
         """By the names that a `Forecaster` has for them."""

@@ -30,7 +30,7 @@ def train(network: Pretrained, batches: Iterator[Batch], updates: int, report: C
         (step_loss / ORIGIN_WEIGHT + origin_loss).backward()
         if torch.nn.utils.clip_grad_norm_(weights, CLIP_NORM).isfinite():
             for optimizer in optimizers:
-                optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(update / WARM_UP, 1, 1.5 * left + 0.01)
+                optimizer.param_groups[0]["lr"] = LEARNING_RATE * min(update / WARM_UP, 1, 2 * left + 0.01)
                 optimizer.step()
         totals += torch.stack([step_loss, origin_loss]).detach()
         if update % REPORT_EVERY == 0:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bptt_engine.forecasting.decoder import KNOTS, MEDIAN, laplace_quantiles
-from bptt_engine.forecasting.distribution import HIGH, LOW, Distributions
+from bptt_engine.forecasting.distribution import Distributions
+from bptt_engine.forecasting.knots import HIGH, KNOTS, LOW, MEDIAN, laplace_quantiles
 from bptt_engine.state.layout import AUDIT
 from bptt_engine.state.tallies import BUCKETS, TALLY_SUMS
 

@@ -13,13 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from bptt_engine.forecasting.arrays import Array, Operations
-from bptt_engine.forecasting.features import candidates, dates, lags, summary
+from bptt_engine.forecasting.features import candidates, dates, lags, shapes, summary
 from bptt_engine.forecasting.features.origins import Origins
 from bptt_engine.forecasting.features.others import ECHO_LAGS
+from bptt_engine.forecasting.knots import KNOTS, MASSES, MEDIAN, laplace_quantiles
 
-KNOTS = np.array([0.005, 0.025, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.975, 0.995])
-"""The levels of the quantiles that the decoder gives. Others are interpolated."""
-MEDIAN = len(KNOTS) // 2
 HEADS, STATE, KEYS, WIDTH = 3, 64, 24, 128
 SHORT_HARMONICS, LONG_HARMONICS = 6, 4
 ECHO_FADES = np.array([0.0, 0.7, 1.0])
@@ -27,7 +25,10 @@ ECHO_FADES = np.array([0.0, 0.7, 1.0])
 FREE_BOUND = 4.0
 """A free gate moves the forecast by at most this many scales."""
 LOG_SCALE_BOUNDS = (-8.0, 8.0)
+MEAN_BOUND = 3.0
+"""In scales: how far a long mean of the series may lie from the mean of the quantiles."""
 _ABSENT = -30.0
+_LONG_MEANS = [candidates.LONG_MEAN, candidates.LONGEST_MEAN, candidates.SLOWEST_MEAN - 1, candidates.SLOWEST_MEAN]
 
 _ATTENDED = HEADS * (1 + lags.OFFSETS)
 _CHOICES = candidates.LEVELS + _ATTENDED
@@ -45,7 +46,8 @@ _OUTPUTS = {
     "gaps": len(KNOTS) - 1,
     "scale": 1,
     "shift": 1,
-    "mean": 2,
+    "shapes": 1 + shapes.SHAPES,
+    "mean": len(_LONG_MEANS),
     "coherence": 1,
 }
 
@@ -96,7 +98,7 @@ class Answer(NamedTuple):
     mean: Array
     """(origins, horizons)"""
     coherence: Array
-    """(origins, horizons): the mean correlation of the error with those at earlier horizons."""
+    """(origins, horizons): the mean correlation among the errors up to that horizon, from 0 to 1."""
 
 
 class Attended(NamedTuple):
@@ -108,16 +110,10 @@ class Attended(NamedTuple):
     errors: Array
 
 
-def laplace_quantiles(levels: np.ndarray) -> np.ndarray:
-    return np.sign(0.5 - levels) * np.log(2 * np.minimum(levels, 1 - levels))
-
-
 _USUAL_GAPS = np.diff(laplace_quantiles(KNOTS))
 _BELOW = np.arange(len(KNOTS) - 1)[:, None] < np.arange(len(KNOTS))
 _FROM_MEDIAN = (_BELOW.astype(float) - _BELOW[:, MEDIAN, None]) * _USUAL_GAPS[:, None]
 """Sums gaps between knots into distances from the median."""
-MASSES = np.diff(np.concatenate([[0], (KNOTS[1:] + KNOTS[:-1]) / 2, [1]]))
-"""The probability that each knot stands for."""
 _HARMONICS = np.zeros((2, SHORT_HARMONICS + LONG_HARMONICS))
 _HARMONICS[0, :SHORT_HARMONICS] = 2 * np.pi * np.arange(1, SHORT_HARMONICS + 1)
 _HARMONICS[1, SHORT_HARMONICS:] = 2 * np.pi * np.arange(1, LONG_HARMONICS + 1)
@@ -142,10 +138,11 @@ def decode(ops: Operations, weights: Mapping[str, Array], origins: Origins, lane
         gates = 1 / len(ECHO_FADES) + hidden @ weights["echo_gates"]
         median = median + _dot(gates, _echoes(ops, origins.horizons, lanes.pushes))
     gaps = ops.module.exp(outputs["gaps"].clip(*LOG_SCALE_BOUNDS))
-    quantiles = median + scale * (gaps @ ops.constant(_FROM_MEDIAN, gaps))
-    return Answer(
-        quantiles, _mean(ops, origins, quantiles, outputs["mean"]), ops.module.tanh(outputs["coherence"][..., 0])
-    )
+    own_share, past_shares = ops.split(ops.softmax(2 * outputs["shapes"]), [1, shapes.SHAPES])
+    shape = own_share * (gaps @ ops.constant(_FROM_MEDIAN, gaps)) + past_shares @ origins.shapes
+    quantiles = median + scale * shape
+    coherence = 0.5 + 0.5 * ops.module.tanh(2 * outputs["coherence"][..., 0] - 0.5)
+    return Answer(quantiles, _mean(ops, origins, quantiles, outputs["mean"]), coherence)
 
 
 def _flat(values: Array) -> Array:
@@ -223,10 +220,10 @@ def _echoes(ops: Operations, horizons: Array, pushes: Array) -> Array:
 
 
 def _mean(ops: Operations, origins: Origins, quantiles: Array, outputs: Array) -> Array:
-    """Quantiles miss what is rare, such as a slow seller's sales. Two long means of the series make up for that."""
+    """Quantiles miss what is rare, such as a slow seller's sales. Long means of the series make up for that."""
     held = ops.detach(quantiles).clip(origins.limits[..., :1], origins.limits[..., 1:])
     mean = _dot(held, ops.constant(MASSES, held))
-    long_means = origins.levels[..., [candidates.LONG_MEAN, candidates.SLOWEST_MEAN]]
-    long_means = long_means.clip(mean - origins.scale[..., None], mean + origins.scale[..., None])
+    reach = MEAN_BOUND * origins.scale[..., None]
+    long_means = origins.levels[..., _LONG_MEANS].clip(mean - reach, mean + reach)
     shares = ops.softmax(ops.join([0 * mean + 3, 2 * outputs]))
     return _dot(shares, ops.join([mean, long_means]))[..., 0]

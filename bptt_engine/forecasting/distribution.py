@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bptt_engine.forecasting.decoder import KNOTS, MASSES, MEDIAN, laplace_quantiles
+from bptt_engine.forecasting.arrays import Array
+from bptt_engine.forecasting.knots import KNOTS, MASSES, MEDIAN, laplace_quantiles
 
-LOW, HIGH = np.searchsorted(KNOTS, (0.1, 0.9))
-"""The knots of the band whose coverage is reported."""
 LARGEST_VALUE = np.finfo(np.float64).max
+MOST_SKEW = 2.5
+"""Beyond it, the approximation of a total's shape fails."""
+_TINY = 1e-100
 
 
 class Distributions(NamedTuple):
@@ -49,22 +51,38 @@ class Distributions(NamedTuple):
         return self.values(self.mean[..., None])[..., 0]
 
     def total(self, levels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The mean, (lanes,), and the quantiles, (lanes, levels), of the sum over horizons 1, 2, 3 and so on.
-
-        Its spread follows from the predicted correlations. Its shape is that of the steps as far as they move together,
-        and normal as far as they cancel.
-        """
+        """The mean, (lanes,), and the quantiles, (lanes, levels), of the sum over horizons 1, 2, 3 and so on."""
         size = self.unit.max(axis=1, keepdims=True)  # Squares of values would overflow.
         size = np.where(size > 0, size, 1)
         means = self.means()
         distances = (self.values(self.knots) - means[..., None]) / size[..., None]
-        spreads = np.sqrt((np.square(distances) * MASSES).sum(axis=-1))
-        earlier = spreads.cumsum(axis=1) - spreads
-        spread = np.sqrt((spreads * (spreads + 2 * np.maximum(self.coherence, 0) * earlier)).sum(axis=1, keepdims=True))
-        together = spread / np.maximum(spreads.sum(axis=1, keepdims=True), np.finfo(float).tiny)
-        in_step = ((self.quantiles(levels) - means[..., None]) / size[..., None]).sum(axis=1) * together
-        normal = spread * np.array([NormalDist().inv_cdf(level) for level in levels.tolist()])
+        variances = (np.square(distances) * MASSES).sum(axis=-1) + _TINY
+        skew = (distances**3 * MASSES).sum(axis=(1, 2)) / variances.sum(axis=1) ** 1.5
+        in_step = (self.quantiles(levels) - means[..., None]) / size[..., None]
+        reaches = reaches_of_totals(np.sqrt(variances), self.coherence, in_step, _gamma_quantiles(levels, skew))
         with np.errstate(over="ignore"):
             mean, (floor, ceiling) = means.sum(axis=1), means.shape[1] * self.limits.T[..., None]
-            quantiles = mean[:, None] + size * (together * in_step + (1 - together) * normal)
+            quantiles = mean[:, None] + size * reaches[:, -1]
         return mean, np.minimum(np.maximum(quantiles, floor), ceiling)
+
+
+def _gamma_quantiles(levels: np.ndarray, skew: np.ndarray) -> np.ndarray:
+    """(lanes, 1, levels), with mean zero and variance one, by Wilson and Hilferty's cube."""
+    bend = skew.clip(-MOST_SKEW, MOST_SKEW)[:, None, None] / 6
+    normal = np.array([NormalDist().inv_cdf(level) for level in levels.tolist()]) - bend
+    return normal + bend * normal**2 + bend**2 * normal**3 / 3
+
+
+def reaches_of_totals(deviations: Array, coherence: Array, in_step: Array, cancelled: Array) -> Array:
+    """(lanes, horizons, levels): how far the quantiles of the sum up to each horizon lie from its mean.
+
+    A sum has the shape of its steps as far as they move together, and the `cancelled` shape as far as they do not.
+
+    deviations, coherence: (lanes, horizons), the first being standard ones and positive
+    in_step: (lanes, horizons, levels), the distances of the steps' own quantiles from their means
+    cancelled: (..., levels), quantiles at a variance of one
+    """
+    widest = deviations.cumsum(1)
+    independent = (deviations**2).cumsum(1) / widest**2
+    shared = (independent + (1 - independent) * coherence)[..., None]
+    return shared**0.5 * (shared * in_step.cumsum(1) + (1 - shared) * widest[..., None] * cancelled)

@@ -8,12 +8,13 @@ import numpy as np
 from bptt_engine.forecasting import head
 from bptt_engine.forecasting.arrays import NUMPY
 from bptt_engine.forecasting.columns import Columns, Seen
-from bptt_engine.forecasting.decoder import MEDIAN, Lanes, decode
-from bptt_engine.forecasting.distribution import HIGH, LOW, Distributions
+from bptt_engine.forecasting.decoder import Lanes, decode
+from bptt_engine.forecasting.distribution import Distributions
 from bptt_engine.forecasting.features import origins
 from bptt_engine.forecasting.features.context import VALUE_BOUND
 from bptt_engine.forecasting.features.history import History
 from bptt_engine.forecasting.features.origins import Frame, Origins
+from bptt_engine.forecasting.knots import HIGH, LOW, MEDIAN
 from bptt_engine.state.vocabulary import MISSING, OTHER
 
 Weights = Mapping[str, np.ndarray]
@@ -40,21 +41,19 @@ def label_rows(labels: np.ndarray, ranges: np.ndarray) -> np.ndarray:
 
 
 def next_bands(weights: Weights, seen: Seen, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """(rows, lanes, 3) values, from the head's linear `outputs` for the first rows of `seen`."""
-    rows, steps, push = len(outputs), seen.steps, np.float32(0)
+    """(rows, lanes, 3) values, from the head's linear `outputs` for each row of `seen`. Those are changed."""
     if seen.numbers.size or seen.labels.size:
-        labels = label_rows(seen.labels[:rows], weights["label_ranges"])
-        push = head.push(weights["echo"], weights["label_pushes"], seen.numbers[:rows], labels, targets)
-        push = (push * steps.jitter[:rows])[..., None]
-    band = np.nan_to_num(head.band(NUMPY, outputs, steps.inputs[:rows], push), copy=False).clip(
-        -VALUE_BOUND, VALUE_BOUND
-    )
-    return steps.guess[:rows, :, None] + steps.unit[:rows, :, None] * band
+        labels = label_rows(seen.labels, weights["label_ranges"])
+        push = head.push(weights["echo"], weights["label_pushes"], seen.numbers, labels, targets)
+        outputs[..., head.SHIFT] += push * seen.steps.jitter
+    bands = np.empty((*outputs.shape[:2], len(head.BAND_LEVELS)))
+    head.fill_bands(outputs, seen.steps, bands)
+    return bands
 
 
 def newest_of(weights: Weights, seen: Seen, readouts: np.ndarray, targets: np.ndarray) -> Newest:
     """From a `Seen` of no new steps."""
-    outputs = (readouts[:, None] @ weights["head"] + weights["head_bias"]).swapaxes(0, 1)
+    outputs = (readouts[:, None] @ weights["head"] + weights["head_bias"]).reshape(1, len(readouts), -1)
     return Newest(readouts, targets, seen.numbers[0], next_bands(weights, seen, outputs, targets)[0])
 
 
@@ -108,4 +107,5 @@ def _join_head(knots: np.ndarray, mean: np.ndarray, described: Origins, frame: F
     share = 1 / (1 + (HEAD_DOUBT * ratio) ** TRUST_POWER)
     joined, stretch = own[:, MEDIAN] + share * (median - own[:, MEDIAN]), 1 + share * (ratio - 1)
     knots[lanes, places] = joined[:, None] + stretch[:, None] * (own - own[:, MEDIAN, None])
-    mean[lanes, places] = joined + stretch * (mean[lanes, places] - own[:, MEDIAN])
+    limits = described.limits[lanes, places].T
+    mean[lanes, places] += joined.clip(*limits) - own[:, MEDIAN].clip(*limits)

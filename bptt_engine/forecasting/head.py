@@ -3,8 +3,11 @@
 import numpy as np
 
 from bptt_engine.forecasting.arrays import Array, Operations
+from bptt_engine.forecasting.features.context import VALUE_BOUND
+from bptt_engine.forecasting.features.history import bounded, clipped
 from bptt_engine.forecasting.features.others import ECHO_LAGS, FEATURES, SURPRISES
-from bptt_engine.forecasting.features.trackers import DATE, PATHS
+from bptt_engine.forecasting.features.trackers import DATE, PATHS, Steps
+from bptt_engine.jit import exact, inlined_exactly
 
 BAND_LEVELS = np.array([0.1, 0.5, 0.9])
 SHIFT, BELOW, ABOVE, OUTPUTS = range(PATHS, PATHS + 4)
@@ -20,19 +23,44 @@ _ARRIVALS = np.stack([np.eye(ECHO_LAGS, k=-wait).ravel() for wait in range(ECHO_
 """A surprise of some age meets the weight of a longer lag after waiting for the difference."""
 
 
-def band(ops: Operations, outputs: Array, inputs: Array, push: Array | float = 0.0) -> Array:
+def band(ops: Operations, outputs: Array, inputs: Array) -> Array:
     """(..., 3): quantiles as distances from the tracker's guess, in its unit.
 
-    outputs: (..., OUTPUTS)
+    outputs: (..., OUTPUTS), with the `push` of other columns added to the shift
     inputs: (..., INPUTS), as the tracker gave them
-    push: (..., 1), what other columns add
     """
     gates, shift, reaches = ops.split(outputs, [PATHS, 1, 2])
     date = inputs[..., DATE, None]
     paths = ops.join([inputs[..., :DATE], date.clip(-DOUBTED_DATE, DOUBTED_DATE)])
-    median = GATE_STEP * (gates * paths).sum(-1)[..., None] + shift + (date - paths[..., DATE:]) + push
+    median = GATE_STEP * (gates * paths).sum(-1)[..., None] + shift + (date - paths[..., DATE:])
     below, above = ops.split(USUAL_REACH * ops.module.exp(reaches.clip(-LOG_REACH_BOUND, LOG_REACH_BOUND)), [1, 1])
     return ops.join([median - below, median, median + above])
+
+
+@inlined_exactly
+def band_at(outputs: np.ndarray, inputs: np.ndarray) -> tuple[float, float, float]:
+    """`band` for kernels, at one step: the median, and the distances to either edge."""
+    doubted = clipped(inputs[DATE], DOUBTED_DATE)
+    gated = outputs[DATE] * doubted
+    for path in range(DATE):
+        gated += outputs[path] * inputs[path]
+    return (
+        GATE_STEP * gated + outputs[SHIFT] + inputs[DATE] - doubted,
+        USUAL_REACH * np.exp(np.float32(clipped(outputs[BELOW], LOG_REACH_BOUND))),
+        USUAL_REACH * np.exp(np.float32(clipped(outputs[ABOVE], LOG_REACH_BOUND))),
+    )
+
+
+@exact
+def fill_bands(outputs: np.ndarray, steps: Steps, bands: np.ndarray) -> None:
+    """Fill in (rows, lanes, 3) values, from the (rows, lanes, OUTPUTS) outputs for the first rows of `steps`."""
+    for row in range(len(bands)):
+        for lane in range(bands.shape[1]):
+            median, below, above = band_at(outputs[row, lane], steps.inputs[row, lane])
+            for place, distance in enumerate((median - below, median, median + above)):
+                bands[row, lane, place] = steps.guess[row, lane] + steps.unit[row, lane] * bounded(
+                    distance, VALUE_BOUND
+                )
 
 
 def push(echo: Array, label_pushes: Array, numbers: Array, labels: Array, targets: Array) -> Array:

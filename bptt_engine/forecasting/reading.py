@@ -10,7 +10,7 @@ import numpy as np
 import safetensors.numpy
 
 from bptt_engine.events import spans
-from bptt_engine.forecasting import audits, forecaster
+from bptt_engine.forecasting import audits, forecaster, head
 from bptt_engine.forecasting.columns import Columns, Tracked, see
 from bptt_engine.forecasting.features import origins
 from bptt_engine.forecasting.forecaster import Weights
@@ -129,5 +129,6 @@ def warm_up() -> None:
     spec = ModelSpec(targets=["x", "y"], categorical=[], interval="event")
     layout, columns, one = Layout(spec), Columns.of(spec), np.ones(1, np.int64)
     past = history_of(spec, layout, np.zeros((1, layout.width, 2)), 0 * one, 0 * one, one, layout.seasons.zeros(1))
-    see(past, columns, 0 * one, one, one, Tracked(*layout.serving_trackers.zeros(1)))
     origins.describe(past, columns.known, np.zeros(2, np.int64), np.ones((2, 1), np.int64))
+    seen = see(past, columns, 0 * one, one, one, Tracked(*layout.serving_trackers.zeros(1)))
+    head.fill_bands(np.zeros((1, 2, head.OUTPUTS), np.float32), seen.steps, np.empty((1, 2, 3)))

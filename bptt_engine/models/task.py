@@ -95,10 +95,12 @@ class Task(ABC):
         """What `"replay": "auto"` comes to while this many streams are in a sequence."""
 
     @abstractmethod
-    def excerpts(self, cache: StreamCache, span: Span, skips: np.ndarray, strides: np.ndarray, crowd: int) -> Excerpts:
+    def excerpts(
+        self, cache: StreamCache, span: Span, skips: np.ndarray, strides: np.ndarray, crowd: int, updates: int = 0
+    ) -> Excerpts:
         """To learn from. Each stream's next window will begin `strides` steps after this one.
 
-        `crowd` is the number of the model's open sequences.
+        `crowd` is the number of the model's open sequences, and `updates` that of the network's so far.
         """
 
     @abstractmethod

@@ -21,7 +21,7 @@ FLOATS_A_COLUMN, SPARE_STEPS = 10, 8
 """What a step takes for each column that is read, and how many steps' worth a lane's records take."""
 QUALITY_AUDITS = 200.0
 """How many checked forecasts a model's skill looks back over."""
-GROWN_UPDATES, LEAST_GROWTH = 2000, 0.1
+GROWN_UPDATES, LEAST_GROWTH = 2000, 0.015
 """A model with fewer looks back less far, or the errors of its first hours would long hide what it can do now."""
 HIDDEN_NORM_RATE = 0.1
 

@@ -161,7 +161,7 @@ class TrainingLoop:
         state, lanes = cache.networks[task.name], task.lanes_of(span.streams)
         sensitivities = by_lane(state.sensitivity.view.packed)
         return Batch(
-            task.excerpts(cache, span, skips, strides, self._crowd),
+            task.excerpts(cache, span, skips, strides, self._crowd, branch.optimizer.updates),
             by_lane(state.training.view.packed)[lanes],
             sensitivities[lanes] if sensitivities.shape[1] else None,
             strides.repeat(task.lanes),

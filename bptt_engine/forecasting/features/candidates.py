@@ -29,12 +29,13 @@ from bptt_engine.forecasting.features.lags import LAGS, SHORT_LAGS, source_of
 from bptt_engine.forecasting.features.levels import LINES, RATES, Levels
 from bptt_engine.forecasting.features.profiles import Adjusted
 from bptt_engine.forecasting.features.regression import Known
+from bptt_engine.forecasting.features.shapes import describe_shapes
 from bptt_engine.jit import inlined, inner, inner_per_row
 
 # Candidate levels: of the series as it is; of the adjusted one, with its seasons put back; then from seasons and dates.
-LAST, SEASON_MEAN, NEAR_MEDIAN, FAR_MEDIAN, LONG_MEAN, ZERO, ADJUSTED_LAST, ADJUSTED_MEANS = range(8)
+LAST, SEASON_MEAN, NEAR_MEDIAN, FAR_MEDIAN, LONG_MEAN, LONGEST_MEAN, ZERO, ADJUSTED_LAST, ADJUSTED_MEANS = range(9)
 SLOWEST_MEAN = ADJUSTED_MEANS + len(RATES) - 1
-MOVING_MEDIAN, ADJUSTED_MEDIAN, LINE_ENDS = range(SLOWEST_MEAN + 1, SLOWEST_MEAN + 4)
+MOVING_MEDIAN, ADJUSTED_MEDIAN, SAMPLE_MEDIAN, LINE_ENDS = range(SLOWEST_MEAN + 1, SLOWEST_MEAN + 5)
 STEADY_LEVELS = LINE_ENDS + LINES
 AUTOREGRESSION, BOTH_SEASONS, SHORT_MEDIAN, LONG_MEDIAN, LIKE_DAYS = range(STEADY_LEVELS, STEADY_LEVELS + 5)
 LEVELS = LIKE_DAYS + dates.KINDS - 1
@@ -43,9 +44,11 @@ TRENDS = 9
 # What describes a horizon.
 REACH, NEARNESS, SEASONS_AHEAD, SHARE_OF_PAST, SINE, COSINE, CYCLE, SCALE, DISSENT, AT_PHASE, UNPLANNED = range(11)
 BACKTESTS = UNPLANNED + 1
-DATES = BACKTESTS + 10
+LASTING = BACKTESTS + 10
+DATES = LASTING + 4
 FEATURES = DATES + 2 * dates.KINDS
 
+LONG_STEPS, LONGEST_STEPS, LASTING_STEPS = 192, 1024, 768
 BACKTEST_STEPS, RECENT_STEPS, BACKTEST_SEASONS = 320, 24, 12
 DAMPING = 0.88
 """Of a damped trend, for each step of a series without a season."""
@@ -61,15 +64,19 @@ class View(NamedTuple):
     levels: Levels
     steady: np.ndarray
     """(STEADY_LEVELS,): the candidates that do not depend on the horizon, before seasons are put back."""
+    median_residual: float
 
 
 @inner
-def survey(context: Context, adjusted: Adjusted, levels: Levels, lane: Lane) -> View:
+def survey(context: Context, adjusted: Adjusted, levels: Levels, lane: Lane, shapes: np.ndarray) -> View:
+    """Also fill in the `shapes`."""
     steady, scratch, newest = np.zeros(STEADY_LEVELS), np.empty(48), len(context.values) - 1
     steady[SEASON_MEAN] = mean_until(context.sums, newest, max(lane.short, 4))
     steady[NEAR_MEDIAN] = recent_median(context.values, 5, scratch)
     steady[FAR_MEDIAN] = recent_median(context.values, len(scratch), scratch)
-    steady[LONG_MEAN] = mean_until(context.sums, newest, 256)
+    steady[LONG_MEAN] = mean_until(context.sums, newest, LONG_STEPS)
+    steady[LONGEST_MEAN] = mean_until(context.sums, newest, LONGEST_STEPS)
+    steady[SAMPLE_MEDIAN], median_residual = describe_shapes(adjusted.values, levels.means[1], shapes)
     steady[ZERO] = steady[FAR_MEDIAN] if np.isnan(context.zero) else max(context.zero, steady[FAR_MEDIAN] - ERROR_BOUND)
     steady[ADJUSTED_LAST] = adjusted.values[-1]
     steady[ADJUSTED_MEDIAN] = recent_median(adjusted.values, 7, scratch)
@@ -77,7 +84,7 @@ def survey(context: Context, adjusted: Adjusted, levels: Levels, lane: Lane) -> 
         steady[ADJUSTED_MEANS + rate] = levels.means[rate, -1]
     for line in range(LINES):
         steady[LINE_ENDS + line] = levels.ends[line]
-    return View(context, adjusted, levels, steady)
+    return View(context, adjusted, levels, steady, median_residual)
 
 
 @inlined
@@ -111,6 +118,22 @@ def backtest(past: View, horizon: int, features: np.ndarray) -> float:
 
 
 @inner_per_row
+def _describe_lasting(values: np.ndarray, near: np.ndarray, far: np.ndarray, lag: int, features: np.ndarray) -> None:
+    """How much of the distance from a slow mean to a fast one has lasted `lag` steps, and how unusual it is now.
+
+    Least squares listen to the large departures, so this tells a series that shifts from one that has episodes.
+    """
+    count = min(LASTING_STEPS, len(values) - lag)
+    later, first = values[len(values) - count :], len(values) - count - lag
+    fast, slow, product, power = near[first:], far[first:], np.float32(0), np.float32(1e-3)
+    for index in range(count):
+        product += (later[index] - slow[index]) * (fast[index] - slow[index])
+        power += (fast[index] - slow[index]) * (fast[index] - slow[index])
+    features[0] = 2 * clipped(float(product / power) - 0.5, 1.5)
+    features[1] = 0.5 * np.log1p((near[-1] - far[-1]) ** 2 * count / power)
+
+
+@inner_per_row
 def describe_horizon(
     past: View, lane: Lane, horizon: int, scale: float, reference: float, dissent: float, features: np.ndarray
 ) -> None:
@@ -120,6 +143,8 @@ def describe_horizon(
     features[SEASONS_AHEAD] = np.log(horizon / season) / 3
     features[SHARE_OF_PAST] = log_ratio(horizon, len(past.context.values)) / 2
     features[SCALE] = np.log(scale / reference)
+    _describe_lasting(values, values, past.levels.means[1], lag, features[LASTING:])
+    _describe_lasting(values, past.levels.means[1], past.levels.means[3], lag, features[LASTING + 2 :])
     if lane.short:
         features[SINE] = np.sin(2 * np.pi * horizon / season)
         features[COSINE] = np.cos(2 * np.pi * horizon / season)

@@ -16,10 +16,9 @@ from bptt_engine.forecasting.features.history import (
     on_wall_clock,
     value_at,
 )
+from bptt_engine.forecasting.features.wild import WILD_RANGES
 from bptt_engine.jit import inlined, inner, inner_per_row
 
-SAMPLE, WILD_RANGES = 48, 8.0
-"""A value is far out if it lies this many ranges beyond a sample of so many values, less their extremes."""
 LEAST_STRETCH = 16
 """Steps that show a series' range."""
 FILL_FADE = 0.9
@@ -29,7 +28,6 @@ VALUE_BOUND, ERROR_BOUND = 1e6, 40.0
 """In units. Errors are clipped so that one break in a series does not drown their mean."""
 LIMIT_VISITS, LIMIT_SHARE = 3, 0.02
 """An extreme is a floor or a ceiling if the series came back to it so often, for this share of its steps."""
-_GOLDEN = (5**0.5 - 1) / 2
 
 
 class Context(NamedTuple):
@@ -62,31 +60,6 @@ def gather(history: History, lane: Lane, origin: int, era: Era) -> np.ndarray:
             rest[index] = clipped(run[index], LARGEST)
         moved += len(run)
     return past
-
-
-@inner
-def drop_wild(past: np.ndarray, lane: Lane) -> None:
-    """Make missing each value that is far out, unless its neighbour in time or in a season is as well."""
-    ordered, count = np.empty(SAMPLE), 0
-    for draw in range(min(SAMPLE, len(past))):
-        place = draw if len(past) <= SAMPLE else int(draw * _GOLDEN % 1 * len(past))
-        count = insert_in_order(ordered, count, past[place])
-    if count < 6:
-        return
-    low, high = ordered[1 + count // 24], ordered[count - 2 - count // 24]
-    margin = WILD_RANGES * (1 + 12 / count) * (high - low or abs(high))
-    low, high, far = low - margin, high + margin, 0
-    for value in past:
-        far += (value < low) | (value > high)
-    for index in range(len(past) if far and margin else 0):
-        if past[index] < low or past[index] > high:
-            alone = True
-            for lag in (1, lane.short, lane.long):
-                for other in (index - lag, index + lag):
-                    if lag and 0 <= other < len(past):
-                        alone &= not (past[other] < low if past[index] < low else past[other] > high)
-            if alone:
-                past[index] = np.nan
 
 
 @inner_per_row

@@ -9,11 +9,14 @@ import numpy as np
 
 from bptt_engine.forecasting.arrays import Array
 from bptt_engine.forecasting.features import candidates, dates, lags, summary
-from bptt_engine.forecasting.features.context import VALUE_BOUND, drop_wild, fill, gather, last_break, limits, normalize
+from bptt_engine.forecasting.features.context import VALUE_BOUND, fill, gather, last_break, limits, normalize
 from bptt_engine.forecasting.features.history import History, Lane, clipped, era_at, value_at
 from bptt_engine.forecasting.features.levels import follow
 from bptt_engine.forecasting.features.profiles import adjust
 from bptt_engine.forecasting.features.regression import Known, factor_at, fit_known, read_known, take_out
+from bptt_engine.forecasting.features.shapes import SHAPES
+from bptt_engine.forecasting.features.wild import drop_wild, restore_explained
+from bptt_engine.forecasting.knots import KNOTS
 from bptt_engine.jit import inner, kernel
 
 
@@ -23,6 +26,8 @@ class Origins(NamedTuple):
     summary: Array
     lag_features: Array
     offsets: Array
+    shapes: Array
+    """(SHAPES, KNOTS): quantiles of the past, as distances from their median that average one."""
     horizons: Array
     features: Array
     scale: Array
@@ -64,6 +69,7 @@ def shapes(horizons: int, known_columns: int) -> Origins:
         summary=(summary.FEATURES,),
         lag_features=(lags.LAGS, lags.LAG_FEATURES),
         offsets=(lags.LAGS, lags.OFFSETS),
+        shapes=(SHAPES, len(KNOTS)),
         horizons=(horizons,),
         features=(horizons, candidates.FEATURES),
         scale=(horizons,),
@@ -108,11 +114,9 @@ def _describe(
     past = gather(history, lane, origin, era)
     if not len(past):
         return
+    whole = past.copy() if len(known.columns) else past
     drop_wild(past, lane)
     past = past[last_break(past, lane) :]
-    floor, ceiling = limits(past)
-    frame.limits[at, 0], frame.limits[at, 1] = floor, ceiling
-    summary.describe_values(past, floor, ceiling, out.summary[at])
 
     # Seasons follow the wall clock, on which a step ahead may lie an hour nearer or further.
     on_wall = horizons.copy()
@@ -120,16 +124,22 @@ def _describe(
         if lane.short:
             on_wall[index] = max(horizon + era_at(lane, history.zone, origin + horizon).offset - era.offset, 1)
     steps, ahead = len(past), max(horizons.max(), on_wall.max())
+    table = read_known(history, lane, known, origin, era, steps, ahead)
+    if len(table):
+        restore_explained(past, whole[len(whole) - steps :], table, known)
+    floor, ceiling = limits(past)
+    frame.limits[at, 0], frame.limits[at, 1] = floor, ceiling
+    summary.describe_values(past, floor, ceiling, out.summary[at])
     filled = past.copy()
     fill(filled, lane.short, floor)
     for index, horizon in enumerate(on_wall):
         frame.naive[at, index] = filled[lags.source_of(steps, lane.short if 0 < lane.short <= steps else 1, horizon)]
 
-    table = read_known(history, lane, known, origin, era, steps, ahead)
     fit = fit_known(past, table, known, lane.short)
     shifted = fit.support > 0 and not fit.multiplies
     if fit.support:
         take_out(past, fit)
+        drop_wild(past, lane)
         fill(past, lane.short, -np.inf if shifted else 0.0)
         filled = past
     context = normalize(filled, floor >= 0 and not shifted)
@@ -141,7 +151,7 @@ def _describe(
 
     adjusted = adjust(context, lane)
     levels = follow(adjusted.values, max(lane.short, 1), ahead)
-    past_view = candidates.survey(context, adjusted, levels, lane)
+    past_view = candidates.survey(context, adjusted, levels, lane, out.shapes[at])
     reference = candidates.backtest(past_view, 1, out.features[at, 0])
     summary.describe_context(past_view, lane, fit, reference, out.summary[at])
     chosen = lags.choose_lags(lane, steps)

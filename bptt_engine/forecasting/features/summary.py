@@ -5,15 +5,17 @@ import numpy as np
 from bptt_engine.forecasting.features.candidates import FAR_MEDIAN, View
 from bptt_engine.forecasting.features.context import ERROR_BOUND, log_ratio, mean_error, squashed
 from bptt_engine.forecasting.features.history import Lane, clipped
+from bptt_engine.forecasting.features.levels import RATES
 from bptt_engine.forecasting.features.regression import Fit
 from bptt_engine.jit import inner_per_row
 
-RECENT_STEPS = 128
+RECENT_STEPS, PERSISTENCE_STEPS = 128, 768
 CHANGE_LAGS, VOLATILITY_STEPS, LAST_CHANGES = (1, 2, 4, 12, 36), (3, 12, 48), 4
 
 MISSING, SINCE_VALUE, AT_FLOOR, AT_CEILING, REPEATS, LAST_AT_FLOOR, NEVER_NEGATIVE = range(7)
 LENGTH, SEASON, CYCLES, LONG_CYCLES, NESTED, SHORT_TRUST, LONG_TRUST, UNEXPLAINED, REFERENCE = range(7, 16)
-HEIGHT, SKEW, TAILS, RISES, FIT_ERROR, FIT_SUPPORT, FIT_MULTIPLIES, SLOPES = range(16, 24)
+HEIGHT, SKEW, TAILS, RISES, FIT_ERROR, FIT_SUPPORT, FIT_MULTIPLIES, MEDIAN_RESIDUAL, PERSISTENCE = range(16, 25)
+SLOPES = PERSISTENCE + len(RATES)
 VARIOGRAM = SLOPES + 4
 VOLATILITY = VARIOGRAM + len(CHANGE_LAGS)
 CHANGES = VOLATILITY + len(VOLATILITY_STEPS)
@@ -56,6 +58,17 @@ def _describe_residuals(values: np.ndarray, means: np.ndarray, features: np.ndar
 
 
 @inner_per_row
+def _variance(values: np.ndarray) -> float:
+    """Of the last steps, but never of the first quarter, over which moving means are still settling."""
+    recent, mean, total = values[max(len(values) // 4, len(values) - PERSISTENCE_STEPS) :], 0.0, 0.0
+    for index in range(len(recent)):
+        mean += recent[index] / len(recent)
+    for index in range(len(recent)):
+        total += (recent[index] - mean) ** 2
+    return total / len(recent) + 1e-9
+
+
+@inner_per_row
 def describe_context(past: View, lane: Lane, fit: Fit, reference: float, features: np.ndarray) -> None:
     """`reference` is the usual error one step ahead."""
     values, steps, zero = past.adjusted.values, len(past.context.values), past.context.zero
@@ -73,6 +86,12 @@ def describe_context(past: View, lane: Lane, fit: Fit, reference: float, feature
     features[FIT_SUPPORT] = 0.4 * np.log1p(fit.support)
     features[FIT_MULTIPLIES] = fit.multiplies
     _describe_residuals(values, past.levels.means[1], features)
+    features[MEDIAN_RESIDUAL] = 2 * squashed(past.median_residual / reference)
+    variance = _variance(values)
+    for index, rate in enumerate(RATES):  # Zero for independent steps, whose moving mean varies by a known share.
+        features[PERSISTENCE + index] = 0.7 * log_ratio(
+            _variance(past.levels.means[index]), variance * rate / (2 - rate)
+        )
     for line, slope in enumerate(past.levels.slopes):
         features[SLOPES + line] = squashed(slope / reference * 3 * (line + 1))
     for index, lag in enumerate(CHANGE_LAGS):

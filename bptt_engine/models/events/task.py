@@ -68,7 +68,9 @@ class EventTask(Task):
         values[outside] = np.nan
         return Excerpts(np.ascontiguousarray(values), counts, skips, np.zeros((len(counts), 0), self.origin_type))
 
-    def excerpts(self, cache: StreamCache, span: Span, skips: np.ndarray, strides: np.ndarray, crowd: int) -> Excerpts:
+    def excerpts(
+        self, cache: StreamCache, span: Span, skips: np.ndarray, strides: np.ndarray, crowd: int, updates: int = 0
+    ) -> Excerpts:
         return self._excerpts(cache, span, skips)
 
     def note(self, fresh: Excerpts) -> None:

@@ -19,7 +19,7 @@ FEW_LANES, CROWD_LANES = 64, 1024
 LEAST_STRIDE, CROWD_STRIDE, USUAL_STRIDE, MOST_STRIDE = 5, 30, 30, 500
 """Steps between a stream's ticks. They grow with its age, and further in a model of many lanes, where audits would
 cost more than learning does."""
-FEW_GROWTH, MANY_GROWTH = 32, 2
+FEW_GROWTH, MANY_GROWTH, CROWD_GROWTH = 32, 2, 1
 """Steps of age for each step of the stride."""
 MOST_TICKS, STEPS_A_TICK = 64, 10
 """A stream's errors fade over at most so many ticks. A young stream's fade faster, as it changes more."""
@@ -58,10 +58,12 @@ class Auditor:
         return (streams[:, None] * self._lanes + np.arange(self._lanes)).ravel()
 
     def _strides(self, ages: np.ndarray) -> np.ndarray:
-        lanes = self._progress.open_sequences * self._lanes
+        lanes = self._progress.open_sequences * self._spec.shards * self._lanes
         if lanes <= FEW_LANES:
             return np.clip(ages // FEW_GROWTH, LEAST_STRIDE, USUAL_STRIDE)
-        return np.clip(ages // MANY_GROWTH, LEAST_STRIDE if lanes <= CROWD_LANES else CROWD_STRIDE, MOST_STRIDE)
+        if lanes <= CROWD_LANES:
+            return np.clip(ages // MANY_GROWTH, LEAST_STRIDE, MOST_STRIDE)
+        return np.clip(ages // CROWD_GROWTH, CROWD_STRIDE, MOST_STRIDE)
 
     def _tick(self, streams: np.ndarray, history: History, newest: Newest) -> np.ndarray:
         lanes, records = self._lanes_of(streams), self._cache.audits.edit(streams)

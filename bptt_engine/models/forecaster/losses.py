@@ -1,15 +1,17 @@
-"""What the forecaster descends, in pretraining and after."""
+"""What the decoder descends, in pretraining and after."""
 
 from functools import partial
+from statistics import NormalDist
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from bptt_engine.forecasting.arrays import Operations
-from bptt_engine.forecasting.decoder import KNOTS, MEDIAN, Answer
-from bptt_engine.forecasting.distribution import HIGH, LOW
+from bptt_engine.forecasting.decoder import Answer
+from bptt_engine.forecasting.distribution import reaches_of_totals
 from bptt_engine.forecasting.features.origins import Origins
-from bptt_engine.forecasting.head import BAND_LEVELS
+from bptt_engine.forecasting.knots import HIGH, KNOTS, LOW, MASSES, MEDIAN
 from bptt_engine.network.linear import linear
 
 TORCH = Operations(
@@ -41,18 +43,15 @@ TAIL_SHARE = 0.2
 """How much the whole range counts in a spread. A slow seller has no band, and would otherwise outweigh all others."""
 MOST_MISS = 8.0
 """In spreads. Beyond it the mean's error is no longer squared."""
-MEAN_WEIGHT, COHERENCE_WEIGHT = 0.03, 0.02
+MEAN_WEIGHT, TOTAL_WEIGHT = 0.03, 0.15
+LEAST_DEVIATION = 0.01
+"""In scales."""
+_NORMAL_BAND = np.array([NormalDist().inv_cdf(level) for level in KNOTS[[LOW, HIGH]]])
 
 
 def pinball(errors: Tensor, levels: Tensor) -> Tensor:
     """The mean over the last axis, which holds the levels."""
     return (errors * (levels - (errors < 0).to(errors.dtype))).mean(-1)
-
-
-def step_losses(band: Tensor, truth: Tensor) -> Tensor:
-    """(steps, lanes), of the head's (steps, lanes, 3) quantiles. Zero where the truth is missing."""
-    errors = truth.nan_to_num()[..., None] - band
-    return pinball(errors, TORCH.constant(BAND_LEVELS, band)) * truth.isfinite()
 
 
 def origin_losses(answer: Answer, origins: Origins, *, exact: bool = False) -> Tensor:
@@ -73,7 +72,8 @@ def origin_losses(answer: Answer, origins: Origins, *, exact: bool = False) -> T
     misses = (truth - answer.mean) / (0.5 * (spreads + spread))
     squares = torch.nn.functional.huber_loss(misses, torch.zeros_like(misses), reduction="none", delta=MOST_MISS)
     losses = pinball(errors, TORCH.constant(KNOTS, errors)) / spread + MEAN_WEIGHT * squares
-    losses = losses + COHERENCE_WEIGHT * _incoherence(answer, origins, detach(misses))
+    totals, widths = _total_losses(detach(held), detach(answer.mean), answer.coherence, truth, origins)
+    losses = losses + TOTAL_WEIGHT * totals / (spread if exact else widths.detach() + spread)
     return (losses * known).sum(1) / known.sum(1).clamp_min(1)
 
 
@@ -82,13 +82,20 @@ def _spreads(quantiles: Tensor, scale: Tensor) -> Tensor:
     return (1 - 2 * TAIL_SHARE) * band + TAIL_SHARE * whole + LEAST_SPREAD * scale
 
 
-def _incoherence(answer: Answer, origins: Origins, misses: Tensor) -> Tensor:
-    """The squared error of foretelling each horizon's miss from an earlier one's, by the predicted correlation.
+def _total_losses(
+    held: Tensor, mean: Tensor, coherence: Tensor, truth: Tensor, origins: Origins
+) -> tuple[Tensor, Tensor]:
+    """(origins, horizons): the pinball loss and the width of the band for the sum over these horizons, up to each.
 
-    A sampled horizon stands for those since the one before it.
+    A squared error of the correlations would let rare shifts widen every band.
     """
-    horizons, misses = origins.horizons, torch.tanh(2 * misses)
-    shares = horizons.diff(dim=1, prepend=torch.zeros_like(horizons[:, :1])) * origins.truth.isfinite()
-    earlier = (horizons[:, None, :] < horizons[:, :, None]) * shares[:, None, :]
-    squares = (misses[:, :, None] - answer.coherence[:, :, None] * misses[:, None, :]).square()
-    return (squares * earlier).sum(-1) / earlier.sum(-1).clamp_min(1)
+    horizons = origins.horizons
+    is_new = horizons.diff(dim=1, prepend=torch.zeros_like(horizons[:, :1])) > 0
+    summed = is_new & origins.truth.isfinite()
+    distances = (held - mean[..., None]) * summed[..., None]
+    variances = distances.square() @ TORCH.constant(MASSES, mean) + (LEAST_DEVIATION * origins.scale).square()
+    reaches = reaches_of_totals(
+        variances.sqrt(), coherence, distances[..., [LOW, HIGH]], TORCH.constant(_NORMAL_BAND, mean)
+    )
+    errors = ((truth - mean) * summed).cumsum(1)[..., None] - reaches
+    return pinball(errors, TORCH.constant(KNOTS[[LOW, HIGH]], errors)), reaches[..., 1] - reaches[..., 0]

@@ -15,7 +15,8 @@ from bptt_engine.forecasting import decoder, head
 from bptt_engine.forecasting.decoder import Answer, Lanes
 from bptt_engine.forecasting.features import others
 from bptt_engine.forecasting.features.trackers import INPUTS, SIDE_INPUTS
-from bptt_engine.models.forecaster.losses import EXACT, ORIGIN_WEIGHT, TORCH, origin_losses, step_losses
+from bptt_engine.models.forecaster.losses import EXACT, ORIGIN_WEIGHT, TORCH, origin_losses
+from bptt_engine.models.forecaster.step_loss import step_losses
 from bptt_engine.models.forecaster.windows import ForecasterWindow
 from bptt_engine.models.interface import Embeddings, Loss, Network, Readout
 from bptt_engine.network.cores import CoreFactory
@@ -42,6 +43,7 @@ RETURN_RATE, OWN_RETURN_RATE = 1.5, 0.3
 """Weight decay, which here leads back to the first weights."""
 SIDE_FEATURES = [others.STANDING, others.SURPRISES]
 """What the core reads of each numeric column."""
+_AT_SHIFT = np.eye(head.OUTPUTS)[head.SHIFT]
 
 
 class Sizes(NamedTuple):
@@ -53,8 +55,8 @@ class Sizes(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    band: Tensor
-    """(steps, lanes, 3): quantiles of the next value."""
+    head: Tensor
+    """(steps, lanes, head.OUTPUTS): what the band of the next value is made of."""
     answer: Answer | None
     """At the window's origins, if it has any."""
 
@@ -145,25 +147,27 @@ class Forecaster(Network):
         return torch.cat([hidden, inputs], dim=-1) if self.head.mealy else hidden
 
     def read_out(self, window: ForecasterWindow, inputs: Tensor, initial: Tensor, hidden: Tensor) -> Outputs:
+        outputs, (origins, steps, lanes, _) = self.head(hidden, inputs), window.sampled
+        has_columns = len(self.echo) or len(self.label_pushes)
+        if not has_columns and not len(steps):
+            return Outputs(outputs, None)
         ops, weights, targets = EXACT if self._exact else TORCH, self.weights(), window.categories[0, :, 0]
-        numbers, push = numeric_columns(window.numbers), hidden.new_zeros(())
-        if len(self.echo) or len(self.label_pushes):
+        numbers = numeric_columns(window.numbers)
+        if has_columns:
             push = head.push(weights["echo"], weights["label_pushes"], numbers, window.categories[..., 1:], targets)
-            push = (push * window.jitter)[..., None]
-        band = head.band(ops, self.head(hidden, inputs), window.numbers, push)
-
-        origins, steps, lanes, _ = window.sampled
+            outputs = outputs + (push * window.jitter)[..., None] * ops.constant(_AT_SHIFT, push)
         if not len(steps):
-            return Outputs(band, None)
+            return Outputs(outputs, None)
+
         pushes = (
             head.later_pushes(ops, weights["echo"], numbers[steps, lanes], targets[lanes]) if len(self.echo) else None
         )
         readouts = self.readouts(inputs[steps, lanes], hidden[steps, lanes])
-        return Outputs(band, decoder.decode(ops, weights, origins, Lanes(readouts, targets[lanes], pushes)))
+        return Outputs(outputs, decoder.decode(ops, weights, origins, Lanes(readouts, targets[lanes], pushes)))
 
     def loss(self, outputs: Outputs, window: ForecasterWindow) -> Loss:
         counted = window.counted() & window.truth.isfinite()
-        by_lane = step_losses(outputs.band, window.truth.where(counted, torch.nan)).sum(0)
+        by_lane = step_losses(outputs.head, window.numbers, window.truth.where(counted, torch.nan))
         if outputs.answer is not None:
             origins, _, lanes, weights = window.sampled
             losses = origin_losses(outputs.answer, origins, exact=self._exact) * TORCH.constant(weights, by_lane)
@@ -174,7 +178,7 @@ class Forecaster(Network):
         """All that follows the core, as `forecasting` names it."""
         like = self.head.bias
         echo = _joined(self.echo, like, self._targets).T.unflatten(1, (len(self.echo), others.FEATURES))
-        return dict(self.decoder) | {
+        return dict(self.decoder.named_parameters(recurse=False)) | {
             "head": self.head.weight,
             "head_bias": self.head.bias,
             "plans": _joined(self.plans, like, decoder.WIDTH),

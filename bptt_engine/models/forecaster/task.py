@@ -7,14 +7,14 @@ from torch import Tensor
 from bptt_engine.forecasting import forecaster
 from bptt_engine.forecasting.columns import Columns, Seen, Tracked, see
 from bptt_engine.forecasting.features import origins
-from bptt_engine.forecasting.features.history import SMALLEST, History
-from bptt_engine.forecasting.features.trackers import TRUSTED_AFTER
+from bptt_engine.forecasting.features.history import History
 from bptt_engine.forecasting.forecaster import Newest, Weights
 from bptt_engine.forecasting.lanes import history_of, periods_of
 from bptt_engine.forecasting.sampling import HORIZONS, draw_horizons, uniform_draws
 from bptt_engine.models.columns import ColumnStats
 from bptt_engine.models.forecaster import seasons
-from bptt_engine.models.forecaster.auditor import Auditor
+from bptt_engine.models.forecaster.auditor import CROWD_LANES, Auditor
+from bptt_engine.models.forecaster.expected import judge
 from bptt_engine.models.forecaster.network import Forecaster, Sizes
 from bptt_engine.models.forecaster.windows import ForecasterWindow, Packing
 from bptt_engine.models.task import Appetite, Excerpts, Predictions, Span, Task, on_device
@@ -27,12 +27,10 @@ from bptt_engine.state.layout import Layout, Progress, Trackers
 
 REPLAYED_IN_ALL = 16
 MOST_ORIGINS = 32
-CROWD_STREAMS = 1024
-"""With more open sequences than this, a window has a single origin: there are plenty."""
+CROWD_SHARE, CROWD_ORIGINS = 1 / 8, 2
+"""A crowd has plenty of origins, and the decoder's cost is mostly fixed. So only this share of its updates have any."""
 UNPLANNED_SHARE = 0.125
 """Of the origins, those that are learned as if no plans had been sent."""
-ROUNDING = 1e-13
-"""As a share of the value, the least width that a deviation is measured in."""
 
 
 class ForecasterTask(Task):
@@ -103,15 +101,25 @@ class ForecasterTask(Task):
     def _targets(self, streams: int) -> np.ndarray:
         return np.tile(np.arange(self.lanes), streams)
 
-    def excerpts(self, cache: StreamCache, span: Span, skips: np.ndarray, strides: np.ndarray, crowd: int) -> Excerpts:
+    def excerpts(
+        self, cache: StreamCache, span: Span, skips: np.ndarray, strides: np.ndarray, crowd: int, updates: int = 0
+    ) -> Excerpts:
         history = self._history(cache, span.streams, cache.position.view.steps[span.streams])
         seen = self._see(history, span, strides, cache.training_trackers)
         lengths, skips = span.counts.repeat(self.lanes), skips.repeat(self.lanes)
         held = np.zeros((len(lengths), self.origins), self.origin_type)
-        if self.spec.horizon > 1 or len(self._columns.known.columns):  # Otherwise the head says all.
-            some = held[:, :1] if crowd > CROWD_STREAMS else held
-            self._sample_origins(history, span.first.repeat(self.lanes), lengths, skips, some)
+        if count := self._origins_wanted(crowd, updates):
+            self._sample_origins(history, span.first.repeat(self.lanes), lengths, skips, held[:, :count])
         return Excerpts(self._packing.steps(seen, self._targets(len(span.streams))), lengths, skips, held)
+
+    def _origins_wanted(self, crowd: int, updates: int) -> int:
+        """Of each window in the next update."""
+        if self.spec.horizon == 1 and not len(self._columns.known.columns):  # The head says all.
+            return 0
+        if crowd * self.lanes <= CROWD_LANES:
+            return self.origins
+        draw = uniform_draws(np.array([updates]), np.zeros(1, np.int64), 1).item()  # Turns would pick the same streams.
+        return CROWD_ORIGINS if draw < CROWD_SHARE else 0
 
     def _sample_origins(
         self, history: History, first: np.ndarray, lengths: np.ndarray, skips: np.ndarray, held: np.ndarray
@@ -157,15 +165,17 @@ class ForecasterTask(Task):
         hidden, final = network.core.run(inputs, state, lengths)
         outlook = cache.outlook.edit(span.streams)
         earlier = on_device(by_lane(outlook.readouts)[lanes], state.device)
-        on_core = torch.cat([earlier[None], network.readouts(inputs, hidden)])
-        outputs = linear(on_core, network.head.weight, network.head.bias).numpy(force=True)
-        readouts, bands = on_core.numpy(force=True), forecaster.next_bands(weights, seen, outputs, targets)
-        by_lane(outlook.readouts)[lanes] = np.nan_to_num(readouts[lengths, np.arange(len(lanes))], posinf=0, neginf=0)
+        later = network.readouts(inputs, hidden)
+        outputs = torch.cat([linear(rows, network.head.weight, network.head.bias) for rows in (earlier[None], later)])
+        bands = forecaster.next_bands(weights, seen, outputs.numpy(force=True), targets)
+        readouts = later.numpy(force=True)
+        last = readouts[lengths - 1, np.arange(len(lanes))]
+        by_lane(outlook.readouts)[lanes] = np.where(np.isfinite(last), last, 0)
         outlook.stop[span.streams] = span.first + span.counts
-        self._judge(cache, span, seen, bands, predictions)
+        judge(history, span, seen.steps, bands, self._columns.bounds, predictions)
 
         def newest(rows: np.ndarray, places: np.ndarray) -> Newest:
-            return Newest(readouts[rows, places], targets[places], seen.numbers[rows, places], bands[rows, places])
+            return Newest(readouts[rows - 1, places], targets[places], seen.numbers[rows, places], bands[rows, places])
 
         return final, Auditor(self.spec, self._columns, weights, cache, progress).go_through(span, history, newest)
 
@@ -178,24 +188,3 @@ class ForecasterTask(Task):
         categories = np.empty((*labels.shape[:2], 1 + labels.shape[2]), np.int64)
         categories[..., 0], categories[..., 1:] = targets, forecaster.label_rows(labels, weights["label_ranges"])
         return on_device(numbers, device), on_device(categories, device)
-
-    def _judge(self, cache: StreamCache, span: Span, seen: Seen, bands: np.ndarray, predictions: Predictions) -> None:
-        """Fill in what was expected of each step that has a value, and its deviation in half-widths of the band."""
-        streams, rows = np.nonzero(np.arange(len(bands) - 1) < span.counts[:, None])
-        steps, bounds = span.first[streams] + rows, self._columns.bounds
-
-        def by_step(values: np.ndarray) -> np.ndarray:
-            return values.reshape(-1, self.lanes).take(rows * len(span.streams) + streams, axis=0)
-
-        actual = cache.ring[span.streams[streams, None], self._columns.targets, steps[:, None] % self.layout.ring_steps]
-        floors = np.where(np.isnan(bounds[:, 0]), by_step(seen.steps.floor), bounds[:, 0])
-        expected = by_step(bands[..., 1]).clip(floors, np.where(np.isnan(bounds[:, 1]), np.inf, bounds[:, 1]))
-        expected[np.isnan(actual)] = np.nan
-        widths = by_step(bands[..., 2] - bands[..., 0]) / 2
-        # A first change has nothing to be measured by.
-        young = steps - cache.position.view.sequence_start[span.streams[streams]] < TRUSTED_AFTER
-        widths[young[:, None] & (by_step(seen.steps.unit) == 0)] = np.nan
-        predictions.expected[:, : self.lanes] = expected
-        with np.errstate(over="ignore"):  # The anomaly detector bounds what it reads.
-            least = ROUNDING * np.abs(expected) + SMALLEST
-            predictions.deviation[:, : self.lanes] = (actual - expected) / np.maximum(widths, least)

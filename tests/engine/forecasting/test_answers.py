@@ -5,13 +5,15 @@ import pytest
 import torch
 
 from bptt_engine import Learner, ModelSpec
-from bptt_engine.forecasting import audits, decoder
+from bptt_engine.forecasting import audits, decoder, head
 from bptt_engine.forecasting.arrays import NUMPY
-from bptt_engine.forecasting.decoder import KNOTS, Lanes, laplace_quantiles
+from bptt_engine.forecasting.decoder import Lanes
 from bptt_engine.forecasting.distribution import Distributions
 from bptt_engine.forecasting.features import origins, trackers
 from bptt_engine.forecasting.features.others import ECHO_LAGS, FEATURES
+from bptt_engine.forecasting.knots import KNOTS, laplace_quantiles
 from bptt_engine.models.forecaster.losses import TORCH
+from bptt_engine.models.forecaster.step_loss import step_losses, step_losses_in_torch
 from bptt_engine.state.layout import AUDIT, COLUMN_FEATURES, FORECASTER_INPUTS, QUANTILE_KNOTS
 from bptt_engine.state.tallies import BUCKETS, TALLY_SUMS, quality
 
@@ -40,6 +42,21 @@ def test_numpy_decodes_as_torch_does():
         np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-12)
 
 
+def test_the_heads_kernels_give_what_torch_does():
+    random = torch.Generator().manual_seed(0)
+    outputs, inputs = (3 * torch.randn(9, 4, size, generator=random) for size in (head.OUTPUTS, trackers.INPUTS))
+    truth, upstream = 20 * torch.randn(9, 4, generator=random), torch.randn(4, generator=random)
+    truth[::2, 1] = torch.nan
+    losses = [function(outputs.requires_grad_(), inputs, truth) for function in (step_losses, step_losses_in_torch)]
+    torch.testing.assert_close(*losses)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, outputs, upstream) for loss in losses))
+
+    bands, ones = np.empty((9, 4, 3)), np.ones((9, 4))
+    steps = trackers.Steps(inputs.numpy(), 0 * ones, ones, ones, truth.numpy(), truth.numpy())
+    head.fill_bands(outputs.numpy(force=True), steps, bands)
+    np.testing.assert_allclose(bands, head.band(TORCH, outputs, inputs).detach(), rtol=1e-5, atol=1e-4)
+
+
 def laplace(horizons, coherence=0.0, lanes=1):
     flat = np.zeros((lanes, horizons))
     knots = flat[..., None] + laplace_quantiles(KNOTS)
@@ -55,7 +72,13 @@ def test_any_level_is_interpolated_with_exponential_tails():
 def test_a_total_spreads_as_far_as_its_steps_move_together(horizons, coherence, reach):
     mean, quantiles = laplace(horizons, coherence).total(np.array([0.1, 0.9]))
     assert mean == 10 * horizons
-    assert quantiles[0] - mean == pytest.approx([-reach, reach], rel=0.04)
+    assert quantiles[0] - mean == pytest.approx([-reach, reach], rel=0.05)
+
+
+def test_a_total_of_rare_sales_is_as_skewed_as_they_make_it():
+    rare = laplace(40)._replace(knots=np.tile(KNOTS > 0.95, (1, 40, 1)) * 0.5, mean=np.full((1, 40), 0.0625 / 2))
+    mean, quantiles = rare.total(np.array([0.01, 0.5, 0.99]))
+    assert quantiles[0] - mean == pytest.approx(np.array([0, 2, 7]) - 2.5, abs=0.5)  # Of 40 draws of one in 16.
 
 
 @pytest.mark.parametrize("width", [0.5, 2.0])

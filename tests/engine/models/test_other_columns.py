@@ -38,6 +38,17 @@ def test_a_plan_moves_the_forecast_before_any_learning(kind):
     assert learner.forecast("s")["columns"]["y"]["median"] == pytest.approx(values[200:], rel=0.06)
 
 
+@pytest.mark.parametrize(("usual", "sale"), [(0, 1), ("none", "sale")])
+def test_a_rare_sale_is_not_taken_for_a_wild_value(usual, sale):
+    times = np.datetime64("2024-01-01", "us") + np.arange(404) * np.timedelta64(1, "D")
+    is_sale = np.isin(np.arange(404), [90, 200, 310, 402])
+    values, column = 100 + 200 * is_sale + 3 * noise(404), np.where(is_sale, sale, usual)
+    learner = Learner(ModelSpec(targets=["y"], future_covariates=["x"], horizon=4, learning=False))
+    learner.observe("s", {"time": times[:400], "y": values[:400], "x": column[:400]})
+    learner.observe("s", {"time": times[400:], "x": column[400:]})
+    assert learner.forecast("s")["columns"]["y"]["median"] == pytest.approx([100, 100, 300, 100], rel=0.15)
+
+
 def test_columns_that_say_nothing_do_little_harm():
     values, errors = 10 * np.sin(np.arange(1200) * np.pi / 12) + noise(1200), []
     for columns in ({}, {f"x{number}": noise(1200, 1 + number) for number in range(8)}):

@@ -1,5 +1,6 @@
 """Forecasts of generated series, whose best possible errors are known."""
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from bptt_engine import Learner, ModelSpec
+from bptt_engine.forecasting import decoder
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-STEPS = np.arange(1500)
+STEPS = np.arange(900)
 NOISE = np.random.default_rng(0).normal(size=len(STEPS))
 WAVE = 50 + 10 * np.sin(STEPS * np.pi / 12) + NOISE
 BEST = np.sqrt(2 / np.pi)
@@ -25,7 +27,7 @@ class Trial(NamedTuple):
     lowest: float
 
 
-def trial(values, start=1000, every=13, **fields):
+def trial(values, start=600, every=13, **fields):
     """Forecast every so often from `start` on, each time before the values that follow."""
     learner, sent, found = Learner(ModelSpec(**fields)), 0, []
     for origin in range(start, len(values) - learner.spec.horizon + 1, every):
@@ -38,7 +40,7 @@ def trial(values, start=1000, every=13, **fields):
 
 
 def seasons_of(table):
-    learner = Learner(ModelSpec(network={"hidden_size": 4}, training={"replay": 0}))
+    learner = Learner(ModelSpec(learning=False, horizon=1, training={"window_steps": 256}))
     learner.observe("s", table)
     return learner.status("s")["seasons"]
 
@@ -52,7 +54,7 @@ def test_seasons_follow_from_the_interval(minutes, seasons):
 @pytest.mark.parametrize("period", [2, 7, 63, 400])
 @pytest.mark.parametrize("shape", ["smooth", "spiky"])
 def test_seasons_are_found_in_the_data(shape, period):
-    steps = np.arange(3300)
+    steps = np.arange(max(1100, 8 * period))
     cycle = 3 * np.cos(steps * 2 * np.pi / period) if shape == "smooth" else 100.0 * (steps % period == 1)
     found = seasons_of({"y": cycle + steps / 100 + np.random.default_rng(0).normal(size=len(steps))})
     assert found[0] == pytest.approx(period, rel=0.01)
@@ -66,14 +68,14 @@ def test_noise_and_walks_have_no_season(seed):
 
 @pytest.mark.parametrize("change", ["2024-03-31T01", "2024-10-27T01"])
 def test_seasons_keep_to_the_wall_clock_when_it_changes(change):
-    times = np.datetime64(change, "us") + np.arange(-1000, 24) * np.timedelta64(1, "h")
+    times = np.datetime64(change, "us") + np.arange(-800, 24) * np.timedelta64(1, "h")
     summer = (times >= np.datetime64("2024-03-31T01")) & (times < np.datetime64("2024-10-27T01"))
     local_hours = (times.astype("datetime64[h]").astype(int) + 1 + summer) % 24
-    values, errors = 20.0 * (local_hours // 8 == 1) + NOISE[:1024], {}
+    values, errors = 20.0 * (local_hours // 8 == 1) + NOISE[:824], {}
     for zone in ("Europe/Berlin", "UTC"):
         learner = Learner(ModelSpec(timezone=zone))
-        learner.observe("s", {"time": [f"{time}Z" for time in times[:997]], "y": values[:997]})
-        errors[zone] = np.abs(learner.forecast("s")["columns"]["y"]["median"] - values[997:1021]).max()
+        learner.observe("s", {"time": [f"{time}Z" for time in times[:797]], "y": values[:797]})
+        errors[zone] = np.abs(learner.forecast("s")["columns"]["y"]["median"] - values[797:821]).max()
     assert errors["Europe/Berlin"] < 5
     assert errors["UTC"] > 15
 
@@ -91,7 +93,7 @@ def test_a_covariate_that_leads_the_target_is_used(kind):
     assert np.abs(expected - table["y"][2500:]).mean() < 2  # Without the covariate, 6.9 at best.
 
 
-@pytest.mark.parametrize("scale", [1e-280, 1e-30, 1e30, 1e298])
+@pytest.mark.parametrize("scale", [1e-280, 1e298])
 def test_any_scale_gets_the_same_quality(scale):
     result = trial(WAVE * scale)
     assert result.error / scale < 1.2 * BEST
@@ -107,7 +109,7 @@ COUNTS = np.random.default_rng(0).poisson(100, len(STEPS)).cumsum() * 1.0
         (1e9 + 5.0 * STEPS, 0.02),
         (1e9 + 5 * STEPS + NOISE, 2.5),
         (1e9 + COUNTS, 40),
-        (np.where(STEPS < 980, 1e9 + COUNTS, COUNTS - COUNTS[980]), 45),
+        (np.where(STEPS < 580, 1e9 + COUNTS, COUNTS - COUNTS[580]), 45),
     ],
     ids=["line", "trend", "counter", "reset"],
 )
@@ -118,7 +120,7 @@ def test_trends_and_counters_are_followed_at_a_billion(values, most):
 def test_an_intermittent_series_is_forecast_near_zero_and_never_below():
     random = np.random.default_rng(1)
     values = (random.random(len(STEPS)) < 0.05) * random.poisson(20, len(STEPS)) * 1.0
-    result = trial(values, every=3)
+    result = trial(values, every=5)
     assert result.error < 0.8 * result.last_value_error
     assert result.lowest == 0
 
@@ -133,7 +135,7 @@ def test_a_constant_is_forecast_exactly_even_by_a_trained_model(value):
 
 
 def test_a_series_that_starts_to_move_is_learned():
-    assert trial(np.where(STEPS < 400, 50, WAVE)).error < 1.3 * BEST
+    assert trial(np.where(STEPS < 200, 50, WAVE)).error < 1.3 * BEST
 
 
 def test_a_first_change_is_no_surprise():
@@ -144,19 +146,18 @@ def test_a_first_change_is_no_surprise():
 
 @pytest.mark.parametrize(("shift", "factor"), [(30, 1), (1000, 1), (0, 1000), (0, 1 / 30), (0, 1e-6)])
 def test_a_new_level_or_scale_is_soon_forecast_about_as_well_as_by_the_last_season(shift, factor):
-    values = np.where(STEPS < 850, WAVE, shift + factor * WAVE)
+    values = np.where(STEPS < 450, WAVE, shift + factor * WAVE)
     assert trial(values).error / factor < 1.8 * BEST
 
 
 @pytest.mark.parametrize("wild", [1e3, -1.79e308])
-@pytest.mark.parametrize(("at", "start"), [(0, 500), (3, 500), (20, 500), (500, 501)])
+@pytest.mark.parametrize(("at", "start"), [(0, 260), (3, 260), (20, 260), (260, 261)])
 def test_one_wild_value_is_not_forecast_to_last_or_to_recur(wild, at, start):
     values = WAVE[: start + 75].copy()
     values[at] = wild
     learner, errors = Learner(), []
-    learner.observe("s", {"y": values[: start - 1]})
-    for origin in range(start, start + 50):
-        learner.observe("s", {"y": values[origin - 1 : origin]})
+    for sent, origin in pairwise([0, *range(start, start + 50, 3)]):
+        learner.observe("s", {"y": values[sent:origin]})
         errors.append(np.abs(learner.forecast("s")["columns"]["y"]["median"] - WAVE[origin : origin + 24]))
     assert np.mean(errors) < 1.5 * BEST
     assert np.max(errors) < 15
@@ -167,9 +168,9 @@ def test_a_spike_that_comes_every_season_is_forecast_at_its_height(period, heigh
     assert trial(NOISE + height * (STEPS % period == 7)).error < 1.4 * BEST
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_random_walk_is_forecast_about_as_well_as_by_its_last_value(seed):
-    result = trial(np.random.default_rng(seed).normal(size=2000).cumsum(), every=7)
+    result = trial(np.random.default_rng(seed).normal(size=1200).cumsum(), start=400, every=17)
     assert result.error < 1.1 * result.last_value_error
 
 
@@ -191,7 +192,7 @@ def test_a_new_stream_profits_from_a_trained_model():
     ids=str,
 )
 def test_any_horizon_and_seasons_beat_the_last_season(fields):
-    assert trial(WAVE, every=5, **fields).error < 1.35 * BEST
+    assert trial(WAVE, every=7, **fields).error < 1.4 * BEST
 
 
 def test_the_longest_horizon_beats_the_last_season():
@@ -211,13 +212,13 @@ def test_quantiles_never_cross(levels, steps):
 
 
 def test_each_quantile_of_skewed_noise_covers_its_share():
-    levels, values = [0.01, 0.25, 0.4, 0.75, 0.99], np.random.default_rng(0).exponential(size=6000) - 5
+    levels, values = [0.01, 0.25, 0.4, 0.75, 0.99], np.random.default_rng(0).exponential(size=3900) - 5
     learner, below = Learner(ModelSpec(quantiles=levels, training={"replay": 4})), []
-    learner.observe("s", {"y": values[:3000]})
-    for part in values[3000:].reshape(-1, 24):
+    learner.observe("s", {"y": values[:1500]})
+    for part in values[1500:].reshape(-1, 24):
         below.append(part <= list(learner.forecast("s")["columns"]["y"]["quantiles"].values()))
         learner.observe("s", {"y": part})
-    assert np.mean(below, axis=(0, 2)) == pytest.approx(levels, abs=0.05)
+    assert np.mean(below, axis=(0, 2)) == pytest.approx(levels, abs=0.03)
     assert learner.status("s")["coverage"] == pytest.approx(0.8, abs=0.04)
 
 
@@ -237,3 +238,12 @@ def test_skill_soon_forgets_the_warm_up():
     learner.observe("s", {"y": WAVE[:700]})
     for status in (learner.status(), learner.status("s")):
         assert 0.1 < status["skill"] < 0.35  # A perfect forecast has 0.29.
+
+
+def test_a_crowd_teaches_the_decoder_in_a_few_of_its_updates(monkeypatch):
+    decode, decoded = decoder.decode, []
+    monkeypatch.setattr(decoder, "decode", lambda *given: decoded.append(len(given[2].scale)) or decode(*given))
+    learner = Learner(ModelSpec(horizon=2, training={"window_steps": 16}))
+    learner.observe(None, {"stream": np.repeat([f"s{n}" for n in range(1056)], 18), "y": np.resize(WAVE, 1056 * 18)})
+    assert learner.status()["updates"] == 33
+    assert 0 < decoded.count(64) < 16

@@ -100,29 +100,35 @@ def test_bounds_take_the_place_of_the_floor(bounds, lowest):
     assert min(found["mean"]) >= lowest
 
 
-@pytest.mark.parametrize(("rate", "widest"), [(0.15, 2.3), (0.4, 1.8), (6, 1.8)])
-def test_the_total_of_counts_has_their_mean_and_spread(rate, widest):
-    values = np.random.default_rng(3).poisson(rate, 900)
-    found = forecast(values, days("2021-01-01", "2023-06-20"), horizon=30)
-    total, mean = found["total"], 30 * values[-300:].mean()
-    assert total["mean"] == pytest.approx(sum(found["mean"]))
-    assert total["mean"] == pytest.approx(mean, abs=0.8 * mean**0.5)
-    assert 0.7 < (total["quantiles"]["0.9"] - total["quantiles"]["0.1"]) / (2.56 * mean**0.5) < widest
+@pytest.mark.parametrize(("rate", "size"), [(0.02, 1), (0.05, 1), (0.15, 1), (0.4, 1), (6, 1), (0.1, 20)])
+def test_the_total_of_counts_has_their_mean_and_spread(rate, size):
+    learner, dates = Learner(ModelSpec(learning=False, horizon=30)), days("2021-01-01", "2022-12-02")
+    values = size * np.random.default_rng(3).poisson(rate, 6 * len(dates))
+    learner.observe(None, {"stream": np.repeat(list("abcdef"), len(dates)), "time": np.tile(dates, 6), "y": values})
+    table, orders = learner.forecasts(), 30 * values.mean() / size
+    assert table["y_total"].mean() == pytest.approx(30 * table["y_mean"].mean())
+    assert table["y_total"].mean() / size == pytest.approx(orders, rel=0.12, abs=0.5)
+    width = (table["y_total_q0.9"] - table["y_total_q0.1"]).mean() / size
+    assert width == pytest.approx(2.56 * orders**0.5, rel=0.25, abs=1)
 
 
-def test_the_total_of_a_walk_is_as_uncertain_as_its_steps_move_together():
-    total = forecast(noise(1500).cumsum(), horizon=20)["total"]["quantiles"]
-    spread = np.sqrt(np.square(np.arange(1, 21)).sum())  # Independent steps would give a quarter of it.
-    assert (total["0.9"] - total["0.1"]) / (2.56 * spread) == pytest.approx(1, abs=0.3)
+@pytest.mark.parametrize("memory", [0, 0.7, 1])
+def test_a_total_is_as_uncertain_as_its_steps_move_together(memory):
+    lasting = memory ** np.arange(1500)
+    total = forecast(np.convolve(noise(1500), lasting)[:1500], horizon=20)["total"]["quantiles"]
+    spread = np.linalg.norm(lasting[:20].cumsum())  # From 4.5 to 54.
+    assert (total["0.9"] - total["0.1"]) / (2.56 * spread) == pytest.approx(1, abs=0.25)
 
 
-def test_one_wild_week_does_not_carry_on():
-    dates = days("2022-01-01", "2023-03-01")
-    values = weekly(dates)
-    values[-12:-5] *= 40
-    found = forecast(values, dates, horizon=28)["median"]
-    assert sum(found) == pytest.approx(weekly(dates)[:28].sum(), rel=0.1)
-    assert max(found) < 200
+@pytest.mark.parametrize(("first", "factor"), [("2022-01-01", 3), ("2022-01-01", 40), ("2022-12-01", 8)])
+@pytest.mark.parametrize("days_since", [1, 5])
+def test_one_wild_week_does_not_carry_on(first, factor, days_since):
+    dates = days(first, "2023-03-29")
+    values, usual = weekly(dates[:-28]), 120 + WEEK[(dates[-28:].astype(int) + 3) % 7]
+    values[-7 - days_since : -days_since] *= factor
+    found = forecast(values, dates[:-28], horizon=28)
+    assert found["median"] == pytest.approx(usual, abs=6)
+    assert found["total"]["mean"] == pytest.approx(usual.sum(), rel=0.03)
 
 
 @pytest.mark.parametrize("network", [{}, {"cell": "gru", "hidden_size": 7}, {"layers": 2, "readout": "mealy"}], ids=str)
