@@ -50,10 +50,11 @@ def walk(task: Task, frame: pd.DataFrame, learning: bool) -> tuple[float, float]
         if known:
             plans = frame[frame.left.between(left - horizon, left - 1)].dropna(subset=known, how="all")
             learner.observe(None, plans[["stream", "time", *known]])
+        forecasts = learner.forecast_each(series)
         for name, values in series.items():
             changes = np.abs(values[:-left][season:] - values[:-left][:-season])
             if np.nansum(changes) > 0:
-                quantiles = learner.forecast(name)["columns"]["target"]["quantiles"]
+                quantiles = forecasts[name]["columns"]["target"]["quantiles"]
                 issued = np.array([quantiles[level] for level in LEVELS], float)
                 errors.append((values[-left:][:horizon] - issued) / np.nanmean(changes))
     low, median, high = np.concatenate(errors, axis=1)

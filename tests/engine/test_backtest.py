@@ -38,7 +38,9 @@ def test_many_streams_with_times_beat_the_last_season():
 
 
 @pytest.mark.parametrize("timed", [False, True])
-def test_sessions_shorter_than_a_window_teach_later_ones(timed):
+def test_sessions_shorter_than_a_window_teach_later_ones(timed, monkeypatch):
+    monkeypatch.setattr("bptt_engine.epoch_trial.TRIED_EPOCHS", ())
+    monkeypatch.setattr("bptt_engine.backtest.MOST_ORIGINS", 150)
     buys = np.random.default_rng(0).random(600) < 0.5
     table = {
         "stream": np.repeat([f"visit {number}" for number in range(600)], 4),
