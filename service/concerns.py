@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Literal, get_args
 
 from bptt_engine.diagnosis import diagnose
-from workers.store.catalog import ModelState
+from workers.store.model_state import ModelState
 
 Concern = Literal[
     "exploding", "set_aside", "dropped", "vanishing", "not_learning", "worse_than_naive", "window_too_short"

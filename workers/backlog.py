@@ -1,4 +1,4 @@
-"""What a model has still to process, and whose turn it is. Streams take turns; each one's rows stay in order."""
+"""What a shard has still to process, and whose turn it is. Streams take turns; each one's rows stay in order."""
 
 import contextlib
 import sys
@@ -13,15 +13,17 @@ from bptt_engine.events import Events, spans, starts
 from bptt_engine.spec import ModelSpec
 from workers.pace import Pace
 from workers.spec_changes import SpecChanges, can_overtake
-from workers.store.catalog import parse_spec
 from workers.store.entries import FINISHED, Kind, share_labels, unpack_rows
 from workers.store.log import Entry, Outcome
+from workers.store.model import parse_spec
 
 MOST_RUNS = 500_000
 MOST_ENTRIES = 20_000
+HEAD_BYTES, WAITING_RUN_BYTES = 1000, 20
+"""About what each takes in memory, without a body."""
 
 # A run is what one stream has left in one entry. These are the rows of the table of runs.
-SLOT, ENTRY, PART, ROW, LEFT, END, AWAITED = range(7)
+SLOT, ENTRY, PART, ROW, LEFT, END, AWAITED = FIELDS = range(7)
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Backlog:
         self.outcome = Outcome()
         self.has_answers = False
         """Whether a request waits for something in `outcome`."""
-        self._runs = np.empty((7, 0), np.int64)
+        self._runs = np.empty((len(FIELDS), 0), np.int64)
         """In order of slot, then entry."""
         self._entries: dict[int, Entry] = {}
         self._bodies: dict[int, Events] = {}
@@ -63,7 +65,7 @@ class Backlog:
     def __bool__(self) -> bool:
         return bool(self._entries or self._behind)
 
-    def __contains__(self, number: int) -> bool:
+    def __contains__(self, number: object) -> bool:
         return number in self._entries or (bool(self._behind) and self._behind[0].number == number)
 
     @property
@@ -74,7 +76,8 @@ class Backlog:
     @property
     def cached_bytes(self) -> int:
         bodies = sum(self._entries[number].head.size for number in self._bodies)
-        return bodies + 2 * self._runs.nbytes + 20 * self._behind_runs + 1000 * (len(self._entries) + len(self._behind))
+        heads = HEAD_BYTES * (len(self._entries) + len(self._behind)) + WAITING_RUN_BYTES * self._behind_runs
+        return bodies + heads + 2 * self._runs.nbytes  # The table is copied as it changes.
 
     def queued(self, kind: Kind) -> list[Entry]:
         """The orders of this kind that wait."""
@@ -105,7 +108,7 @@ class Backlog:
 
     def _discard(self, slots: np.ndarray) -> None:
         if (doomed := np.isin(self._runs[SLOT], slots)).any():
-            self.outcome.dropped += int(self._runs[LEFT, doomed].sum())
+            self.outcome.deleted += int(self._runs[LEFT, doomed].sum())
             self._advance(doomed, self._runs[LEFT, doomed], np.ones(doomed.sum(), bool))
 
     def due_order(self) -> Entry | None:
@@ -329,7 +332,7 @@ class Backlog:
         parts = np.frombuffer(b"".join(entry.head.packed_parts for entry in entries), entries[0].head.parts.dtype)
         left, first_parts = np.concatenate([entry.progress for entry in entries]), np.repeat(starts(sizes), sizes)
         first_rows = starts(parts["rows"].astype(np.int64))
-        new = np.empty((7, len(parts)), np.int64)
+        new = np.empty((len(FIELDS), len(parts)), np.int64)
         new[SLOT], new[END], new[LEFT] = parts["slot"], parts["end"], left
         new[ENTRY] = np.repeat([entry.number for entry in entries], sizes)
         new[AWAITED] = np.repeat([entry.head.awaited for entry in entries], sizes)

@@ -1,4 +1,4 @@
-"""How much of a model fits in a slice of time. Work is counted in steps, since one row can stand for thousands."""
+"""How much of a backlog fits in a slice of time. Work is counted in steps, since one row can stand for thousands."""
 
 import numpy as np
 
@@ -19,7 +19,7 @@ _UNIT_MICROSECONDS[[MICROSECONDS, DAYS, BUSINESS_DAYS, MONTHS]] = 1, DAY, 7 / 5 
 
 
 class Pace:
-    """It goes by the model's last slices, and at first by its spec."""
+    """It goes by the shard's last slices, and at first by its spec."""
 
     def __init__(self, spec: ModelSpec) -> None:
         costs = costs_of(spec)

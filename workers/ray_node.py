@@ -21,9 +21,8 @@ import psutil
 
 log = logging.getLogger(__name__)
 
-OBJECT_STORE_BYTES = (
-    80 * 2**20
-)  # Ray's minimum: only weights travel through Ray, and what does not fit goes by the disk.
+OBJECT_STORE_BYTES = 80 * 2**20
+"""Ray's minimum: only weights travel through Ray, and what does not fit goes by the disk."""
 
 
 def prepare_driver() -> None:

@@ -109,7 +109,7 @@ class TrainerHandle:
 
 
 def dismiss(trainers: list[TrainerHandle], seconds: float) -> None:
-    """Give them so long to commit and let go of their models."""
+    """Give them so long to commit and let go of their shards."""
     if stopping := [trainer.actor.stop.remote() for trainer in trainers if trainer.is_placed]:
         ray.wait(stopping, num_returns=len(stopping), timeout=seconds)
     for trainer in trainers:

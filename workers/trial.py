@@ -6,14 +6,16 @@ import threading
 import time
 from multiprocessing.connection import Connection
 
-from workers.leased_model import EngineFactory, LeasedModel
+from workers.leased_shard import LeasedShard
 from workers.merger import Merger
+from workers.shard_engine import EngineFactory
 from workers.store import connect
 from workers.store.errors import LeaseLostError, RedisError
 from workers.store.leases import Lease
 
 TRIAL_SHARE = 0.4
 """Of the time that a call may take. All trials must end before their trainer counts as stuck itself."""
+POLL_SECONDS = 0.1
 TRIALS = 2
 """The first stand-in could be killed from outside too, a moment before its trainer."""
 
@@ -30,7 +32,7 @@ def kills_a_stand_in(
                 stand_in.start()
             deadline = time.monotonic() + TRIAL_SHARE * stall_seconds
             while stand_in.is_alive() and not stop.is_set() and time.monotonic() < deadline:
-                stand_in.join(0.1)
+                stand_in.join(POLL_SECONDS)
             stand_in.kill()
             stand_in.join()
             said = []
@@ -44,6 +46,6 @@ def kills_a_stand_in(
 
 def _try_entry(redis_url: str, make_engine: EngineFactory, lease: Lease, entry: int, sender: Connection) -> None:
     with contextlib.suppress(RedisError, LeaseLostError):
-        model = LeasedModel(connect(redis_url), lease, make_engine, Merger(redis_url))
-        model.try_entry(entry, lambda: sender.send_bytes(b"started"))
+        shard = LeasedShard(connect(redis_url), lease, make_engine, Merger(redis_url))
+        shard.try_entry(entry, lambda: sender.send_bytes(b"started"))
     sender.send_bytes(b"survived")

@@ -13,9 +13,9 @@ from bptt_engine.state.layout import VOCABULARY_FILE
 from bptt_engine.state.snapshot import check_restorable, settled_by, take_snapshot
 from bptt_engine.state.vocabulary import Vocabulary
 from workers.store import set_aside, snapshots
-from workers.store.catalog import unknown_stream
 from workers.store.charges import MOST_VALUE_BYTES, check_affordable
 from workers.store.draft import Draft
+from workers.store.model import unknown_stream
 from workers.store.progress import Ticket
 from workers.store.roster import NO_SLOT
 from workers.store.writer import Writer

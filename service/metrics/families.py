@@ -15,7 +15,8 @@ from prometheus_client.utils import floatToGoString
 
 from bptt_engine.diagnosis import DIAGNOSES, diagnose
 from bptt_engine.state.report import NORM_BOUNDS
-from workers.store.catalog import ModelState, Survey
+from workers.store.catalog import Survey
+from workers.store.model_state import ModelState
 
 # Name: where a model's state holds the figure, and what it means.
 COUNTERS = {

@@ -13,7 +13,7 @@ from bptt_engine.intervals import SECOND
 from bptt_engine.mutes import muted_at
 from bptt_engine.results import Results
 from bptt_engine.state.layout import Layout
-from workers.store.catalog import Model
+from workers.store.model import Model
 
 PREFIX = "bptt_stream_"
 GAUGES = {

@@ -19,7 +19,8 @@ from bptt_engine.timeline.grid import format_times
 from service.gateway import GatewayDependency
 from service.names import ModelName
 from service.spreadsheets import inert
-from workers.store.catalog import Catalog, Model
+from workers.store.catalog import Catalog
+from workers.store.model import Model
 
 router = APIRouter(prefix="/v1/models/{model}", tags=["streams"])
 

@@ -13,8 +13,8 @@ from bptt_engine.errors import NotFoundError
 from service.gateway import GatewayDependency
 from service.metrics import streams
 from service.metrics.families import model_families, service_families
-from workers.store.catalog import unknown_model
 from workers.store.errors import MigratingError
+from workers.store.model import unknown_model
 
 router = APIRouter(tags=["monitoring"])
 

@@ -16,7 +16,7 @@ from service.ingest.changes import CreateModel, DeleteSetAside, PatchSpec
 from service.names import ModelName
 from service.routes.paging import Cursor, Limit, Search, page
 from workers.store import set_aside
-from workers.store.catalog import ModelState
+from workers.store.model_state import ModelState
 
 router = APIRouter(prefix="/v1/models", tags=["models"])
 

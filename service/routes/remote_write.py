@@ -12,8 +12,8 @@ from service.problems import problem
 from service.remote_write.feed import AddSamples
 from service.remote_write.wire import Refusal, Samples, decode
 from workers.store import metric_types
-from workers.store.catalog import parse_spec
 from workers.store.errors import BacklogFullError, StoreFullError
+from workers.store.model import parse_spec
 from workers.store.samples import enlist
 
 MEDIA_TYPE = "application/x-protobuf"

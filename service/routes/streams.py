@@ -15,7 +15,7 @@ from service.gateway import GatewayDependency
 from service.ingest.changes import DeleteStream, DeleteStreams
 from service.names import ModelName, StreamName
 from service.routes.paging import Cursor, Limit, Search, page
-from workers.store.catalog import Model
+from workers.store.model import Model
 
 RANKED_VALUES_AT_ONCE = 2**15
 """Streams times columns times horizon. It keeps a read to about a megabyte, so that Redis goes on serving others."""

@@ -11,9 +11,9 @@ from workers.backlog import Backlog
 from workers.balance import plan_handover
 from workers.demand import GROW_SECONDS, SHRINK_SECONDS, Demand
 from workers.store import entries
-from workers.store.catalog import parse_spec
 from workers.store.leases import Load
 from workers.store.log import Entry
+from workers.store.model import parse_spec
 
 WORDS = SPEC.model_copy(update={"categorical": ["y"]})
 

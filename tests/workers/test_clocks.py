@@ -195,7 +195,7 @@ def test_a_stream_that_falls_quiet_is_rebuilt_in_spare_time(redis_url, monkeypat
         return Results(model.spec, model.files).scores(0, 1440, 1)["surprise"][0]
 
     assert surprise() is None and not world.trainer.use_spare_time()
-    monkeypatch.setattr("workers.leased_model.QUIET_SECONDS", 0)
+    monkeypatch.setattr("workers.leased_shard.QUIET_SECONDS", 0)
     assert world.trainer.use_spare_time()
     world.work()
     world.trainer.commit()

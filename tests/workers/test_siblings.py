@@ -8,7 +8,7 @@ from bptt_engine.spec import ModelSpec
 from bptt_engine.state.merging import Lineage
 from service.ingest.changes import PatchSpec
 from tests.workers.world import BASE
-from workers.leased_model import LeasedModel
+from workers.leased_shard import LeasedShard
 from workers.merger import Merger, Offer
 from workers.store.keys import Keys
 from workers.store.leases import Load, Membership
@@ -20,7 +20,7 @@ def claim_all(store, merger):
     membership = Membership(store.client, 600)
     membership.beat(Load(0, 0))
     leases = [membership.claim(files.keys.shard_id) for files in store.catalog.open("m").shards]
-    return [LeasedModel(store.client, lease, Engine, merger) for lease in leases]
+    return [LeasedShard(store.client, lease, Engine, merger) for lease in leases]
 
 
 def work_off(shard):

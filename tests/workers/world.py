@@ -9,7 +9,7 @@ from bptt_engine.intervals import HOUR
 from bptt_engine.spec import ModelSpec
 from tests.workers.harness import AddEvents, Store
 from tests.workers.recorder import RAISES
-from workers.leased_model import LeasedModel
+from workers.leased_shard import LeasedShard
 from workers.merger import Merger
 from workers.store.files import ledger_file
 from workers.store.leases import Load, Membership
@@ -57,7 +57,7 @@ class World:
     def work(self, seconds=1.0):
         if self.trainer is None:
             lease = self.membership.claim(self.store.catalog.open("m").keys.incarnation)
-            self.trainer = LeasedModel(self.store.client, lease, self.engine, Merger(self.store.url))
+            self.trainer = LeasedShard(self.store.client, lease, self.engine, Merger(self.store.url))
         self.trainer.has_news = True
         try:
             self.trainer.work(seconds, lambda *_: True)

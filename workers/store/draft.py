@@ -22,12 +22,12 @@ from bptt_engine.state.storage import Changes, RecordFile
 from bptt_engine.state.vocabulary import Vocabulary
 from bptt_engine.timeline.admission import DropReason
 from workers.store import charges, entries
-from workers.store.catalog import Model, parse_spec, unknown_model
 from workers.store.connection import Commands
 from workers.store.entries import Head, Kind, Piece
 from workers.store.files import BIRTHS, CATEGORIES_FILE, LAST_SEEN, Files, ledger_file
 from workers.store.keys import EXPIRING, Keys
 from workers.store.ledgers import Ledgers
+from workers.store.model import Model, parse_spec, unknown_model
 from workers.store.progress import Ticket
 from workers.store.roster import BYTES_A_NAME, NO_SLOT, Roster
 from workers.store.shards import by_shard, shard_of

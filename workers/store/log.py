@@ -18,7 +18,7 @@ from workers.store.errors import LeaseLostError
 from workers.store.files import Files
 from workers.store.keys import Keys
 from workers.store.leases import Lease
-from workers.store.shards import by_shard, engine_slots
+from workers.store.shards import engine_slots, shard_of
 
 FETCH_ENTRIES = 128
 READ_AHEAD = 16
@@ -44,7 +44,7 @@ class SetAside(msgspec.Struct, frozen=True):
 
 
 class Suspicion(msgspec.Struct, omit_defaults=True):
-    """What is known of a model's crashes. It is stored, since a crash may leave nothing else."""
+    """What is known of a shard's crashes. It is stored, since a crash may leave nothing else."""
 
     attempt: list[int] = []
     """Entries that were being processed and have not been committed."""
@@ -62,18 +62,17 @@ class Outcome:
     finished: list[Entry] = field(default_factory=list)
     set_aside: list[tuple[Entry, SetAside]] = field(default_factory=list)
     processed: int = 0
-    dropped: int = 0
+    deleted: int = 0
     """Events whose stream was deleted before their turn."""
     freed_slots: list[int] = field(default_factory=list)
     spec: ModelSpec | None = None
-    rebuilt: bool = False
 
     def __bool__(self) -> bool:
-        return bool(self.advanced or self.finished or self.set_aside or self.rebuilt)
+        return bool(self.advanced or self.finished or self.set_aside)
 
 
 class Log:
-    """Fetches and writes raise `LeaseLostError` once the lease is another's. It is also the learner's `Storage`."""
+    """Fetches and writes raise `LeaseLostError` once the lease is another's. It is also the engine's `Storage`."""
 
     def __init__(self, client: redis.Redis, lease: Lease, shards: int) -> None:
         self.client, self.lease, self.keys = client, lease, Keys.of_shard(lease.shard_id)
@@ -100,8 +99,7 @@ class Log:
         """In the engine, of those that are this shard's streams. None is used again before its stream is dropped."""
         scores = cast(list[float | None], self.client.zmscore(self.keys.streams, names))
         slots = np.array([slot for slot in scores if slot is not None], np.int64)
-        own = [slots[positions] for shard, positions in by_shard(slots, self.shards) if shard == self.keys.shard]
-        return engine_slots(own[0], self.shards).tolist() if own else []
+        return engine_slots(slots[shard_of(slots, self.shards) == self.keys.shard], self.shards).tolist()
 
     def others_have_reached(self, order: int) -> bool:
         """Whether the other shards have committed all that precedes their copies of an order, numbered in a row."""
@@ -185,7 +183,7 @@ class Log:
 
         counts = {
             "processed": outcome.processed,
-            "dropped": outcome.dropped,
+            "dropped": outcome.deleted,  # Format 1 named it so.
             "events_set_aside": sum(report.events for _, report in outcome.set_aside),
             "backlog_bytes": -sum(entry.head.size for entry in gone),
             "commits": 1,

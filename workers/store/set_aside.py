@@ -8,11 +8,11 @@ import numpy as np
 from bptt_engine.errors import ConflictError, NotFoundError
 from bptt_engine.spec import ModelSpec
 from bptt_engine.timeline.grid import format_times
-from workers.store.catalog import Model
 from workers.store.draft import Draft
 from workers.store.entries import PROGRESS, Head, Rows, unpack_rows
 from workers.store.files import BIRTHS
 from workers.store.log import SetAside
+from workers.store.model import Model
 
 
 def columns(model: Model, entry: int) -> dict[str, list[Any]]:

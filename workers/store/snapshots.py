@@ -8,8 +8,8 @@ import msgspec
 
 from bptt_engine.errors import NotFoundError
 from bptt_engine.state.storage import Changes
-from workers.store.catalog import Model
 from workers.store.draft import Draft
+from workers.store.model import Model
 
 
 class Snapshot(msgspec.Struct, frozen=True):

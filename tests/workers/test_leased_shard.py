@@ -6,9 +6,9 @@ from bptt_engine.engine import Engine
 from bptt_engine.errors import DeviceError
 from bptt_engine.results import Results
 from tests.workers.world import World, hourly
-from workers.leased_model import STRIKES
 from workers.pace import REBUILT_STEPS_AT_ONCE
 from workers.store.progress import Fate, fates
+from workers.suspects import STRIKES
 
 STEPS = 3 * REBUILT_STEPS_AT_ONCE
 WRONG = hourly(STEPS - 3, STEPS)
