@@ -1,6 +1,5 @@
 """Every change to a model other than a request's events."""
 
-import time
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -12,7 +11,7 @@ from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import VOCABULARY_FILE
 from bptt_engine.state.snapshot import check_restorable, settled_by, take_snapshot
 from bptt_engine.state.vocabulary import Vocabulary
-from workers.store import set_aside, snapshots
+from workers.store import expiry, set_aside, snapshots
 from workers.store.charges import MOST_VALUE_BYTES, check_affordable
 from workers.store.draft import Draft
 from workers.store.model import unknown_stream
@@ -77,7 +76,7 @@ class PatchSpec:
             draft.define(spec)
             return
         if spec.expire_after_seconds != before.expire_after_seconds:
-            draft.set_expiry(spec.expire_after_seconds)
+            expiry.set_lifetime(draft, spec.expire_after_seconds)
         if spec != draft.spec:
             draft.log_patch(spec)
 
@@ -142,16 +141,7 @@ class ExpireStreams:
         lifetime = draft.existing_spec().expire_after_seconds
         if lifetime is None:
             raise NotFoundError(f"The streams of model {draft.name!r} do not expire.")
-        now = time.time()
-        seen = draft.last_seen()
-        idle = np.flatnonzero((seen > 0) & (seen <= now - lifetime))
-        is_queued = draft.queued(idle)
-        if is_queued.any():  # They are not idle, but behind.
-            seen[idle[is_queued]] = now
-            draft.note_seen(idle[is_queued], now)
-        if not is_queued.all():
-            draft.drop_streams(idle[~is_queued])
-        return float(seen[seen > now - lifetime].min(initial=now)) + lifetime
+        return expiry.drop_idle(draft, lifetime)
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,15 @@ import numpy as np
 import pytest
 
 from bptt_client import Client
-from bptt_engine.spec import ModelSpec
+from bptt_engine.costs import weight_bytes
+from bptt_engine.spec import MAX_CATEGORIES, ModelSpec
 from bptt_engine.state.snapshot import Snapshot
 from tests.service.harness import ok, refused, serving
 from tests.support.processes import wait_until
 from tests.support.series import wave
 from tests.workers.harness import AddEvents, events_of, training
+from workers.store import expiry
+from workers.store.charges import MOST_WEIGHT_BYTES
 
 MIB = 2**20
 FILE = {"content-type": "application/octet-stream"}
@@ -112,6 +115,10 @@ def test_a_spec_that_could_not_be_committed_is_refused_but_one_that_is_stored_lo
     many = {"targets": labels, "categorical": labels, "network": {"hidden_size": 512}}
     refused(http.put("/v1/models/m", json=many), 422, "4,096 categories")
 
+    barely = {"targets": labels[:10], "categorical": labels[:10], "network": {"hidden_size": 512}}
+    assert weight_bytes(ModelSpec(**barely), MAX_CATEGORIES) < MOST_WEIGHT_BYTES  # But weights grow ahead of them.
+    refused(http.put("/v1/models/m", json=barely), 422, "4,096 categories")
+
     ok(http.put("/v1/models/m", json={"targets": ["y", "kind"], "network": HUGE}), 201)
     refused(http.send_events("m", "s", {"y": [1.0], "kind": ["a"]}), 422, "network.hidden_size")
     assert http.read("m")["events_accepted"] == 0
@@ -157,7 +164,7 @@ def test_the_refusal_of_one_stream_too_many_names_two_ways_out_that_work(redis_u
 
 def test_idle_time_counts_from_when_expiry_is_turned_on(http, store):
     def last_seen():
-        return store.writer.reopen(store.writer.open("m")).last_seen()
+        return expiry.last_seen(store.writer.reopen(store.writer.open("m")))
 
     ok(http.put("/v1/models/m", json={"expire_after_seconds": 3600}))
     ok(http.send_events("m", None, fleet(3)))

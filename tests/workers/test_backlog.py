@@ -44,12 +44,14 @@ class Queue:
             self.entries.append(Entry(number, head, head.parts["rows"].copy()))
             self.backlog.add(self.entries[-1:])
 
-    def patch(self):
+    def patch(self, awaited=False):
         """Each gives the model another threshold."""
         number = len(self.entries) + 1
         self.threshold = 1 / number
         self.bodies[number] = self.spec.patched({"anomaly_threshold": self.threshold}).model_dump_json().encode()
-        self.entries.append(Entry(number, entries.Head("patch", 0), np.zeros(0, entries.PROGRESS)))
+        self.entries.append(
+            Entry(number, entries.Head("patch", 0, awaited=number * awaited), np.zeros(0, entries.PROGRESS))
+        )
         self.backlog.add(self.entries[-1:])
 
     def take(self, seconds=0.01):
@@ -137,7 +139,16 @@ def test_a_waiting_request_goes_next_but_cannot_starve_a_backfill():
     assert 0 in queue.take()
 
 
-def test_busy_models_move_apart_and_idle_ones_even_out():
+def test_a_waited_change_that_overtook_a_backfill_is_answered_when_that_is_done():
+    queue = Queue()
+    queue.add({0: [1.0] * 1000})
+    queue.patch(awaited=True)
+    while queue.take():
+        pass
+    assert queue.backlog.has_answers
+
+
+def test_busy_shards_move_apart_and_idle_ones_even_out():
     assert plan_handover({"a": 1.0, "b": 1.0}, {"other": Load(0, 0)}) == ("other", ["a"])
     assert plan_handover({"a": 1.0, "b": 1.0}, {"other": Load(1.0, 1)})[1] == []
     assert plan_handover({"a": 1.0}, {"other": Load(0, 0)})[1] == []

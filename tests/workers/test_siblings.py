@@ -1,5 +1,7 @@
 """The shards of one model, and their merger, a step at a time."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -9,9 +11,11 @@ from bptt_engine.state.merging import Lineage
 from service.ingest.changes import PatchSpec
 from tests.workers.world import BASE
 from workers.leased_shard import LeasedShard
-from workers.merger import Merger, Offer
+from workers.merger import Merger, Offer, Reply
+from workers.sibling import MERGING_SHARE, Sibling
 from workers.store.keys import Keys
 from workers.store.leases import Load, Membership
+from workers.store.log import Log
 
 SPEC = ModelSpec.parse(BASE | {"time_column": None, "interval": "event", "learning": True, "shards": 2})
 
@@ -56,6 +60,24 @@ def test_a_failing_merge_is_no_fault_of_the_entries(store):
     with pytest.raises(ArithmeticError) as raised:
         work_off(shard)
     assert not shard.blame(raised.value)
+
+
+def test_slow_merges_are_spaced_out_but_one_alone_is_not(store, monkeypatch):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr("workers.sibling.time", clock)
+
+    class Slow:
+        def merge(self, offer):
+            clock.now += 3
+            return Reply.NO_NEWS
+
+    store.send("m", {"s": [1.0]}, spec=SPEC)
+    log = Log(store.client, claim_all(store, None)[0].lease, SPEC.shards)
+    sibling, engine, gaps = Sibling(log, Slow()), Engine(SPEC, log), []
+    for _ in range(10):
+        sibling.merge(engine)
+        gaps.append(sibling.merge_due_at - clock.now)
+    assert gaps[0] <= 1 and gaps[-1] == 3 / MERGING_SHARE
 
 
 def offer(shard, updates, columns, base=None):

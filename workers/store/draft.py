@@ -7,7 +7,7 @@ until `Writer` has confirmed that the model's version is still the one that the 
 import secrets
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
@@ -33,7 +33,6 @@ from workers.store.roster import BYTES_A_NAME, NO_SLOT, Roster
 from workers.store.shards import by_shard, shard_of
 
 EMPTY_DRAFT_BYTES = 10_000
-HEADS_AT_ONCE = 1000
 
 
 @dataclass(frozen=True)
@@ -186,10 +185,6 @@ class Draft:
             self.note_seen(slots, 0)
         self._log_order("drop", slots=slots)
 
-    def last_seen(self) -> np.ndarray:
-        """For each slot, its `LAST_SEEN`."""
-        return LAST_SEEN.read(self.files, np.arange(self.roster.next_slot))
-
     def note_seen(self, slots: np.ndarray, moment: float | np.ndarray) -> None:
         self._fill(LAST_SEEN, slots, moment)
 
@@ -201,23 +196,6 @@ class Draft:
             commands.add("HINCRBY", meta, f"dropped:{reason}", count)
         if dropped:
             commands.add("HSET", meta, "dropped_at", int(time.time()))
-
-    def queued(self, slots: np.ndarray) -> np.ndarray:
-        """Which of these streams are in an entry that is still in a log."""
-        found = np.zeros(len(slots), bool)
-        for shard, own in by_shard(slots, self.existing_spec().shards):
-            for logged in self._logged_slots(shard):
-                found[own] |= np.isin(slots[own], logged)
-                if found[own].all():
-                    break
-        return found
-
-    def _logged_slots(self, shard: int) -> Iterator[np.ndarray]:
-        log, first = Keys(self.keys.incarnation, shard).log, 0
-        while page := cast(list, self.client.xrange(log, first, count=HEADS_AT_ONCE)):
-            heads = [msgspec.msgpack.decode(fields[b"head"], type=Head) for _, fields in page]
-            yield np.concatenate([head.parts["slot"] for head in heads])
-            first = int(page[-1][0].partition(b"-")[0]) + 1
 
     def log_events(
         self, slots: np.ndarray, pieces: list[Piece], growth: charges.Growth, *, awaited: bool, shared: bool
@@ -238,7 +216,7 @@ class Draft:
         return Ticket(self.keys.incarnation, numbers)
 
     def log_patch(self, spec: ModelSpec, *, awaited: bool = False) -> Ticket:
-        """Replace a settled spec. The trainer follows when it has processed the earlier events."""
+        """Replace a settled spec. Trainers follow by way of the log."""
         before, text = self.existing_spec(), spec.model_dump_json()
         if spec.columns != before.columns:
             self.pending.model_growth += charges.columns_charge(before, spec, self.ledgers.read(self.stored.slots()))
@@ -246,16 +224,6 @@ class Draft:
         numbers = self._log_order("patch", text.encode(), awaited=awaited)
         self.spec, self._categories = spec, None
         return Ticket(self.keys.incarnation, numbers)
-
-    def set_expiry(self, seconds: float | None) -> None:
-        """It is the gateways' business alone, so no entry waits for it. Streams' idle time counts from now on."""
-        spec = self.existing_spec()
-        if seconds and not spec.expire_after_seconds:
-            every = np.arange(self.roster.next_slot)
-            self.note_seen(every, np.isin(every, self.stored.slots()) * time.time())
-        self.spec = spec.model_copy(update={"expire_after_seconds": seconds})
-        self.pending.commands.add("HSET", self.keys.meta, "spec", self.spec.model_dump_json())
-        self.pending.commands.add("SADD" if seconds else "SREM", EXPIRING, self.name)
 
     def log_restore(self, snapshot: bytes) -> Ticket:
         self.pending.needs_room = True
