@@ -98,6 +98,8 @@ def turn_cell(
         found = _worse(found, excess, LEAK + leaks.LAST)
     time = clock.origin + (step - clock.shift) * clock.size
     number, into = divmod(time + offset_at(zone, time), CELL_TIME)
+    if cell.stop and abs(number - cell.number - 1 - (step - cell.stop) * clock.size // CELL_TIME) > 1:
+        cell.quiet_until = number + rhythm.DAY + 1  # The wall clock has jumped, and the series may not have.
     rhythm.begin(cell, cells, number, step - (into - CELL_TIME) // clock.size)
     return found
 

@@ -61,6 +61,11 @@ def test_an_outage_from_noon_into_the_night_ends_at_the_nights_level(model):
     assert on_last_day(model, values) == [pytest.approx((11, 22))]
 
 
+def test_a_new_time_zone_makes_no_day_an_incident(model):
+    model.revise(model.spec.patched({"timezone": "Asia/Tokyo"}))
+    assert all(ended and ended - began < 1 for began, ended in on_last_day(model, office(STEPS[-DAY:])))
+
+
 def test_a_rebuild_keeps_the_weeks_that_the_history_lacks(model):
     model.observe("s", timed([20.0], DAYS * DAY - 5, SECONDS))
     assert len(on_last_day(model, office(STEPS[-DAY:], traffic=0.25))) == 1
@@ -80,6 +85,7 @@ def test_a_rhythm_has_a_fixed_size_counts_towards_the_cache_and_goes_with_its_st
     assert stored() == {}
 
     crowded, rows = Learner(SPEC, cache_bytes=2**21), timed(np.ones(300), seconds=SECONDS)
-    for stream in range(60):
-        crowded.observe(str(stream), rows)
+    for stream in range(0, 48, 4):
+        names = np.arange(stream, stream + 4).astype(str).repeat(300)
+        crowded.observe(None, {"stream": names} | {name: np.tile(cells, 4) for name, cells in rows.items()})
         assert crowded._engine._cache.nbytes < 2**21
