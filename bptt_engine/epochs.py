@@ -73,9 +73,8 @@ class Epochs:
         self._tested_columns = in_all_shards >= LEAST_TESTED_LABELS
         tested *= bool(self._tested_columns.any())
         self.deleted = slots[:0]
-        self._batches_a_sequence = _mean_windows(model, cache, slots[:SAMPLED_SEQUENCES]) / min(
-            self._most_lanes, len(slots) or 1
-        )
+        lanes = max(1, min(self._most_lanes, len(slots)))
+        self._batches_a_sequence = _mean_windows(model, cache, slots[:SAMPLED_SEQUENCES]) / lanes
         self._test_pass = passes - last_passes if tested else None
         self._passes = (
             [slots[tested:]] * (passes - last_passes) + [slots[:tested]] * bool(tested) + [slots] * last_passes

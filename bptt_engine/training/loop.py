@@ -177,7 +177,8 @@ class TrainingLoop:
         auto_rate = task.replay_rate(crowd) if model.method.can_replay else 0
         rate = schedule.replay_rate(model.spec, min(auto_rate, most_replay))
         age = branch.optimizer.updates // model.spec.shards + 1  # Updates that are taken side by side teach less.
-        plan = schedule.plan_updates(model.spec, lanes, rate, age, task.appetite, labelled_share)
+        new = schedule.Fresh(lanes, int(fresh.excerpts.lengths.sum()), labelled_share)
+        plan = schedule.plan_updates(model.spec, new, rate, age, task.appetite)
         if update:
             task.note(fresh.excerpts)
             following, targets = self._update(branch, fresh.joined(self._recall(branch, plan.replayed)))

@@ -12,10 +12,20 @@ SPARSE_SHARE, MOST_SPARSE_UPDATES = 0.25, 8
 """Where fewer of the steps have labels, an update teaches less, and so there may be more."""
 YOUTH_UPDATES = 256
 """For so many updates, a task's `youth_boost` multiplies them."""
+PLENTY_LANES, PLENTY_STEPS = 16, 512
+"""A batch this large needs no boost, which would only learn the sequences' first windows by heart."""
 LEAST_AUTO_RATE = 0.5
 """Below this, a model has so many lanes that the fresh ones give variety enough."""
 MOST_ACTIVATIONS = 2**24
 """Steps times width in one pass: long sequences are learned in smaller batches."""
+
+
+class Fresh(NamedTuple):
+    """The new windows of a batch."""
+
+    lanes: int
+    steps: int = 0
+    labelled_share: float = 1.0
 
 
 class Plan(NamedTuple):
@@ -32,15 +42,14 @@ def replay_rate(spec: ModelSpec, auto_rate: float) -> float:
     return auto_rate if auto_rate >= LEAST_AUTO_RATE else 0
 
 
-def plan_updates(
-    spec: ModelSpec, fresh_lanes: int, rate: float, updates_so_far: int, appetite: Appetite, labelled_share: float = 1.0
-) -> Plan:
-    crowding = rate * max(1 / appetite.past_for_each_fresh, fresh_lanes / PAST_IN_ALL)
-    most_updates = MOST_SPARSE_UPDATES if labelled_share < SPARSE_SHARE else MOST_UPDATES_A_WINDOW
-    updates = min(max(1, math.ceil(crowding)), most_updates)
-    replayed = round(rate * fresh_lanes / updates)
+def plan_updates(spec: ModelSpec, fresh: Fresh, rate: float, updates_so_far: int, appetite: Appetite) -> Plan:
+    crowding = rate * max(1 / appetite.past_for_each_fresh, fresh.lanes / PAST_IN_ALL)
+    is_sparse = fresh.labelled_share < SPARSE_SHARE
+    updates = min(max(1, math.ceil(crowding)), MOST_SPARSE_UPDATES if is_sparse else MOST_UPDATES_A_WINDOW)
+    replayed = round(rate * fresh.lanes / updates)
     young = spec.training.replay == "auto" and replayed > 0 and updates_so_far < YOUTH_UPDATES
-    return Plan(replayed, updates * appetite.youth_boost if young else updates)
+    has_plenty = updates > MOST_UPDATES_A_WINDOW or (fresh.lanes >= PLENTY_LANES and fresh.steps >= PLENTY_STEPS)
+    return Plan(replayed, updates * appetite.youth_boost if young and not has_plenty else updates)
 
 
 def most_lanes(spec: ModelSpec, steps: int, classes: int) -> int:

@@ -6,25 +6,27 @@ from hypothesis import strategies as st
 from bptt_engine import ModelSpec
 from bptt_engine.models.task import Appetite
 from bptt_engine.training import schedule
-from bptt_engine.training.schedule import Plan, plan_updates, replay_rate
+from bptt_engine.training.schedule import Fresh, Plan, plan_updates, replay_rate
 
 AUTO, FIXED = ModelSpec(), ModelSpec(training={"replay": 3})
 
 
 def test_a_lone_lane_spreads_its_replay_over_updates_and_a_young_model_takes_more():
-    assert plan_updates(AUTO, 1, 32, updates_so_far=1000, appetite=Appetite()) == Plan(replayed=8, updates=4)
-    assert plan_updates(AUTO, 1, 32, updates_so_far=10, appetite=Appetite()) == Plan(replayed=8, updates=16)
-    assert plan_updates(FIXED, 1, 3, updates_so_far=10, appetite=Appetite()) == Plan(replayed=3, updates=1)
+    assert plan_updates(AUTO, Fresh(1), 32, updates_so_far=1000, appetite=Appetite()) == Plan(replayed=8, updates=4)
+    assert plan_updates(AUTO, Fresh(1), 32, updates_so_far=10, appetite=Appetite()) == Plan(replayed=8, updates=16)
+    assert plan_updates(FIXED, Fresh(1), 3, updates_so_far=10, appetite=Appetite()) == Plan(replayed=3, updates=1)
+    assert plan_updates(AUTO, Fresh(32, 320, 0.1), 8, updates_so_far=10, appetite=Appetite()) == Plan(32, 8)
+    assert plan_updates(AUTO, Fresh(32, 1024), 4, updates_so_far=10, appetite=Appetite()) == Plan(32, 4)
 
 
 def test_a_crowd_replays_only_if_told_to():
     assert (replay_rate(AUTO, 0.4), replay_rate(FIXED, 0.4)) == (0, 3)
-    assert plan_updates(AUTO, 32, 0, updates_so_far=0, appetite=Appetite()) == Plan(replayed=0, updates=1)
+    assert plan_updates(AUTO, Fresh(32), 0, updates_so_far=0, appetite=Appetite()) == Plan(replayed=0, updates=1)
 
 
 @given(st.integers(1, 1024), st.integers(0, 256))
 def test_each_fresh_window_earns_its_rate(lanes, rate):
-    plan = plan_updates(FIXED, lanes, rate, updates_so_far=0, appetite=Appetite())
+    plan = plan_updates(FIXED, Fresh(lanes), rate, updates_so_far=0, appetite=Appetite())
     assert abs(plan.replayed * plan.updates - lanes * rate) <= plan.updates / 2
 
 
