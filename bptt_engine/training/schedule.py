@@ -12,7 +12,7 @@ SPARSE_SHARE, MOST_SPARSE_UPDATES = 0.25, 8
 """Where fewer of the steps have labels, an update teaches less, and so there may be more."""
 YOUTH_UPDATES = 256
 """For so many updates, a task's `youth_boost` multiplies them."""
-PLENTY_LANES, PLENTY_STEPS = 16, 512
+PLENTY_LANES, PLENTY_STEPS = 32, 512
 """A batch this large needs no boost, which would only learn the sequences' first windows by heart."""
 LEAST_AUTO_RATE = 0.5
 """Below this, a model has so many lanes that the fresh ones give variety enough."""
