@@ -159,7 +159,7 @@ def set_bars(detector: Detector, is_early: bool, crowd_nats: float) -> None:
         standing_out = median(0.0, 2 * bar / (floor + SMALLEST) - 1, MOST_STANDING_OUT)
         bar *= 1 + CROWD_MARGIN * crowd_nats * standing_out
         floor *= 1 + CROWD_FLOOR * crowd_nats
-        if signal == SHIFT:
+        if signal == SHIFT and detector.blocks < USUAL_BLOCKS:  # At a new scale, its clip keeps it from learning.
             floor = max(floor, SMOOTH_RATE * max(record[HIGH], record[LOW]))
         if signal == UNREST and record[STUCK] ** 2 > RESTING_STEPS:
             floor = max(floor, (CLUSTER_STEPS * SMOOTH_RATE) ** 2 * record[ERROR])

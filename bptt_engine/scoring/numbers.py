@@ -23,6 +23,8 @@ LEAST_NOISES = 5.6
 """An error alarms only from so many times that."""
 LEAP_ERRORS = 3.0
 """The largest error of a quarter of an hour, in mean errors."""
+WILD_FORECAST_SHARE = 0.01
+"""If no more of an error is left without an excuse, the forecast is at fault, and its side counts for nothing."""
 NOTABLE_EXCESS, FIRST_DAY_CAUTION = 0.5, 2.0
 RESUMED_EXCESS = 1.5
 """That of an incident that has outlasted a mute, as a multiple of what alarms."""
@@ -244,8 +246,8 @@ def _weigh(
     if error <= cell.usual_leap or (has_reference and incidents.is_within(incident, value, old_band)):
         error = min(error, ordinary)
 
-    unexcused_share = error / full_error if error else 0.0
-    found = bars.watch(detector, value, error, unexcused_share * step.deviation, column.min_change)
+    deviation = step.deviation if error > WILD_FORECAST_SHARE * full_error else 0.0
+    found = bars.watch(detector, value, error, deviation, column.min_change)
     has_jumped = error > incidents.BAND_ERRORS * usual_error
     found = _excused(column, past, step, found, noise, is_back or (state == OPEN and not has_jumped))
     slow = Slow(0.0, 0) if state == OPEN or step.is_first_day else slow
