@@ -31,4 +31,4 @@ kernels: $(INSTALLED)
 	$(BIN)/python -c "from bptt_engine.tables import columns; columns.warm_up()"
 
 test: lint programs kernels
-	$(BIN)/pytest --numprocesses 2 --dist loadfile -ra $(PYTEST_FLAGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -ra $(PYTEST_FLAGS)

@@ -1,6 +1,7 @@
 """One model on several trainers: its speed, what each part of the service spends on an event, and its error.
 
-python -m benchmarks.shards [speed] [error --data FOLDER]
+python -m benchmarks.shards speed
+python -m benchmarks.shards error --data FOLDER
 """
 
 import argparse
@@ -14,8 +15,7 @@ import numpy as np
 
 from benchmarks.throughput import arrow_bodies, daily_cycles, upload_seconds
 from bptt_client import Client
-from tests.support.processes import wait_until
-from tests.support.service import Service
+from tests.support.service import Service, await_trainers
 
 ROLES = "trainer", "merger", "gateway", "redis", "raylet"
 ROUNDS = 3
@@ -24,10 +24,6 @@ M4_HORIZON, M4_LONGEST = 48, 960
 
 def pool(folder: str, trainers: int) -> Service:
     return Service(folder, "--workers", trainers, env={"BPTT_WORKER_CPUS": 1})
-
-
-def await_trainers(service: Service, count: int) -> None:
-    wait_until(lambda: f"bptt_live_trainers {count}.0" in service.http.get("/metrics").text, 300, pause=0.5)
 
 
 def cpu_seconds(service: Service) -> Counter[str]:
@@ -39,7 +35,7 @@ def events_a_second(shards: int, streams: int, steps: int, steps_a_body: int) ->
     values, rates = daily_cycles(streams, steps), []
     bodies = arrow_bodies(values, steps_a_body)
     with tempfile.TemporaryDirectory() as folder, pool(folder, shards) as service, Client(service.url) as client:
-        await_trainers(service, shards)
+        await_trainers(service.url, shards)
         if shards == 1:
             service.find("trainer")[0].cpu_affinity([0])
         client.create("m", shards=shards)
@@ -72,7 +68,7 @@ def error(data: Path) -> None:
     past, future = panel("train"), panel("test")
     for shards in (1, 2, 8):
         with tempfile.TemporaryDirectory() as folder, pool(folder, shards) as service, Client(service.url) as client:
-            await_trainers(service, shards)
+            await_trainers(service.url, shards)
             client.create("m4", horizon=M4_HORIZON, seasons=[24, 168], shards=shards)
             for back in range(M4_LONGEST, 0, -M4_HORIZON):
                 parts = [y[max(0, len(y) - back) : max(0, len(y) - back + M4_HORIZON)] for y in past.values()]

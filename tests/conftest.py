@@ -22,6 +22,11 @@ def pytest_configure(config):
     os.environ["BPTT_ACCEPT_DATA_LOSS"] = "true"
 
 
+def pytest_collection_modifyitems(items):
+    """The longest go first, so that no process is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "system")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     if pyfuncitem.get_closest_marker("as_root") and os.geteuid():

@@ -26,13 +26,14 @@ def free_port():
 
 
 def wait_until(condition, seconds=60, ignoring=(), pause=0.05):
-    """Poll until `condition()` is true, and return its value."""
-    deadline, last = time.monotonic() + seconds, None
+    """Poll until `condition()` is true, and return its value. A long wait polls less often, to spare the cores."""
+    began, last = time.monotonic(), None
+    deadline = began + seconds
     while time.monotonic() < deadline:
         try:
             if last := condition():
                 return last
         except ignoring as error:
             last = error
-        time.sleep(pause)
+        time.sleep(max(pause, min((time.monotonic() - began) / 20, 0.5)))
     raise AssertionError(f"still {last!r} after {seconds} s")

@@ -39,6 +39,16 @@ def bptt(*arguments, env=None, input=None):
     )
 
 
+def await_trainers(url, count, token=None):
+    """It asks seldom, since they need the cores to start."""
+
+    def are_live():
+        headers = {"authorization": f"Bearer {token}"} if token else {}
+        return f"bptt_live_trainers {count}.0" in httpx.get(f"{url}/metrics", headers=headers, trust_env=False).text
+
+    wait_until(are_live, START_SECONDS, ignoring=httpx.TransportError, pause=0.5)
+
+
 def is_running(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

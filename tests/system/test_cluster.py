@@ -6,15 +6,15 @@ import time
 
 import pytest
 
-from bptt_client import Client, UnavailableError
+from bptt_client import Client
 from tests.support.load import Load
 from tests.support.namespaces import Trace, network
 from tests.support.processes import require, run, wait_until
 from tests.support.series import assert_twins
-from tests.support.service import START_SECONDS, Command, is_running
+from tests.support.service import Command, await_trainers, is_running
 
 PASSWORD, API_TOKEN, RAY_TOKEN = "redis-secret", "api-secret", "ray-secret"
-MODELS = [f"m{index}" for index in range(4)]
+MODELS = [f"m{index}" for index in range(2)]
 # So that Ray gives a silent node up in seconds, and the node has to join anew.
 IMPATIENT_RAY = {
     "RAY_health_check_initial_delay_ms": 0,
@@ -76,8 +76,8 @@ def test_models_leave_a_node_that_is_cut_off_and_return_with_it(tmp_path):
         ]
         urls = [f"http://{host.address}:8000" for host in (hub, near)]
         clients = [Client(url, token=API_TOKEN) for url in urls]
-        for client in clients:
-            wait_until(lambda client=client: client.models() == [], START_SECONDS, ignoring=UnavailableError)
+        for url in urls:
+            await_trainers(url, 2, API_TOKEN)
 
         def trainers():
             return {model["trainer"] for model in clients[0].models()} - {None, ""}
@@ -87,7 +87,7 @@ def test_models_leave_a_node_that_is_cut_off_and_return_with_it(tmp_path):
             wait_until(lambda: all(model["events_processed"] > marks[model["name"]] for model in clients[1].models()))
 
         with Load([(urls[index % 2], model, ["s"]) for index, model in enumerate(MODELS)], token=API_TOKEN) as load:
-            wait_until(lambda: len(trainers()) == 2, START_SECONDS)
+            wait_until(lambda: len(trainers()) == 2)
             all_advance()
             for process in [process for command in commands for process in command.family()]:
                 assert "secret" not in " ".join(process.cmdline())
@@ -98,7 +98,8 @@ def test_models_leave_a_node_that_is_cut_off_and_return_with_it(tmp_path):
                 all_advance()
                 time.sleep(4)
             wait_until(lambda: not is_running(stranded), 90)
-            wait_until(lambda: len(trainers()) == 2, 90)
+            await_trainers(urls[0], 2, API_TOKEN)
+            wait_until(lambda: len(trainers()) == 2)
             all_advance()
 
         load.assert_consumed_once(clients[1])

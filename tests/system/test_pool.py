@@ -6,14 +6,14 @@ import tempfile
 
 import pytest
 
-from bptt_client import Client, UnavailableError
+from bptt_client import Client
 from tests.support import ray_member
 from tests.support.load import Load
 from tests.support.namespaces import network
 from tests.support.processes import free_port, run, wait_until
 from tests.support.redis_servers import running_redis
 from tests.support.series import wave
-from tests.support.service import START_SECONDS, Command, Service, environment
+from tests.support.service import START_SECONDS, Command, Service, await_trainers, environment
 from tests.system.test_cluster import redis_over_tls
 
 HANGING_CELL = "import time\ndef make(input_size, hidden_size): time.sleep(3600)"
@@ -46,7 +46,7 @@ def test_shards_spread_ask_for_more_and_outlast_their_merger_and_a_node(tmp_path
         growing = {"RAY_ADDRESS": head, "BPTT_MAX_WORKERS": 3}
         pool = start(hub, "workers", "--workers", 2, "--ray-address", "auto", more=growing)
         client = Client("http://127.0.0.1:8000")
-        wait_until(lambda: client.models() == [], START_SECONDS, ignoring=UnavailableError)
+        await_trainers(client.url, 2)
 
         client.create("m", shards=2)
         client.create("backfill", shards=3)
