@@ -25,7 +25,7 @@ LAST_PASSES_SHARE = 0.25
 """The tested sequences take part in these."""
 MOST_REPLAY = 2.0
 """Epochs are replay already. More of it overfits."""
-AVERAGED_SHARE, SAMPLED_SEQUENCES = 0.4, 64
+AVERAGED_SHARE = 0.4
 """The data stays the same, so the weights are averaged over about this share of the batches so far."""
 
 
@@ -74,7 +74,7 @@ class Epochs:
         tested *= bool(self._tested_columns.any())
         self.deleted = slots[:0]
         lanes = max(1, min(self._most_lanes, len(slots)))
-        self._batches_a_sequence = _mean_windows(model, cache, slots[:SAMPLED_SEQUENCES]) / lanes
+        self._batches_a_sequence = _mean_windows(model, cache, slots) / lanes
         self._test_pass = passes - last_passes if tested else None
         self._passes = (
             [slots[tested:]] * (passes - last_passes) + [slots[:tested]] * bool(tested) + [slots] * last_passes
@@ -130,9 +130,10 @@ class _Lanes:
 
     def start(self, slots: np.ndarray) -> None:
         streams = self._cache.fetch(slots)
-        self._rerun.start(slots, _last_openings(self._cache, streams))
+        oldest, stops = self._cache.oldest_steps(streams), self._cache.position.view.steps[streams]
+        self._rerun.start(slots, self._cache.history.search_back(slots, oldest, stops, lambda found: found.opens))
         self.slots = np.append(self.slots, slots)
-        self._stops = np.append(self._stops, self._cache.position.view.steps[streams])
+        self._stops = np.append(self._stops, stops)
 
     def go_on(self) -> int:
         scratch = self._rerun.scratch
@@ -148,23 +149,20 @@ class _Lanes:
         return int(counts.sum())
 
 
+def _last_sequences(cache: StreamCache, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Their stops and lengths, by the clocks alone: the cache may have no room for so many streams."""
+    clocks = cache.clocks(slots)
+    return clocks["next_step"], np.minimum(clocks["next_step"] - clocks["sequence_start"], cache.layout.kept_steps)
+
+
 def _mean_windows(model: Model, cache: StreamCache, slots: np.ndarray) -> float:
-    """Of these streams' last sequences."""
-    streams = cache.fetch(slots)
-    lengths = cache.position.view.steps[streams] - _last_openings(cache, streams)
+    _, lengths = _last_sequences(cache, slots)
     return float(np.ceil(lengths / model.method.window_steps).sum()) / max(1, len(slots))
 
 
 def _count_labels(cache: StreamCache, slots: np.ndarray) -> np.ndarray:
     """For each predicted column, its values near the ends of these streams' last sequences."""
-    streams = cache.fetch(slots)
-    stop = cache.position.view.steps[streams]
-    first = np.maximum(_last_openings(cache, streams), stop - COUNTED_STEPS)
-    values = cache.history.read(slots, first, stop - first).steps["actual"]
+    stops, lengths = _last_sequences(cache, slots)
+    counts = np.minimum(lengths, COUNTED_STEPS)
+    values = cache.history.read(slots, stops - counts, counts).steps["actual"]
     return np.count_nonzero(~np.isnan(values[:, cache.layout.predicted]), axis=0)
-
-
-def _last_openings(cache: StreamCache, streams: np.ndarray) -> np.ndarray:
-    """The first step of each stream's last sequence, or the oldest that is kept."""
-    oldest, stop = cache.oldest_steps(streams), cache.position.view.steps[streams]
-    return cache.history.search_back(cache.slots[streams], oldest, stop, lambda found: found.opens)
