@@ -12,7 +12,7 @@ from bptt_engine.scoring.judge import Listener
 from bptt_engine.scoring.scorer import Scorer
 from bptt_engine.state.cache import StreamCache
 from bptt_engine.state.history import Runs
-from bptt_engine.state.layout import Progress
+from bptt_engine.state.layout import Layout, Progress
 from bptt_engine.state.report import Report
 from bptt_engine.timeline.aggregation import PlacedRows
 from bptt_engine.timeline.feed import GAP, GOES_ON, Feed
@@ -89,8 +89,9 @@ class Rerun:
         keep: Callable[[np.ndarray, Runs], None] = lambda streams, runs: None,
         checker: Checker | None = None,
         listener: Listener | None = None,
+        layout: Layout | None = None,
     ) -> None:
-        self._model, self._cache, self.scratch = model, cache, cache.scratch()
+        self._model, self._cache, self.scratch = model, cache, cache.scratch(layout or cache.layout)
         uncounted = msgspec.structs.replace(progress)
         scorer = Scorer(model, self.scratch, uncounted, Report(), keep, checker, listener)
         self.judge = scorer.judge

@@ -285,9 +285,9 @@ class StreamCache:
         position = self.position.view
         return np.maximum(position.kept_from[streams], position.steps[streams] - self.layout.kept_steps)
 
-    def scratch(self) -> "StreamCache":
-        """An empty cache of the same shape, which is never stored. It shares what goes by the time, not the step."""
-        scratch = StreamCache(self.layout, self._cores, MemoryStorage(), budget_bytes=0)
+    def scratch(self, layout: Layout) -> "StreamCache":
+        """An empty cache of the same columns, which is never stored. It shares what goes by the time, not the step."""
+        scratch = StreamCache(layout, self._cores, MemoryStorage(), budget_bytes=0)
         scratch.rhythms, scratch.mutes = self.rhythms, self.mutes
         return scratch
 

@@ -126,6 +126,8 @@ class TrainingLoop:
         for branch in model.branches:
             own = self._with_full_reach(branch, cache, span, strides) if isinstance(branch.task, EventTask) else span
             fresh = self._fresh_batch(branch, cache, own, until - own.first, first + strides - own.first)
+            if update and not repeated:  # Scales that moved would leave the averaged weights behind.
+                branch.task.note(fresh.excerpts)
             plans.append(self._take_batch(branch, cache, own, fresh, update, most_replay))
         learned.until[streams], learned.cursor[streams] = stops, first + strides
         if not update:
@@ -180,7 +182,6 @@ class TrainingLoop:
         new = schedule.Fresh(lanes, int(fresh.excerpts.lengths.sum()), labelled_share)
         plan = schedule.plan_updates(model.spec, new, rate, age, task.appetite)
         if update:
-            task.note(fresh.excerpts)
             following, targets = self._update(branch, fresh.joined(self._recall(branch, plan.replayed)))
         else:
             following, targets = self._look(branch, fresh)
