@@ -17,10 +17,14 @@ from bptt_engine.spec import MAX_HISTORY_STEPS, ModelSpec
 from bptt_engine.state.layout import BAND
 from bptt_engine.tables.ordering import sorted_for_upload
 
+LONE_STREAM = "stream"
 WARM_UP_SHARE = 0.25
 MOST_ORIGINS, MOST_STREAMS, MOST_SEQUENCES = 500, 50, 2000
 """Every row is learned from, but only so many forecasts of so many streams are checked; more without numeric
 targets, which need no forecasts."""
+SHORT_STREAM_STEPS, MIDDLING_STREAM_STEPS = 200, 2000
+MIDDLING_STRIDE, LEAST_LONG_STRIDE = 5, 29
+"""Steps between the forecasts of a stream that is not short."""
 LEAST_HISTORY_STEPS, HISTORY_STEPS_A_ROW = 100_000, 10
 """Gaps take steps too, and a long one must not cost gigabytes."""
 _LONGEST_UNITS = {MICROSECONDS: 1, DAYS: DAY + HOUR, BUSINESS_DAYS: 3 * DAY + HOUR, MONTHS: 31 * DAY + HOUR}
@@ -98,16 +102,36 @@ def backtest(
     spec, table = sorted_for_upload(data, spec)
     history_steps = min(MAX_HISTORY_STEPS, LEAST_HISTORY_STEPS + HISTORY_STEPS_A_ROW * len(table))
     spec = spec.model_copy(update={"quantiles": sorted({*spec.quantiles, *BAND}), "history_steps": history_steps})
-    many = spec.stream_column in table.columns and spec.stream_column not in spec.columns
-    streams = table[spec.stream_column] if many else pl.repeat("stream", len(table), eager=True)
-    forecasting = bool(set(spec.targets or []) - set(spec.categorical or []))
+    forecasting, is_many = _has_forecasts(spec), _has_stream_column(spec, table)
+    streams = table[spec.stream_column] if is_many else pl.repeat(LONE_STREAM, len(table), eager=True)
     if not forecasting and spec.time_column is None:  # One after another, so that early ones teach later ones.
         _, first_rows, members = np.unique(streams.rank("dense").to_numpy(), return_index=True, return_inverse=True)
         order = np.argsort(first_rows[members], kind="stable")
         table, streams = table[order], streams[order]
-    finishing = streams.is_last_distinct().to_numpy()
+    tracks = _replay(spec, table, streams, on_progress)
+    predicted = [*(spec.targets or []), *spec.outcomes]
+    scores = [score for name in predicted if (score := _score(spec, name, list(tracks.values())))]
+    if not scores:
+        raise DataError(f"No forecast could be checked against these {len(table)} rows. Use a longer file.")
+    return Backtest(
+        spec, len(table), streams.n_unique(), tracks, scores, {} if forecasting else try_epochs(spec, table)
+    )
 
-    warm_up = int(WARM_UP_SHARE * len(table))
+
+def _has_stream_column(spec: ModelSpec, table: pl.DataFrame) -> bool:
+    return spec.stream_column in table.columns and spec.stream_column not in spec.columns
+
+
+def _has_forecasts(spec: ModelSpec) -> bool:
+    return bool(set(spec.targets or []) - set(spec.categorical or []))
+
+
+def _replay(
+    spec: ModelSpec, table: pl.DataFrame, streams: pl.Series, on_progress: Callable[[int, int], None]
+) -> dict[str, Track]:
+    """Feed the table to a learner, and follow the streams that are checked."""
+    forecasting, only_stream = _has_forecasts(spec), None if _has_stream_column(spec, table) else LONE_STREAM
+    finishing, warm_up = streams.is_last_distinct().to_numpy(), int(WARM_UP_SHARE * len(table))
     checked = streams[warm_up:].unique(maintain_order=True)[: MOST_STREAMS if forecasting else MOST_SEQUENCES]
     forecasts: dict[str, list[dict[str, Any]]] = {name: [] for name in checked}
     learner, first_steps = Learner(spec), dict.fromkeys(forecasts, 0)
@@ -120,9 +144,9 @@ def backtest(
         over = names.is_in(names.filter(finishing[first:stop]).implode())
         for rows, ending in ((part.filter(~over), False), (part.filter(over), True)):
             if len(rows):
-                learner.observe(None if many else "stream", rows, end_sequence=ending)
+                learner.observe(only_stream, rows, end_sequence=ending)
         if planner and stop >= warm_up and len(plans := planner.after(stop)):
-            learner.observe(None if many else "stream", plans)
+            learner.observe(only_stream, plans)
         if stop == warm_up:
             first_steps |= {name: learner.status(name)["steps"] for name in forecasts.keys() & set(streams[:stop])}
         if forecasting and stop >= warm_up:
@@ -130,25 +154,19 @@ def backtest(
                 forecasts[name].append(forecast)
         on_progress(stop, len(table))
 
-    tracks = {
-        name: Track(
-            issued, learner.scores(name, 0, history_steps), first_steps[name], [*learner.status(name)["seasons"], 0][0]
-        )
-        for name, issued in forecasts.items()
-        if learner.status(name)["steps"]
-    }
-    predicted = [*(spec.targets or []), *spec.outcomes]
-    scores = [score for name in predicted if (score := _score(spec, name, list(tracks.values())))]
-    if not scores:
-        raise DataError(f"No forecast could be checked against these {len(table)} rows. Use a longer file.")
-    return Backtest(spec, len(table), count, tracks, scores, {} if forecasting else try_epochs(spec, table))
+    tracks = {}
+    for name, issued in forecasts.items():
+        if (status := learner.status(name))["steps"]:
+            season = min(status["seasons"], default=0)
+            tracks[name] = Track(issued, learner.scores(name, 0, spec.history_steps), first_steps[name], season)
+    return tracks
 
 
 def _stride(steps: float) -> int:
     """Steps between forecasts. A prime, so that they start from every phase of a season."""
-    if steps <= 4 * MOST_ORIGINS:
-        return 1 if steps < 200 else 5
-    least = max(int(steps / MOST_ORIGINS) + 1, 29)
+    if steps <= MIDDLING_STREAM_STEPS:
+        return 1 if steps < SHORT_STREAM_STEPS else MIDDLING_STRIDE
+    least = max(int(steps / MOST_ORIGINS) + 1, LEAST_LONG_STRIDE)
     return next(stride for stride in range(least, 2 * least) if all(stride % factor for factor in range(2, stride)))
 
 

@@ -45,15 +45,15 @@ class Detours:
         waited = self._ahead.read(self._cache.slots[streams[detoured]])
         waited_rows = Rows(np.full(len(waited.times), ASIDE), waited.times, waited.values)
         for at, first, count in zip(detoured, starts(waited.counts), waited.counts, strict=True):
-            own = every.where(np.arange(firsts[at], firsts[at] + rows.counts[at]))
+            own = every.where(np.s_[firsts[at] : firsts[at] + rows.counts[at]])
             if count:
-                own = Rows.join(waited_rows.where(np.arange(first, first + count)), own)
+                own = Rows.join(waited_rows.where(np.s_[first : first + count]), own)
             fed = self._follow_one(
                 int(streams[at]), before[at], own, has_moved=arrivals.moves[at] > 0, had_rows_ahead=count > 0
             )
-            parts += [every.where(np.arange(taken, firsts[at])), fed]
+            parts += [every.where(np.s_[taken : firsts[at]]), fed]
             taken, counts[at] = firsts[at] + rows.counts[at], len(fed.steps)
-        steps, times, values = Rows.join(*parts, every.where(np.arange(taken, len(rows.steps))))
+        steps, times, values = Rows.join(*parts, every.where(np.s_[taken:]))
         return arrivals._replace(rows=PlacedRows(counts, rows.ends, steps, values), times=times, clocks_before=before)
 
     def _follow_one(self, stream: int, before: np.void, rows: Rows, *, has_moved: bool, had_rows_ahead: bool) -> Rows:
@@ -63,15 +63,17 @@ class Detours:
         if spec.ends_take_a_step or clock["first_step"] > 0:  # Its steps do not follow from their times.
             old = rows.where(rows.steps == ASIDE)
             old = old._replace(steps=grid.steps_at(spec, clock, old.times)).where(np.argsort(old.times, kind="stable"))
-            move = Move(rows.where(rows.steps != ASIDE), old, rows.where(rows.steps[:0]), None, 0)
+            move = Move(rows.where(rows.steps != ASIDE), old, ahead=rows.where(np.s_[:0]), kept=None, added_steps=0)
         else:
             was_open = cache.count_open(np.array([stream]))
-            move = (mover := Mover(spec, cache, stream, before)).move(rows, sorts=has_moved)
+            mover = Mover(spec, cache, stream, before)
+            move = mover.move(rows, sorts=has_moved)
             self._progress.open_sequences += cache.count_open(np.array([stream])) - was_open
             if mover.renumbers or (move.kept is not None and not len(move.kept.steps)):
                 self._training.forget(slots, after=np.zeros_like(slots))
             open_stop = cache.open_step.view.stop[stream]
-            before["next_step"], before["in_sequence"] = open_stop or cache.position.view.steps[stream], open_stop > 0
+            before["next_step"] = open_stop or cache.position.view.steps[stream]
+            before["in_sequence"] = open_stop > 0
 
         if move.kept is not None:
             self.moved[stream] = move.kept

@@ -49,9 +49,7 @@ def longer_reach(spec: ModelSpec, longest_sequence: int) -> Change:
 
 
 def other_cell(spec: ModelSpec, cell: str, longest_sequence: int) -> Change:
-    """With a reach that lets it show its memory, where the present one would not. Empty if it is the model's cell."""
-    if cell == spec.network.cell:
-        return {}
+    """With a reach that lets it show its memory, where the present one would not."""
     change: Change = {"network": {"cell": cell}}
     if spec.training.method == "rtrl" and cell != "lru":
         change["training"] = {"method": "truncated"}

@@ -27,7 +27,20 @@ _ROUND_LENGTHS = np.array(
 _ROUNDING = 0.09
 """How far a measured interval may lie from a round one, as a share of it."""
 _LONGEST_SCRAPE = 2 * MINUTE
-_PAIR_ROWS, _PAIR_JITTER = 8, 0.01
+_PAIR_ROWS, _PAIR_JITTER, _PAIR_UNLIKENESS = 8, 0.01, 0.04
+"""Over so many gaps, a pair's repeat within the first share of their period, and differ by more than the second."""
+GAP_JITTER = 0.15
+"""How far a gap may lie from another, or from a multiple of it, and still count as that."""
+_MOST_GAPS = 0.8
+_LEAST_SHORTER_GAPS, _LEAST_SHORTER_TIMES, _MOST_SHORTER_TIMES = 3, 1.4, 16
+"""The gaps that can show a median one to span missing steps."""
+_LEAST_GRAINS = 5
+"""A length that is near no round one is rounded to the largest unit of which it has so many."""
+_MOST_MONTHS = 1200
+_WEEKDAYS_SPAN = 12 * DAY
+"""Daily times show that they skip weekends once they span two."""
+_LONE_STRAY_PARTS, _MOST_LONE_STRAY, _STRAY_PARTS = 10, 5 * MINUTE, 4
+"""A lone time, or jittery ones, are moved to a round boundary within one in so many parts of the interval."""
 
 
 @exact
@@ -51,15 +64,15 @@ def _typical_gap(gaps: np.ndarray) -> int:
     for _ in range(2):
         shorter, count = np.empty_like(gaps), 0
         for gap in gaps:
-            if typical / 16 <= gap <= typical / 1.4:
+            if typical / _MOST_SHORTER_TIMES <= gap <= typical / _LEAST_SHORTER_TIMES:
                 shorter[count] = gap
                 count += 1
-        if count < 3:
+        if count < _LEAST_SHORTER_GAPS:
             break
         candidate, multiples = _median(shorter[:count]), 0
         for gap in gaps:
-            multiples += abs(gap / candidate - round(gap / candidate)) <= 0.15
-        if multiples < 0.8 * len(gaps):
+            multiples += abs(gap / candidate - round(gap / candidate)) <= GAP_JITTER
+        if multiples < _MOST_GAPS * len(gaps):
             break
         typical = candidate
     return typical
@@ -74,7 +87,7 @@ def _period_of_a_pair(gaps: np.ndarray) -> int:
     for position in range(2, _PAIR_ROWS):  # The newest samples of one may still be on their way.
         if abs(gaps[position] - gaps[position % 2]) > _PAIR_JITTER * period:
             return 0
-    return period if abs(gaps[0] - gaps[1]) > 4 * _PAIR_JITTER * period else 0
+    return period if abs(gaps[0] - gaps[1]) > _PAIR_UNLIKENESS * period else 0
 
 
 @exact
@@ -92,7 +105,7 @@ def _round_length(measured: float) -> int:
             return length
     grain = 1
     for unit in (10, 100, MILLISECOND, 10 * MILLISECOND, 100 * MILLISECOND, SECOND, MINUTE, HOUR):
-        if measured >= 5 * unit:
+        if measured >= _LEAST_GRAINS * unit:
             grain = unit
     return max(1, round(measured / grain) * grain)
 
@@ -116,7 +129,7 @@ def infer_interval(times: np.ndarray, zone: Zone) -> tuple[int, int]:
             steps += round(gap / typical)
         single += round(gap / typical) == 1
         equal += gap == typical
-    steady = equal >= 0.8 * single
+    steady = equal >= _MOST_GAPS * single
     measured = float(typical) if 2 * equal > single else span / steps
 
     weekend, same_day, month_ends = False, True, True
@@ -128,9 +141,9 @@ def infer_interval(times: np.ndarray, zone: Zone) -> tuple[int, int]:
 
     months, days = round(measured / _MEAN_MONTH), round(measured / DAY)
     if months and abs(measured / _MEAN_MONTH - months) <= _ROUNDING * months and (same_day or month_ends or not steady):
-        return MONTHS, min(months, 1200)
+        return MONTHS, min(months, _MOST_MONTHS)
     if days and abs(measured / DAY - days) <= _ROUNDING * days:
-        skips_weekends = days == 1 and not weekend and times[-1] - times[0] >= 12 * DAY
+        skips_weekends = days == 1 and not weekend and times[-1] - times[0] >= _WEEKDAYS_SPAN
         return (BUSINESS_DAYS if skips_weekends else DAYS), days
     return MICROSECONDS, typical if steady and equal > 1 else _round_length(measured)
 
@@ -148,10 +161,8 @@ def _usual_phase(times: np.ndarray, length: int, boundary: int) -> int:
         spread = max(spread, abs(deviation - usual))
     phase = reference + usual
     stray = (phase - boundary + length // 2) % length - length // 2
-    jittery = 2 * agreeing <= len(times)
-    if (jittery and abs(stray) <= min(spread, length // 4)) or (
-        len(times) == 1 and abs(stray) <= min(length // 10, 5 * MINUTE)
-    ):
+    is_jitter = 2 * agreeing <= len(times) and abs(stray) <= min(spread, length // _STRAY_PARTS)
+    if is_jitter or (len(times) == 1 and abs(stray) <= min(length // _LONE_STRAY_PARTS, _MOST_LONE_STRAY)):
         phase -= stray
     return phase + (times[0] - phase + length // 2) // length * length
 

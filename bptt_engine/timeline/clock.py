@@ -12,6 +12,8 @@ from bptt_engine.jit import kernel, per_row
 
 FIRST_MONDAY = 4 * DAY
 MONTH_END = 31
+_ZONE_WEEKS = range(-3653, 6783)
+"""From 1900 to 2100."""
 
 Clock = Any
 """One record of an array of `CLOCK`."""
@@ -26,8 +28,8 @@ def zone_table(timezone: str) -> Zone:
     def offset(second: int) -> int:
         return ((epoch + timedelta(seconds=second)).astimezone(zone).utcoffset() or timedelta()) // timedelta.resolution
 
-    # zoneinfo does not list its transitions, so look at each week from 1900 to 2100 and bisect.
-    weeks = range(-3653 * week, 6783 * week, week)
+    # zoneinfo does not list its transitions, so look at each week and bisect.
+    weeks = [number * week for number in _ZONE_WEEKS]
     changes = [(np.iinfo(np.int64).min, offset(weeks[0]))]
     for after in weeks if zone.utcoffset(None) is None else ():
         if offset(after) != changes[-1][1]:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from bptt_engine.jit import inner_per_row
+from bptt_engine.timeline.cadence import GAP_JITTER
 from bptt_engine.timeline.clock import Clock
 
 Course = Any
@@ -14,7 +15,6 @@ NEVER = -(2**62)
 _IN_USE = -(2**15)
 """As the top bytes of a time, this would lie 290,000 years back. So it tells a course from the times that were held."""
 _MOST_ROWS = 2**30
-STRIDE_JITTER = 0.15
 
 
 @inner_per_row
@@ -36,7 +36,7 @@ def has_course(course: Course) -> bool:
 def note_stride(course: Course, gap: int, rows: int) -> None:
     """Count rows that each lie `gap` steps after the one before."""
     course.rows = min(course.rows + rows, _MOST_ROWS)
-    if abs(gap - course.stride) > STRIDE_JITTER * course.stride:
+    if abs(gap - course.stride) > GAP_JITTER * course.stride:
         course.stride, course.strides = gap, 0
     course.strides = min(course.strides + rows, np.iinfo(np.int16).max)
 

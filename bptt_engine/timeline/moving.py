@@ -26,7 +26,7 @@ class Rows(NamedTuple):
     times: np.ndarray
     values: np.ndarray
 
-    def where(self, chosen: np.ndarray) -> "Rows":
+    def where(self, chosen: np.ndarray | slice) -> "Rows":
         return Rows(*(field[chosen] for field in self))
 
     @staticmethod
@@ -64,8 +64,8 @@ class Mover:
         self._clock = cache.position.view.clock[stream].copy()
         self._one = np.array([stream])
         self._has_grid = bool(before["unit"])
-        self.changes_grid = self._has_grid and any(before[name] != self._clock[name] for name in ("unit", "size"))
-        self.renumbers = self.changes_grid or (self._has_grid and before["shift"] != self._clock["shift"])
+        self._changes_grid = self._has_grid and any(before[name] != self._clock[name] for name in ("unit", "size"))
+        self.renumbers = self._changes_grid or (self._has_grid and before["shift"] != self._clock["shift"])
 
     def move(self, rows: Rows, *, sorts: bool) -> Move:
         """`rows` are those that waited ahead, and then the new ones. Unless it `sorts`, they are fed in that order."""
@@ -105,7 +105,7 @@ class Mover:
         return (course["ahead_first"] <= indexes) & (indexes <= course["ahead_last"])
 
     def _renumbered(self, steps: np.ndarray) -> np.ndarray:
-        if self.changes_grid:
+        if self._changes_grid:
             return grid.steps_at(self._spec, self._clock, grid.step_times(self._spec, self._before, steps))
         return steps + (self._clock["shift"] - self._before["shift"]) * self._has_grid
 
@@ -148,7 +148,7 @@ class Mover:
         is_cut = exists & (steps >= self._clock["next_step"])
         stays = np.flatnonzero(exists & ~is_cut)
 
-        if self.changes_grid:  # Of the steps that now are one, the last with a value stands for all.
+        if self._changes_grid:  # Of the steps that now are one, the last with a value stands for all.
             stays, opens[:] = stays[has_values[stays]], False
             stays = stays[np.diff(steps[stays], append=-1) != 0]
         elif is_cut.any():  # What lay before them is no gap, but still to come.
@@ -201,7 +201,7 @@ class Mover:
         for steps in (revised.first, revised.stop, learned.until, thresholds.first):
             steps[one] = self._renumbered(steps[one].ravel()).clip(0, end).reshape(steps[one].shape)
         revised.paid_at[one] = 0
-        if self.changes_grid:
+        if self._changes_grid:
             revised.first[one], revised.stop[one], revised.keeps_scores[one] = 0, end, False
         elif not has_revisions:
             revised.first[one] = revised.stop[one] = end

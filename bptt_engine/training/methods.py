@@ -65,7 +65,7 @@ class Truncated:
         fresh = len(strides)
         if np.array_equal(strides, window.lengths[:fresh]):
             return Carried(final[:fresh].detach())
-        inputs = _first_inputs(network, window, strides)
+        inputs = network.embed(window.corner(max(1, int(strides.max())), fresh))
         return Carried(network.core.run(inputs, carried.state[:fresh], strides)[1])
 
 
@@ -109,10 +109,6 @@ _BY_NAME = {"truncated": Truncated, "full": Full, "rtrl": Rtrl}
 
 def method_of(spec: ModelSpec) -> Method:
     return _BY_NAME[spec.training.method](spec)
-
-
-def _first_inputs(network: Network, window: Window, strides: np.ndarray) -> Tensor:
-    return network.embed(window.corner(max(1, int(strides.max())), len(strides)))
 
 
 def _fused(core: Core) -> Recurrent:

@@ -25,7 +25,7 @@ def sensitivity_size(core: Recurrent) -> int:
 
 def attach(core: Recurrent, state: Tensor, sensitivity: Tensor) -> Tensor:
     """Return `state`, such that its gradient flows on into the core's weights as if through all earlier steps."""
-    layer = _checked_layer(core, state, sensitivity)
+    layer = _only_layer(core)
     if core.cell == "elman":
         return _AttachDense.apply(state, sensitivity, layer.weight)
     return _AttachDiagonal.apply(state, sensitivity, layer.weight, layer.constants())
@@ -34,25 +34,18 @@ def attach(core: Recurrent, state: Tensor, sensitivity: Tensor) -> Tensor:
 @torch.no_grad()
 def carry(core: Recurrent, inputs: Tensor, state: Tensor, sensitivity: Tensor, lengths: np.ndarray | None) -> Tensor:
     """Return the sensitivities after a window, (lanes, sensitivity_size), from the state and those before it."""
-    layer = _checked_layer(core, state, sensitivity)
+    layer = _only_layer(core)
     lengths = core.check_window(inputs, state, lengths)
     reads = torch.nn.functional.pad(inputs, (0, 1), value=layer.layout.bias)
     if core.cell == "elman":
-        return _carry_dense(layer, reads, core.run(inputs, state, lengths)[0], state, sensitivity, lengths)
+        states = torch.cat([state[None], core.run(inputs, state, lengths)[0]])
+        return _carry_dense(layer, reads, states, sensitivity, lengths)
     return _carry_diagonal(layer, reads, state, sensitivity, lengths)
 
 
 def _only_layer(core: Recurrent) -> Layer:
     if core.cell not in ("elman", "lru") or len(core.layers) > 1:
         raise ValueError(f"RTRL needs one elman or lru layer, not {len(core.layers)} of {core.cell}.")
-    return core.stack[0]
-
-
-def _checked_layer(core: Recurrent, state: Tensor, sensitivity: Tensor) -> Layer:
-    found = tuple(state.shape), tuple(sensitivity.shape)
-    shapes = (len(state), core.state_size), (len(state), sensitivity_size(core))
-    if found != shapes:
-        raise ValueError(f"The state and sensitivity must be shaped {shapes}, not {found}.")
     return core.stack[0]
 
 
@@ -70,13 +63,12 @@ class _AttachDense(torch.autograd.Function):
         return d_state, None, (d_state.flatten() @ sensitivity.reshape(-1, weight.numel())).view_as(weight)
 
 
-def _carry_dense(
-    layer: Layer, inputs: Tensor, outputs: Tensor, state: Tensor, sensitivity: Tensor, lengths: np.ndarray
-) -> Tensor:
+def _carry_dense(layer: Layer, inputs: Tensor, states: Tensor, sensitivity: Tensor, lengths: np.ndarray) -> Tensor:
     """Walk the Jacobian of the last state back through the window, so the costly product is once a window."""
+    state, outputs = states[0], states[1:]
     steps, lanes, hidden = outputs.shape
     live = torch.from_numpy(np.arange(steps)[:, None, None] < lengths[:, None]).to(state.device)
-    reads = torch.cat([inputs, torch.cat([state[None], outputs])[:-1]], dim=2).where(live, 0)
+    reads = torch.cat([inputs, states[:-1]], dim=2).where(live, 0)
     slopes = (1 - outputs.square()).where(live, 0)
     recurrence = layer.gates(layer.weight)[0].hidden.T
     jacobian = torch.eye(hidden, dtype=state.dtype, device=state.device).expand(lanes, -1, -1)
