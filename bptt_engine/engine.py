@@ -261,7 +261,7 @@ class Engine:
         return steps
 
     def _begin_rebuild(self, slots: np.ndarray) -> Rebuild:
-        rebuild = Rebuild(self.model, self._cache, self._progress, self._training, slots)
+        rebuild = Rebuild(self.model, self._cache, self._progress, self._training, self._checker, slots)
         self._alarms.withdraw(slots, rebuild.first_rescored)
         self._note_threshold(self._cache.fetch(slots), rebuild.first_rescored, rescored=True)
         return rebuild

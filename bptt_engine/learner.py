@@ -1,5 +1,6 @@
 """The library: a model and its named streams, in this process."""
 
+import time
 from collections.abc import Iterable
 from datetime import datetime
 from functools import cached_property, partial
@@ -29,13 +30,21 @@ from bptt_engine.state.report import Report
 from bptt_engine.state.snapshot import Snapshot, take_snapshot
 from bptt_engine.state.storage import Changes, MemoryStorage
 from bptt_engine.tables.columns import as_frame, read_events, read_for_prediction
-from bptt_engine.timeline.admission import admit, admit_for_prediction, check_epochs
+from bptt_engine.timeline.admission import Admission, admit, admit_for_prediction, check_epochs, note_dropped
 
 REBUILT_STEPS_AT_ONCE = 2**16
 
 
 def _slots_of(slots: dict[str, int], names: list[str]) -> list[int]:
     return [slots[name] for name in names if name in slots]
+
+
+def _changes(before: dict[str, Any], after: dict[str, Any]) -> dict[str, Any]:
+    """As a `PATCH` gives them."""
+    changes = {name: value for name, value in after.items() if value != before[name]}
+    if "training" in changes:
+        changes["training"] = _changes(before["training"], after["training"])
+    return changes
 
 
 class Learner:
@@ -88,7 +97,7 @@ class Learner:
         return self._engine.model.network
 
     def observe(self, stream: str | None, data: Any, *, end_sequence: bool = False, epochs: int = 1) -> dict[str, Any]:
-        """Learn from columns, rows or a data frame, and return the receipt that the service would.
+        """Learn from columns, rows or a data frame, and return the receipt.
 
         With `stream=None`, the spec's `stream_column` names each row's stream. Complete sequences can be learned for
         several `epochs`.
@@ -109,23 +118,38 @@ class Learner:
         self.spec = reading.spec
         self._slots |= added
         del self._free_slots[max(0, len(self._free_slots) - len(added)) :]
+        unmatched = self._unmatched_rows
+        self._process(slots, ledgers, admitted)
+        if unmatched := self._unmatched_rows - unmatched:  # Unlike a gateway, the library has seen the outcome.
+            receipt["dropped"] += unmatched
+            receipt.setdefault("notes", []).append(note_dropped("no_step", unmatched))
+        if epochs > 1:
+            self._repeat(slots[admitted.repeated(self.spec)], epochs - 1)
+        return receipt
+
+    @property
+    def _unmatched_rows(self) -> int:
+        return self._report.labels_unmatched + self._report.plans_unmatched
+
+    def _process(self, slots: np.ndarray, ledgers: np.ndarray, admitted: Admission) -> None:
         window, engine = self.spec.training.window_steps, self._engine
         try:
             for streams, part in admitted.events.in_turns(window, engine.rows_at_once, engine.streams_at_once):
-                self._engine.process(slots[streams], part)
+                engine.process(slots[streams], part)
                 self._commit_if_full()
         except BaseException:  # Such as Ctrl-C. The ledgers must not vouch for rows that the engine never got.
-            ledgers["clock"] = self._engine.clocks(slots)
+            ledgers["clock"] = engine.clocks(slots)
             raise
         else:
             ledgers = admitted.ledgers
         finally:
             self._storage.apply(Changes(writes=LIBRARY_LEDGERS.writes(slots, ledgers)))
         self._finish_rebuilds()
-        ended = slots[admitted.repeated]
-        while epochs > 1 and self._engine.repeat(1, ended, epochs - 1, REBUILT_STEPS_AT_ONCE):
+
+    def _repeat(self, slots: np.ndarray, passes: int) -> None:
+        request = time.time_ns()  # Epochs that were interrupted must not go on in place of these.
+        while self._engine.repeat(request, slots, passes, REBUILT_STEPS_AT_ONCE):
             self._commit_if_full()
-        return receipt
 
     def catch_up(self) -> None:
         """Rebuild the streams whose late rows are still being collected, as the service does when it is idle."""
@@ -140,8 +164,7 @@ class Learner:
 
     def predict(self, data: Any) -> dict[str, Any]:
         """Each stream's forecast from a fresh state, with its `hidden` state. Nothing is stored or learned."""
-        self._engine.model.changed = True
-        self._commit()
+        self._commit_with_weights()
         reading = read_for_prediction(data, self.spec)
         files = {name: bytes(self._storage.files.get(name, b"")) for name in PREDICTION_FILES}
         events = admit_for_prediction(self.spec, reading.names, reading.events)
@@ -156,15 +179,16 @@ class Learner:
         self._free_slots = sorted([*self._free_slots, self._slots.pop(stream)], reverse=True)
 
     def revise(self, spec: ModelSpec) -> None:
-        """Go on under `self.spec.patched(changes)`."""
+        """Go on under `self.spec.patched(changes)`. A spec that differs in any other way is refused."""
+        spec = self.spec.patched(_changes(self.spec.model_dump(), spec.model_dump()))
         if self.spec.settled:
             self._engine.remute(spec, self._slot_count)
             self._finish_rebuilds()
-        if self.spec.settled and self.spec.needs_new_engine(spec):
-            self._commit()
-            self._open(spec)
-        elif self.spec.settled:
-            self._engine.revise(spec)
+            if self.spec.needs_new_engine(spec):
+                self._commit()
+                self._open(spec)
+            else:
+                self._engine.revise(spec)
         self.spec = spec
 
     def mute(self, start: datetime | str, stop: datetime | str, streams: list[str] | None = None) -> dict[str, Any]:
@@ -186,8 +210,7 @@ class Learner:
 
     def snapshot(self) -> bytes:
         """The weights, the optimizer and the categories, without streams: what `restore` and the service take."""
-        self._engine.model.changed = True  # They may have been edited through `network`.
-        self._commit()
+        self._commit_with_weights()
         return take_snapshot(self.spec, self._storage)
 
     def restore(self, snapshot: bytes) -> None:
@@ -200,6 +223,10 @@ class Learner:
 
     def _commit(self) -> None:
         self._storage.apply(self._engine.export())
+
+    def _commit_with_weights(self) -> None:
+        self._engine.model.changed = True  # They may have been edited through `network`.
+        self._commit()
 
     def _slot(self, stream: str) -> int:
         if stream not in self._slots:
@@ -260,8 +287,7 @@ class Learner:
     def save(self, path: str | Path) -> None:
         """Write the model with all its streams; `load` goes on exactly from here."""
         if self.spec.settled:
-            self._engine.model.changed = True
-            self._commit()
+            self._commit_with_weights()
         files: dict[str, bytes | bytearray] = {**self._storage.files, NAMES_FILE: msgspec.json.encode(self._slots)}
         unfinished = Path(f"{path}.partial")  # A crash must not cost the file that was there.
         unfinished.write_bytes(Snapshot(self.spec, files).pack())

@@ -13,6 +13,7 @@ from bptt_engine.advance import Rerun
 from bptt_engine.events import spans, starts
 from bptt_engine.scoring import handover
 from bptt_engine.scoring.alarms import Turns
+from bptt_engine.scoring.checker import Checker
 from bptt_engine.scoring.judge import Listener
 from bptt_engine.state.cache import StreamCache
 from bptt_engine.state.history import Runs, join_runs
@@ -74,9 +75,15 @@ class Rebuild:
     """For each stream, the step from which its scores are renewed."""
 
     def __init__(
-        self, model: Model, cache: StreamCache, progress: Progress, training: TrainingLoop, slots: np.ndarray
+        self,
+        model: Model,
+        cache: StreamCache,
+        progress: Progress,
+        training: TrainingLoop,
+        checker: Checker,
+        slots: np.ndarray,
     ) -> None:
-        self.slots, self._model, self._cache = slots, model, cache
+        self.slots, self._model, self._cache, self._checker = slots, model, cache, checker
         streams = cache.fetch(slots)
         position, revised = cache.position.view, cache.revisions.view
         self._stop = position.steps[streams]
@@ -91,6 +98,8 @@ class Rebuild:
 
         self._scored: list[Runs] = []
         self._turns: list[Turns] = []
+        self._unchecked: list[np.ndarray] = []
+        """Each is (3, labels): places in the scratch cache, steps, and positions among the columns."""
         self._leads_up = np.ones(len(slots), bool)
         first_changed = self._first_revised - cache.layout.lookahead
         self._relearning = _Relearning(model, training, self._resume, first_changed, revised.stop[streams])
@@ -150,25 +159,27 @@ class Rebuild:
         self._next = self._next + counts
         self._hand_over()
         if self.done:
-            self._feed(
-                np.zeros_like(counts),
-                self._sequence_start == self._stop,
-                counts[:0],
-                np.zeros((0, self._cache.layout.width)),
-            )
+            has_ended, no_values = self._sequence_start == self._stop, np.zeros((0, self._cache.layout.width))
+            self._rerun.through(self._places, PlacedRows(np.zeros_like(counts), has_ended, counts[:0], no_values))
         streams = self._cache.fetch(self.slots)
         self._cache.position.edit(streams)  # An export writes the history of those streams alone.
         if self._scored:
             self._renew_history(keep)
         if self.done:
-            self._cache.adopt(streams, self._scratch, self._places)
-            self._cache.load_values(streams)  # Other steps may be muted now.
-            self._cache.revisions.edit(streams).stop[streams] = 0
-            is_open = (self._scratch.incidents.view.columns["state"][self._places] == OPEN).any(axis=1)
-            self._rerun.judge.tell_closed(self._places[~is_open])
+            self._finish(streams)
         while self._turns:
             hear(self._turns.pop(0))
         return int(counts.sum())
+
+    def _finish(self, streams: np.ndarray) -> None:
+        self._cache.adopt(streams, self._scratch, self._places)
+        self._cache.load_values(streams)  # Other steps may be muted now.
+        self._cache.revisions.edit(streams).stop[streams] = 0
+        is_open = (self._scratch.incidents.view.columns["state"][self._places] == OPEN).any(axis=1)
+        self._rerun.judge.tell_closed(self._places[~is_open])
+        if self._unchecked:
+            places, steps, positions = np.concatenate(self._unchecked, axis=1)
+            self._checker.check_late_labels(streams[places], steps, positions)
 
     def _run_stretch(self, counts: np.ndarray) -> None:
         """A feed can end each sequence once, so the stretch goes in as many parts as a stream has sequences in it."""
@@ -178,17 +189,16 @@ class Rebuild:
         opened = np.append(0, np.cumsum(opens))
         before = opened[starts(counts)]
         parts, last_parts = opened[1:] - before[owners], opened[np.cumsum(counts)] - before
-        has_row = (stored["score"] > 0) | ~np.isnan(stored["actual"]).all(axis=1)
-        filled = np.count_nonzero(np.isnan(stored["surprise"]) & ~np.isnan(stored["actual"]).all(axis=1) & ~opens)
+        has_values = ~np.isnan(stored["actual"]).all(axis=1)
+        has_row = (stored["score"] > 0) | has_values
+        filled = np.count_nonzero(np.isnan(stored["surprise"]) & has_values & ~opens)
         has_few = self._cache.layout.lanes and 0 < filled < FEW_FILLED * len(steps)
         self._relearning.most_replay = REPLAY_FOR_FEW if has_few and not self._model.spec.outcomes else np.inf
         for part in range(last_parts.max() + 1):
             rows = np.flatnonzero(has_row & (parts == part))
             row_counts = np.bincount(owners[rows], minlength=len(counts))
-            self._feed(row_counts, part < last_parts, steps[rows], stored["actual"][rows])
-
-    def _feed(self, counts: np.ndarray, ends: np.ndarray, steps: np.ndarray, values: np.ndarray) -> None:
-        self._rerun.through(self._places, PlacedRows(counts, ends, steps, np.ascontiguousarray(values)))
+            values = np.ascontiguousarray(stored["actual"][rows])
+            self._rerun.through(self._places, PlacedRows(row_counts, part < last_parts, steps[rows], values))
 
     def _renew_history(self, keep: Callable[[np.ndarray, Runs], None]) -> None:
         scored = join_runs(self._scored)
@@ -203,4 +213,19 @@ class Rebuild:
         # Reported errors stay honest only if a step keeps what was expected of it at the time.
         issued = self._cache.history.read(slots, first, counts).steps["expected"]
         steps["expected"] = np.where(np.isnan(issued), steps["expected"], issued)
-        keep(self._cache.fetch(slots), Runs(slots, first, counts, steps))
+        streams, runs = self._cache.fetch(slots), Runs(slots, first, counts, steps)
+        keep(streams, runs)
+        if self._model.spec.outcomes:
+            self._note_unchecked(streams, runs, issued)
+
+    def _note_unchecked(self, streams: np.ndarray, runs: Runs, issued: np.ndarray) -> None:
+        """A model that has had no label predicts none. So its first are held against what this run expects of them."""
+        layout, revised = self._cache.layout, self._cache.revisions.view
+        owners, steps = streams.repeat(runs.counts), spans(runs.first, runs.counts)
+        outcomes = np.s_[-len(self._model.spec.outcomes) :]
+        positions = layout.predicted[outcomes]
+        is_unchecked = np.isnan(issued[:, outcomes]) & ~np.isnan(runs.steps["actual"][:, positions])
+        rows, columns = np.nonzero(is_unchecked & (steps < revised.stop[owners])[:, None])
+        if len(rows):
+            places = self._scratch.fetch(runs.slots).repeat(runs.counts)
+            self._unchecked.append(np.stack([places[rows], steps[rows], positions[columns]]))

@@ -20,7 +20,7 @@ def write_receipt(
     notes = [*reading.notes, *admission.notes]
     if reading.spec.future_covariates:
         receipt["plans"] = int(admission.plans.sum())
-    if epochs > 1 and not admission.repeated.any():
+    if epochs > 1 and not admission.repeated(reading.spec).any():
         notes.append("These rows were sent before, so no epochs were run. Delete their streams and send them again.")
     if notes:
         receipt["notes"] = notes

@@ -10,7 +10,7 @@ from bptt_engine.events import Events, starts
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import EVENT_LEDGER, GRID_LEDGER, LEDGER, MOST_PLANS, UNTIMED_LEDGER
 from bptt_engine.timeline.course import NEVER
-from bptt_engine.timeline.grid import Placement, describe_interval, place, plan_like, steps_at
+from bptt_engine.timeline.grid import Placement, describe_interval, outcomes_alone, place, plan_like, steps_at
 from bptt_engine.timeline.resends import count_resent
 from bptt_engine.timeline.stepping import ASIDE, PLAN
 
@@ -23,8 +23,9 @@ MOST_PREDICTED_STREAMS = 10_000
 CROWDED_STRETCH_ROWS = 32
 """If over half of so many rows in a row replace another, the stream has changed its interval."""
 LARGE_PART_ROWS = 4096
-FEW_OLD_ROWS, WIDEST_OLD_STRIDE = 16, 16
-"""More rows than these from before a stream began, and typically further apart, are of another interval."""
+"""A file that is sent again comes in parts at least this large."""
+FEW_OLD_ROWS, WIDEST_OLD_STRIDE, NARROW_STRIDES_SHARE = 16, 16, 0.1
+"""More rows than these from before a stream began, and further apart but for a share, are of another interval."""
 
 DropReason = Literal["too_old", "wrong_time", "shared_step", "day_off", "out_of_order", "no_step"]
 WHY_DROPPED: dict[DropReason, str] = {
@@ -34,7 +35,8 @@ WHY_DROPPED: dict[DropReason, str] = {
     "shared_step": "Rows of other times took their steps. To keep all, create the model with an aggregate.",
     "day_off": "They are plans for weekends, and their stream's steps are weekdays. Leave them out.",
     "no_step": "They are labels or plans for which their stream has no step: from before its kept history, for a day "
-    f"off, or beyond its nearest {MOST_PLANS:,} plans. Send them again once it has those steps.",
+    f"off, beyond its nearest {MOST_PLANS:,} plans, or for a step that has another label. Give each its step's time, "
+    "and send them again once the stream has those steps.",
     "out_of_order": "Later samples of their series had come first. Have the sender keep each series in order.",
 }
 
@@ -53,9 +55,13 @@ class Admission(NamedTuple):
     plans: np.ndarray
     """(streams,): the accepted rows that are plans, and are not followed by a row with a target."""
 
-    @property
-    def repeated(self) -> np.ndarray:
-        """Which streams' sequences further epochs learn: those that end here, unless all rows had come before."""
+    def repeated(self, spec: ModelSpec) -> np.ndarray:
+        """Which streams' sequences further epochs learn: those that end here, unless all rows had come before.
+
+        Labels are late by their nature, and may leave the last steps of their sequences out.
+        """
+        if self.accepted and outcomes_alone(spec, self.events.values).all():
+            return self.events.counts > 0
         is_resend = self.accepted <= self.late and self.duplicates + self.late > 0
         return self.events.ends & (not is_resend)
 
@@ -103,7 +109,7 @@ def admit(
         if spec.future_covariates:
             plans = _count_plans(spec, events, placement)
             _refuse_too_many_plans(names, plans)
-        notes += [f"Dropped {count:,} rows. {WHY_DROPPED[reason]}" for reason, count in dropped.items()]
+        notes += [note_dropped(reason, count) for reason, count in dropped.items()]
     if spec.training.method == "full":
         _refuse_long_sequences(spec, ledgers, names, events)
     if offset is None:
@@ -112,6 +118,10 @@ def admit(
     else:
         ledgers["next_offset"] = np.maximum(ledgers["next_offset"], offset + offered)
     return Admission(events, ledgers, len(events), offered - len(events), late, dropped, notes, plans)
+
+
+def note_dropped(reason: DropReason, count: int) -> str:
+    return f"Dropped {count:,} rows. {WHY_DROPPED[reason]}"
 
 
 def _account_for(
@@ -157,7 +167,7 @@ def _is_sent_again(spec: ModelSpec, ledger: np.void, events: Events, first: int,
     """
     assert events.times is not None
     clock = ledger["clock"]
-    if spec.aggregate or not clock["unit"] or first == stop:
+    if spec.aggregate or not clock["unit"] or outcomes_alone(spec, events.values[first:stop]).all():
         return False
     opening, closing = steps_at(spec, clock, events.times[[first, stop - 1]]) - clock["first_step"]
     goes_on = opening <= 0 or 0 < ledger["sequence_rows"] <= opening
@@ -175,7 +185,7 @@ def _refuse_coarser_history(spec: ModelSpec, clocks: np.ndarray, names: list[str
     for stream in np.flatnonzero(placement.old > FEW_OLD_ROWS).tolist():
         own = np.s_[firsts[stream] : firsts[stream] + placement.counts[stream]]
         strides = np.diff(steps_at(spec, clocks[stream], placement.times[own][placement.steps[own] == ASIDE]))
-        if len(strides) >= FEW_OLD_ROWS and np.quantile(strides, 0.1) > WIDEST_OLD_STRIDE:
+        if len(strides) >= FEW_OLD_ROWS and np.quantile(strides, NARROW_STRIDES_SHARE) > WIDEST_OLD_STRIDE:
             raise DataError(
                 f"Stream {names[stream]!r} has an interval of {describe_interval(spec, clocks[stream])}, but these "
                 f"older rows lie about {np.median(strides):,.0f} steps apart. If its rows so far were a trial, delete "

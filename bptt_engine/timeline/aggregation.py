@@ -57,6 +57,13 @@ def blank_step(spec: ModelSpec, layout: Layout) -> np.ndarray:
     return blank
 
 
+class Merging(NamedTuple):
+    """What `merge_rules` and `blank_step` give."""
+
+    rules: np.ndarray
+    blank: np.ndarray
+
+
 class Merged(NamedTuple):
     rows: PlacedRows
     """One for each step that was completed, and each late row as it came, with its stamp as a last column."""
@@ -70,8 +77,7 @@ class Merged(NamedTuple):
 def aggregate(
     rows: PlacedRows,
     only_fills: np.ndarray,
-    rules: np.ndarray,
-    blank: np.ndarray,
+    merging: Merging,
     streams: np.ndarray,
     next_steps: np.ndarray,
     open_step: OpenStep,
@@ -80,6 +86,7 @@ def aggregate(
 
     The rows have their stamps as a last column. One that `only_fills` gives just the values that no other row did.
     """
+    rules, blank = merging
     counts = np.zeros_like(rows.counts)
     steps = np.empty(len(rows.steps) + len(streams), np.int64)
     values, weights = np.zeros((len(steps), len(rules) + 1)), np.empty((len(steps), len(rules)))
@@ -110,7 +117,7 @@ def aggregate(
                     weights[out, column] = 0 if np.isnan(value) else stamp if rule == LAST else 1
                 out += 1
             else:
-                _add_row(open_step, stream, rows.values[row], rules, blank, only_fills[row])
+                _add_row(open_step, stream, rows.values[row], merging, only_fills[row])
                 open_step.stop[stream] = rows.steps[row] + 1
             row += 1
         counts[index] = out - begin
@@ -118,9 +125,8 @@ def aggregate(
 
 
 @kernel
-def _add_row(
-    open_step: OpenStep, stream: int, row: np.ndarray, rules: np.ndarray, blank: np.ndarray, only_fills: bool
-) -> None:
+def _add_row(open_step: OpenStep, stream: int, row: np.ndarray, merging: Merging, only_fills: bool) -> None:
+    rules, blank = merging
     values, counts = open_step.values[stream], open_step.counts[stream]
     for column, rule in enumerate(rules):
         if not open_step.stop[stream]:

@@ -1,5 +1,6 @@
 """Turn events into steps: place them on the grid, and write them into the streams' rings a stretch at a time."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import groupby
@@ -19,6 +20,7 @@ from bptt_engine.timeline import grid
 from bptt_engine.timeline.aggregation import (
     COUNT,
     MEAN,
+    Merging,
     PlacedRows,
     aggregate,
     blank_step,
@@ -27,10 +29,12 @@ from bptt_engine.timeline.aggregation import (
     stamps_at,
 )
 from bptt_engine.timeline.moments import muted_steps
-from bptt_engine.timeline.plans import join_plans
+from bptt_engine.timeline.plans import Clocks, join_plans, plan_rules
 
 GOES_ON, ENDED, GAP = range(3)
 """Why a stretch stops."""
+SEQUENCE_TURNS = 8
+"""Many whole sequences with outcomes go in so many turns. Together, all would be predicted before any was learned."""
 LONGEST_FILLED_GAP = 4096
 """A longer gap begins a new sequence, unless the ring could bridge it."""
 
@@ -63,11 +67,16 @@ class _Rules(NamedTuple):
 
 
 class _Unread(NamedTuple):
-    """For each stream of a feed, its place in the cache and the rows that it has left."""
+    """A feed's rows, and for each of its streams, its place in the cache and the rows that it has left."""
 
+    rows: PlacedRows
     streams: np.ndarray
     first: np.ndarray
     stop: np.ndarray
+
+
+LateValue = tuple[int, int, int, bool, float]
+"""Its stream, row and column, whether the ring holds that step, and what it held."""
 
 
 class Arrivals(NamedTuple):
@@ -95,11 +104,8 @@ def cut_at_moves(spec: ModelSpec, clocks: np.ndarray, events: Events) -> Iterato
         grid.place(spec, clocks, part)
         yield chosen, part
         left = np.flatnonzero(~is_done)
-        chosen, clocks, events = (
-            chosen[left],
-            clocks[left],
-            events.select(left, counts[left], (events.counts - counts)[left]),
-        )
+        chosen, clocks = chosen[left], clocks[left]
+        events = events.select(left, counts[left], (events.counts - counts)[left])
     if len(chosen):
         yield chosen, events
 
@@ -114,8 +120,8 @@ def place_events(
     before, clocks = position.clock.take(streams), position.clock.take(streams)
     placed = grid.place(spec, clocks, events)
     position.clock[streams] = clocks
-    if len(holding := np.flatnonzero((before["held"] > 0) | (clocks["held"] > 0))):
-        values = _exchange_held(cache, streams, holding, placed, values)
+    if len(holding := np.flatnonzero((before["held"] > 0) | (clocks["held"] > 0))) or placed.amends.any():
+        values = _exchange_held(cache, streams, holding, placed, replace(events, values=values))
     else:
         values = values.take(placed.sources, axis=0)
     if spec.aggregate == "count":
@@ -128,14 +134,13 @@ def rows_to_feed(
     spec: ModelSpec, cache: StreamCache, plans: PlanFiles, streams: np.ndarray, arrivals: Arrivals
 ) -> tuple[PlacedRows, int]:
     """Keep the rows that are plans, and fill in those whose steps have come. Also count the plans that found none."""
-    rows, only_fills, unmatched = stamped(spec, arrivals.rows, arrivals.times), np.zeros(len(arrivals.times), bool), 0
+    rows = stamped(spec, arrivals.rows, arrivals.times)
     if spec.future_covariates:
-        slots, clocks = cache.slots[streams], (arrivals.clocks_before, cache.position.view.clock.take(streams))
-        rows, only_fills, waiting, changed, unmatched = join_plans(
-            spec, cache.layout, rows, arrivals.times, plans.read(slots), clocks
-        )
-        plans.write(slots, waiting, changed)
-    return merge_rows(spec, cache, streams, rows, only_fills), unmatched
+        slots, clocks = cache.slots[streams], Clocks(arrivals.clocks_before, cache.position.view.clock.take(streams))
+        joined = join_plans(rows, arrivals.times, plans.read(slots), clocks, plan_rules(spec, cache.layout))
+        plans.write(slots, joined.plans, joined.changed)
+        return merge_rows(spec, cache, streams, joined.rows, joined.only_fills), joined.unmatched
+    return merge_rows(spec, cache, streams, rows, np.zeros(len(rows.steps), bool)), 0
 
 
 def stamped(spec: ModelSpec, rows: PlacedRows, times: np.ndarray) -> PlacedRows:
@@ -149,8 +154,8 @@ def merge_rows(
     if not spec.aggregate:
         return rows
     layout, position, open_step = cache.layout, cache.position.view, cache.open_step.edit(streams)
-    rules, blank = merge_rules(spec, layout), blank_step(spec, layout)
-    rows, is_new, weights = aggregate(rows, only_fills, rules, blank, streams, position.steps, open_step)
+    merging = Merging(merge_rules(spec, layout), blank_step(spec, layout))
+    rows, is_new, weights = aggregate(rows, only_fills, merging, streams, position.steps, open_step)
     if layout.weighed and len(new := np.flatnonzero(is_new)):
         owners = streams.repeat(rows.counts)[new]
         for own in np.split(np.arange(len(new)), np.flatnonzero(np.diff(owners)) + 1):
@@ -161,20 +166,27 @@ def merge_rows(
 
 
 def _exchange_held(
-    cache: StreamCache, streams: np.ndarray, holding: np.ndarray, placed: grid.Placement, values: np.ndarray
+    cache: StreamCache, streams: np.ndarray, holding: np.ndarray, placed: grid.Placement, events: Events
 ) -> np.ndarray:
     """Store the rows that go on waiting, and return the values of those that were placed."""
-    held_rows = cache.held_rows.edit(streams[holding])
+    held_rows, values = cache.held_rows.edit(streams[holding]), events.values
     # Rows held from earlier calls go after the new ones, so that one index reaches both.
     every = np.concatenate([values, held_rows.values[streams[holding]].reshape(-1, values.shape[1])])
     base = np.zeros(len(streams), np.int64)
     base[holding] = len(values) + HELD_ROWS * np.arange(len(holding))
-    sources = np.where(placed.sources < 0, np.repeat(base, placed.counts) - 1 - placed.sources, placed.sources)
-    held = placed.held_sources[holding]
+
+    def located(sources: np.ndarray, bases: np.ndarray) -> np.ndarray:
+        return np.where(sources < 0, bases - 1 - sources, sources)
+
+    later = np.flatnonzero(placed.amends)
+    earlier = located(later - placed.amends[later], base.repeat(events.counts)[later])
+    while (lacking := np.isnan(every[later]) & ~np.isnan(every[earlier])).any():  # One may be amended in turn.
+        every[later] = np.where(lacking, every[earlier], every[later])
+
     in_use = np.arange(HELD_ROWS) < cache.position.view.clock["held"][streams[holding], None]
-    held = np.where(in_use, np.where(held < 0, base[holding, None] - 1 - held, held), 0)
+    held = np.where(in_use, located(placed.held_sources[holding], base[holding, None]), 0)
     held_rows.values[streams[holding]] = np.where(in_use[..., None], every[held], 0)
-    return every[sources]
+    return every[located(placed.sources, base.repeat(placed.counts))]
 
 
 class Feed:
@@ -187,21 +199,23 @@ class Feed:
         layout = cache.layout
         self.streams = streams
         self.revised: list[Revised] = []
-        self._cache, self._rows = cache, rows
-        self._unread = _Unread(streams, starts(rows.counts), np.cumsum(rows.counts))
+        self._spec, self._cache, self._rows = spec, cache, rows
+        self._unread = _Unread(rows, streams, starts(rows.counts), np.cumsum(rows.counts))
         end_row = np.full(layout.width if adds_ends and spec.ends_take_a_step else 0, np.nan)
         if len(end_row):
             end_row[layout.categorical_targets] = END
-        self._spec = spec
         muted = np.zeros(len(rows.steps), bool)
         if cache.mutes:
             muted = muted_steps(spec, cache, streams.repeat(rows.counts), rows.steps, rows.values)
         blank, replaces = blank_step(spec, layout), spec.aggregate is None
         self._rules = _Rules(blank, end_row, replaces, layout.kept_steps, longest_filled_gap(layout), muted)
+        self._streams_a_turn, batch_size = len(streams), spec.training.batch_size
+        if spec.outcomes and spec.learning and np.count_nonzero(rows.ends) > batch_size:
+            self._streams_a_turn = batch_size * math.ceil(len(streams) / (batch_size * SEQUENCE_TURNS))
 
     def waiting(self) -> np.ndarray:
-        """The indexes, in `streams`, of those that have more to give."""
-        return np.flatnonzero((self._unread.first < self._unread.stop) | self._rows.ends)
+        """The indexes, in `streams`, of those that have more to give, and whose turn it is."""
+        return np.flatnonzero((self._unread.first < self._unread.stop) | self._rows.ends)[: self._streams_a_turn]
 
     def next_steps(self, indexes: np.ndarray) -> np.ndarray:
         return self._rows.steps[self._unread.first[indexes]]
@@ -209,14 +223,12 @@ class Feed:
     def fill(self, indexes: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Write new steps into the rings, up to step `limits`. Return how many, and why each stretch stops."""
         cache = self._cache
-        counts, reasons, late = _fill(
-            indexes, limits, self._rows, self._unread, self._rules, cache.ring, cache.position.view
-        )
+        counts, reasons, late = _fill(indexes, limits, self._unread, self._rules, cache.ring, cache.position.view)
         if late:
             self._revise(late)
         return counts, reasons
 
-    def _revise(self, late: list[tuple[int, int, int, bool, float]]) -> None:
+    def _revise(self, late: list[LateValue]) -> None:
         """Store the values that change a step. A row that comes again changes nothing."""
         cache, steps, replaces = self._cache, self._rows.steps, self._rules.replaces
         stored = self._stored_values([(stream, row) for stream, row, _, in_ring, _ in late if not in_ring])
@@ -280,15 +292,9 @@ def _write_step(ring: np.ndarray, stream: int, step: int, values: np.ndarray) ->
 
 @kernel
 def _fill(
-    indexes: np.ndarray,
-    limits: np.ndarray,
-    rows: PlacedRows,
-    unread: _Unread,
-    rules: _Rules,
-    ring: np.ndarray,
-    position: Position,
-) -> tuple[np.ndarray, np.ndarray, list[tuple[int, int, int, bool, float]]]:
-    """Also list the late values: stream, row, column, whether the ring holds that step, and what it held."""
+    indexes: np.ndarray, limits: np.ndarray, unread: _Unread, rules: _Rules, ring: np.ndarray, position: Position
+) -> tuple[np.ndarray, np.ndarray, list[LateValue]]:
+    rows = unread.rows
     width, size = ring.shape[1:]
     steps, values, blank = rows.steps, rows.values, rules.blank
     counts, reasons = np.zeros(len(indexes), np.int64), np.zeros(len(indexes), np.int64)

@@ -24,30 +24,14 @@ from bptt_engine.intervals import (
 from bptt_engine.jit import kernel
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import CLOCK, COURSE, HELD_ROWS, kept_steps
-from bptt_engine.timeline.cadence import infer_interval
+from bptt_engine.timeline.cadence import GAP_JITTER, infer_interval
 from bptt_engine.timeline.clock import FIRST_MONDAY, Clock, Zone, index_at, times_at, zone_table
-from bptt_engine.timeline.placement import place_rows
-from bptt_engine.timeline.stepping import LATE
+from bptt_engine.timeline.placement import Offered, place_rows
+from bptt_engine.timeline.stepping import LATE, Rules
 from bptt_engine.timeline.upcoming import upcoming_steps
 
-__all__ = [
-    "CLOCK",
-    "HELD_ROWS",
-    "Placement",
-    "calendar_origins",
-    "calendar_seasons",
-    "describe_interval",
-    "format_times",
-    "place",
-    "plan_like",
-    "regular_interval",
-    "step_times",
-    "steps_at",
-    "sub_day_grid",
-    "utc_offsets",
-    "warm_up",
-]
-
+REGULAR_SHARE = 0.7
+"""Of the gaps between a stream's first times, those that must be alike."""
 _NO_TIMES = np.empty(0, np.int64)
 # Each cycle, with the most steps in which it is worth following.
 _CYCLES = ((MINUTE, 4096), (HOUR, 4096), (DAY, 20_000), (WEEK, 4096))
@@ -66,6 +50,8 @@ class Placement(NamedTuple):
     """(placed,), on a grid."""
     held_sources: np.ndarray
     """(streams, HELD_ROWS): the first `clock["held"]` are the rows that wait after this call."""
+    amends: np.ndarray
+    """(rows,): for one that took the place of a held row, its own source less that row's; else zero."""
     is_plain: bool
     """Whether the counts from `late` on are all zero."""
     rows_before_move: np.ndarray
@@ -92,26 +78,19 @@ class Placement(NamedTuple):
 
 def place(spec: ModelSpec, clocks: np.ndarray, events: Events) -> Placement:
     """Give rows their steps, and move `clocks`, one for each stream of `events`, in place."""
-    rules = _rules(spec.on_grid, spec.interval, spec.aggregate is not None, spec.ends_take_a_step, kept_steps(spec))
+    unit, size = parse_interval(spec.interval) if spec.on_grid and spec.interval else (UNKNOWN, 0)
+    rules = Rules(spec.on_grid, unit, size, spec.aggregate is not None, spec.ends_take_a_step, kept_steps(spec))
     times = events.times if events.times is not None else _NO_TIMES
     if len(clocks) != len(events.counts) or (spec.on_grid and len(times) != len(events)):
         raise ValueError("each stream needs a clock, and on a grid each row needs a time")
-    packed, counts, ends, times = map(_plain, (clocks, events.counts, events.ends, times))
-    placed, held_sources, tallies = place_rows(
-        packed,
-        packed.view(COURSE),
-        zone_table(spec.timezone),
-        counts,
-        ends,
-        times,
-        plan_like(spec, events.values),
-        rules,
-    )
+    packed = _plain(clocks)
+    rows = Offered(_plain(events.counts), _plain(events.ends), _plain(times), plan_like(spec, events.values))
+    placed, held, amends, tallies = place_rows(packed, packed.view(COURSE), zone_table(spec.timezone), rows, rules)
     if packed is not clocks:
         clocks[:] = packed
     sources, steps, times = placed
     counts, *others = tallies.T
-    return Placement(counts, sources, steps, times, held_sources, not tallies[:, LATE:].any(), *others)
+    return Placement(counts, sources, steps, times, held, amends, not tallies[:, LATE:].any(), *others)
 
 
 def plan_like(spec: ModelSpec, values: np.ndarray) -> np.ndarray:
@@ -123,10 +102,10 @@ def plan_like(spec: ModelSpec, values: np.ndarray) -> np.ndarray:
     return no_target & ~missing[:, first : first + len(spec.future_covariates)].all(axis=1)
 
 
-@lru_cache(maxsize=1024)
-def _rules(on_grid: bool, interval: str | None, aggregate: bool, ends_take_a_step: bool, kept: int) -> np.ndarray:
-    unit, size = parse_interval(interval) if on_grid and interval else (UNKNOWN, 0)
-    return np.array([on_grid, unit, size, aggregate, ends_take_a_step, kept], np.int64)
+def outcomes_alone(spec: ModelSpec, values: np.ndarray) -> np.ndarray:
+    """Which rows have an outcome and no input."""
+    known, inputs = ~np.isnan(values), len(spec.columns) - len(spec.outcomes)
+    return known[:, inputs:].any(axis=1) & ~known[:, :inputs].any(axis=1)
 
 
 def _plain(array: np.ndarray) -> np.ndarray:
@@ -162,7 +141,7 @@ def regular_interval(times: np.ndarray, spec: ModelSpec) -> str | None:
     """The interval of a stream's first distinct times, if most of them keep to one."""
     times = np.unique(times)[:HELD_ROWS].copy()
     gaps = np.diff(times)
-    if len(gaps) < 2 or np.mean(np.abs(gaps / np.median(gaps) - 1) < 0.15) < 0.7:
+    if len(gaps) < 2 or np.mean(np.abs(gaps / np.median(gaps) - 1) < GAP_JITTER) < REGULAR_SHARE:
         return None
     return str(Interval(*infer_interval(times, zone_table(spec.timezone))))
 
@@ -179,10 +158,9 @@ def calendar_seasons(spec: ModelSpec, clocks: np.ndarray) -> np.ndarray:
     """(streams, 2): the cycles that the calendar suggests, in steps and ascending; 0 where there are fewer."""
     seasons = np.zeros((len(clocks), 2), np.int64)
     if spec.on_grid:
-        kinds, members = np.unique(clocks["size"] * 8 + clocks["unit"], return_inverse=True)
-        for position, kind in enumerate(kinds.tolist()):
-            found = _seasons(Interval(kind % 8, kind // 8))
-            seasons[members == position, : len(found)] = found
+        for unit, size in set(clocks[["unit", "size"]].tolist()):
+            found = _seasons(Interval(unit, size))
+            seasons[(clocks["unit"] == unit) & (clocks["size"] == size), : len(found)] = found
     return seasons
 
 
@@ -211,18 +189,6 @@ def calendar_origins(spec: ModelSpec, clocks: np.ndarray) -> np.ndarray:
         ],
     )
     return np.where(spec.on_grid & (unit != UNKNOWN), counted // size - clocks["shift"], 0)
-
-
-def sub_day_grid(spec: ModelSpec, clocks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The time of step 0 and the interval, in microseconds. The interval is 0 unless it is fixed and under a day."""
-    interval = np.where(spec.on_grid & (clocks["unit"] == MICROSECONDS) & (clocks["size"] < DAY), clocks["size"], 0)
-    return clocks["origin"] - clocks["shift"] * interval, interval
-
-
-def utc_offsets(timezone: str) -> tuple[np.ndarray, np.ndarray]:
-    """When each offset from UTC begins, the first at the dawn of time, and the offsets; in microseconds."""
-    zone = zone_table(timezone)
-    return zone[0], zone[1]
 
 
 def format_times(times: np.ndarray, timezone: str = "UTC") -> list[str]:

@@ -8,6 +8,7 @@ from bptt_engine.events import Events, starts
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.cache import StreamCache
 from bptt_engine.timeline.aggregation import PlacedRows
+from bptt_engine.timeline.grid import outcomes_alone
 
 DISORDER_STEPS = 512
 """A label's event is found even if older events came up to so many steps after it."""
@@ -23,9 +24,7 @@ class Labels(NamedTuple):
 
 def label_rows(spec: ModelSpec, cache: StreamCache, streams: np.ndarray, events: Events) -> np.ndarray:
     """Which rows label an earlier step. One with outcomes alone may also be a new step whose inputs are missing."""
-    known, inputs = ~np.isnan(events.values), len(spec.columns) - len(spec.outcomes)
-    alone = known[:, inputs:].any(axis=1) & ~known[:, :inputs].any(axis=1)
-    if spec.on_grid or not alone.any():
+    if spec.on_grid or not (alone := outcomes_alone(spec, events.values)).any():
         return np.zeros(len(events), bool)
     others = np.append(0, np.cumsum(~alone))
     first, stop = starts(events.counts), np.cumsum(events.counts)
@@ -36,7 +35,7 @@ def label_rows(spec: ModelSpec, cache: StreamCache, streams: np.ndarray, events:
     steps = (clocks["next_step"] - 1 - has_ended * spec.ends_take_a_step)[is_asked]
     newest[is_asked] = cache.history.read(cache.slots[streams[is_asked]], steps, np.ones_like(steps)).steps["actual"]
 
-    is_labelled = ~np.isnan(newest[:, inputs : len(spec.columns)]).all(axis=1)
+    is_labelled = ~np.isnan(newest[:, len(spec.columns) - len(spec.outcomes) : len(spec.columns)]).all(axis=1)
     awaits_label = has_ended & ~(is_labelled & (other_counts > 0))
     chosen = np.repeat(awaits_label, events.counts) & (others[1:] == np.repeat(others[first], events.counts))
     if events.times is not None:
@@ -63,14 +62,16 @@ def with_labels(
     """The rows, followed in each stream by its labels as late rows; and how many labels found no step."""
     if labels.times is None:
         steps = cache.position.view.steps[streams[labels.owners]] - 1 - spec.ends_take_a_step
+        steps[_are_superseded(labels)] = NO_STEP
     else:
         steps, first = np.empty(len(labels.owners), np.int64), starts(rows.counts)
         owners, begins, counts = np.unique(labels.owners, return_index=True, return_counts=True)
         for owner, begin, count in zip(owners.tolist(), begins.tolist(), counts.tolist(), strict=True):
             own, new = np.s_[begin : begin + count], np.s_[first[owner] : first[owner] + rows.counts[owner]]
-            steps[own] = _steps_at(
-                cache, streams[owner], labels.times[own], labels.values[own], rows.steps[new], rows.values[new]
-            )
+            times = labels.times[own]
+            stored_steps, stored = _steps_since(cache, streams[owner], times.min())
+            known_steps, known = np.append(stored_steps, rows.steps[new]), np.concatenate([stored, rows.values[new]])
+            steps[own] = _steps_at(times, labels.values[own], known_steps, known)
     found = steps != NO_STEP
     values = np.full((np.count_nonzero(found), cache.layout.width), np.nan)  # The step keeps its own time.
     values[:, : len(spec.columns)] = labels.values[found]
@@ -85,19 +86,44 @@ def with_labels(
     return joined, int(np.count_nonzero(~found))
 
 
-def _steps_at(
-    cache: StreamCache, stream: int, times: np.ndarray, labels: np.ndarray, steps: np.ndarray, values: np.ndarray
-) -> np.ndarray:
-    """For each label, the newest step that is not later. `steps` and `values` are those not yet in the history."""
+def _are_superseded(labels: Labels) -> np.ndarray:
+    """Without times, all of a stream's labels are for one step. That keeps only the last value of each outcome."""
+    superseded = np.ones(len(labels.owners), bool)
+    for column in labels.values.T:
+        rows = np.flatnonzero(~np.isnan(column))
+        superseded[rows[np.diff(labels.owners[rows], append=NO_STEP) != 0]] = False
+    return superseded
+
+
+def _steps_since(cache: StreamCache, stream: int, earliest: int) -> tuple[np.ndarray, np.ndarray]:
+    """The steps of the history that a label of this time or later may belong to, and their values."""
     slots, oldest = cache.slots[[stream]], cache.oldest_steps(np.array([stream]))
-    stop, earliest = cache.position.view.steps[[stream]], times.min()
-    first = cache.history.search_back(slots, oldest, stop, lambda found: found.steps["actual"][:, -1] <= earliest)
+    stop = cache.position.view.steps[[stream]]
+    first = cache.history.search_back(slots, oldest, stop, lambda found: found.steps["actual"][:, -1] < earliest)
     first = np.maximum(first - DISORDER_STEPS, oldest)
-    stored = cache.history.read(slots, first, stop - first).steps["actual"]
-    steps, values = np.append(np.arange(first[0], stop[0]), steps), np.concatenate([stored, values])
+    return np.arange(first[0], stop[0]), cache.history.read(slots, first, stop - first).steps["actual"]
+
+
+def _steps_at(times: np.ndarray, labels: np.ndarray, steps: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """For each label, the newest of these steps that is not later. Steps of its very time take their labels in turn."""
     order = np.argsort(values[:, -1], kind="stable")  # The step of an end has no time, and so comes last.
-    places = np.searchsorted(values[order, -1], times, side="right") - 1
-    found = values[order[places]]
-    # Only a label with the very time of a step may replace the one that it has.
-    clashes = ((found[:, :-1] < labels) | (found[:, :-1] > labels)).any(axis=1) & (found[:, -1] != times)
-    return np.where((places < 0) | clashes, NO_STEP, steps[order[places]])
+    step_times, known = values[order, -1], values[order, :-1]
+    first, stop = np.searchsorted(step_times, times), np.searchsorted(step_times, times, side="right")
+    places = stop - 1
+    has_own_step = stop - first == 1  # Only such a label may replace the one that its step has.
+    is_shared = np.bincount(stop)[stop] > 1
+    for at in np.flatnonzero((stop > 0) & (~has_own_step | is_shared)).tolist():
+        if not has_own_step[at]:
+            places[at] = _open_place(known, np.arange(min(first[at], places[at]), stop[at]), labels[at])
+        if places[at] != NO_STEP:
+            np.copyto(known[places[at]], labels[at], where=~np.isnan(labels[at]))
+    return np.where(places == NO_STEP, NO_STEP, steps[order[places]])
+
+
+def _open_place(known: np.ndarray, places: np.ndarray, label: np.ndarray) -> int:
+    """The first of these places that lacks the label's outcomes, or else one that does not contradict them."""
+    given = ~np.isnan(label)
+    found = known[places][:, given]
+    lacking = np.isnan(found)
+    fitting = np.append(places[lacking.all(axis=1)], places[(lacking | (found == label[given])).all(axis=1)])
+    return int(fitting[0]) if len(fitting) else NO_STEP

@@ -1,5 +1,7 @@
 """The loop that gives each row its step. It decides row by row, so how rows are cut into calls cannot matter."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from bptt_engine.intervals import MICROSECONDS, UNKNOWN
@@ -31,38 +33,38 @@ from bptt_engine.timeline.stepping import (
 from bptt_engine.timeline.wrong_clocks import emit_held, hold, move_to_grid, offer
 
 
+class Offered(NamedTuple):
+    """What placement reads of `Events`."""
+
+    counts: np.ndarray
+    ends: np.ndarray
+    times: np.ndarray
+    plan_like: np.ndarray
+
+
 @kernel
 def place_rows(
-    clocks: np.ndarray,
-    courses: np.ndarray,
-    zone: Zone,
-    counts: np.ndarray,
-    ends: np.ndarray,
-    times: np.ndarray,
-    plan_like: np.ndarray,
-    packed_rules: np.ndarray,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Return sources, steps and times (3, placed), held sources (streams, HELD_ROWS) and tallies (streams, TALLIES)."""
-    on_grid, unit, size, aggregate, ends_take_a_step, kept_steps = packed_rules
-    rules = Rules(on_grid != 0, unit, size, aggregate != 0, ends_take_a_step != 0, kept_steps)
-    most = 0
+    clocks: np.ndarray, courses: np.ndarray, zone: Zone, rows: Offered, rules: Rules
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Return the parts of a `Placement`: (3, placed), `held_sources`, `amends` and (streams, TALLIES)."""
+    counts, most = rows.counts, 0
     for at in range(len(counts)):
         most += counts[at] + clocks[at].held
     placed = np.empty((3, most), np.int64)
-    held_sources = np.zeros((len(counts), HELD_ROWS), np.int64)
+    held, amends = np.zeros((len(counts), HELD_ROWS), np.int64), np.zeros(len(rows.times), np.int64)
     tallies = np.zeros((len(counts), TALLIES), np.int64)
     first = filled = 0
     for at in range(len(counts)):
-        stream = Stream(clocks[at], courses[at], zone, rules, held_sources[at], placed[:, filled:], tallies[at])
+        stream = Stream(clocks[at], courses[at], zone, rules, held[at], amends, placed[:, filled:], tallies[at])
         if rules.on_grid:
-            _place_stream(stream, first, first + counts[at], times, plan_like)
+            _place_stream(stream, first, first + counts[at], rows.times, rows.plan_like)
         else:
             _number_events(stream, first, first + counts[at])
-        if ends[at]:
+        if rows.ends[at]:
             _end(stream)
         first += counts[at]
         filled += stream.tally[PLACED]
-    return placed[:, :filled], held_sources, tallies
+    return placed[:, :filled], held, amends, tallies
 
 
 @inner_per_row

@@ -51,21 +51,20 @@ class Joined(NamedTuple):
     """Plans that were given up."""
 
 
-def join_plans(
-    spec: ModelSpec, layout: Layout, rows: PlacedRows, times: np.ndarray, plans: Plans, clocks: tuple[np.ndarray, ...]
-) -> Joined:
-    """Take the new plans out of placed rows. `clocks` are the streams' before and after these were placed."""
-    before, after = clocks
-    return _join(rows, times, plans, before, after, _rules(spec, layout))
+class Clocks(NamedTuple):
+    """The streams', before and after their rows were placed."""
+
+    before: np.ndarray
+    after: np.ndarray
 
 
 def plans_ahead(spec: ModelSpec, layout: Layout, plans: Plans, upcoming: Upcoming) -> np.ndarray:
     """(streams, horizon, future covariates): what is planned for the steps of each forecast, or NaN."""
-    planned = _by_step(plans, upcoming.clocks, upcoming.first_indexes, spec.horizon, _rules(spec, layout))
+    planned = _by_step(plans, upcoming.clocks, upcoming.first_indexes, spec.horizon, plan_rules(spec, layout))
     return planned[..., [spec.columns.index(name) for name in spec.future_covariates]]
 
 
-def _rules(spec: ModelSpec, layout: Layout) -> _Rules:
+def plan_rules(spec: ModelSpec, layout: Layout) -> _Rules:
     merging = merge_rules(spec, layout)[: len(spec.columns)]
     return _Rules(zone_table(spec.timezone), spec.aggregate is not None, merging, layout.kept_steps)
 
@@ -107,7 +106,9 @@ def _take_step(queue: _Queue, clock: Clock, rules: _Rules) -> int:
 
 @per_row
 def _move(queue: _Queue, first: int, stop: int, to: int) -> None:
-    for offset in range(stop - first - 1, -1, -1) if to > first else range(0, (stop - first) * (to < first), 1):
+    count = 0 if to == first else stop - first
+    for turn in range(count):
+        offset = count - 1 - turn if to > first else turn  # The two stretches may overlap.
         queue.times[to + offset] = queue.times[first + offset]
         for column in range(queue.values.shape[1]):
             queue.values[to + offset, column] = queue.values[first + offset, column]
@@ -172,9 +173,9 @@ def _pass_steps(
 
 
 @kernel
-def _join(
-    rows: PlacedRows, times: np.ndarray, plans: Plans, before: np.ndarray, after: np.ndarray, rules: _Rules
-) -> Joined:
+def join_plans(rows: PlacedRows, times: np.ndarray, plans: Plans, clocks: Clocks, rules: _Rules) -> Joined:
+    """Take the new plans out of placed rows."""
+    before, after = clocks
     most, columns = len(rows.steps) + len(plans.times), plans.values.shape[1]
     out = PlacedRows(
         np.zeros_like(rows.counts), rows.ends, np.empty(most, np.int64), np.full((most, rows.values.shape[1]), np.nan)

@@ -15,6 +15,8 @@ PLACED, ROWS_BEFORE_MOVE, LATE, SHARED, OLD, MOVES, AHEAD, TOO_OLD, FAR_AHEAD, R
 PLAN, ASIDE = -1, -2
 """These stand for the step of a plan, and of a row that lies before the kept history or ahead of its stream."""
 
+USUAL_JUMP, USUAL_JUMP_OF_DAYS, USUAL_JUMP_OF_MONTHS = 64, 27, 11
+"""In steps. The last two fall just short of a mistyped month and a mistyped year."""
 REJOINING_STEPS = 8
 """Rows that wait ahead rejoin their stream when it has come this near."""
 
@@ -38,6 +40,7 @@ class Stream(NamedTuple):
     rules: Rules
     held: np.ndarray
     """The sources of the rows whose times the clock holds."""
+    amends: np.ndarray
     out: np.ndarray
     tally: np.ndarray
 
@@ -50,8 +53,8 @@ def index_of(stream: Stream, time: int) -> int:
 @inlined
 def plausible_jump(clock: Clock) -> int:
     """The most steps that a lone row may move the clock. A gap must have come twice to be usual."""
-    # Just short of a mistyped year or month, where the interval is that long.
-    least = 64 if clock.unit == MICROSECONDS else 11 if clock.unit == MONTHS else 27
+    on_calendar = USUAL_JUMP_OF_MONTHS if clock.unit == MONTHS else USUAL_JUMP_OF_DAYS
+    least = USUAL_JUMP if clock.unit == MICROSECONDS else on_calendar
     return max(least, 2 * clock.widest_gaps[1])
 
 

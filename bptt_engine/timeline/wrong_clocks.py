@@ -94,9 +94,8 @@ def _is_slowing(stream: Stream) -> bool:
     if course.stride < 2 or stream.rules.unit != UNKNOWN or course.ahead_first != NEVER or not can_move(stream):
         return False
     is_steady = course.strides > SLOW_STRIDES or course.stride > plausible_jump(stream.clock)
-    return is_steady and course.stride * (course.strides + SUSPECT_ROWS) >= SLOW_TO_EARLIER * (
-        course.rows - course.strides
-    )
+    slow_steps, earlier_rows = course.stride * (course.strides + SUSPECT_ROWS), course.rows - course.strides
+    return is_steady and slow_steps >= SLOW_TO_EARLIER * earlier_rows
 
 
 @allocating
@@ -132,13 +131,14 @@ def move_to_grid(stream: Stream, times: np.ndarray, unit: int, size: int) -> Non
 
 @inner_per_row
 def hold(stream: Stream, time: int, source: int) -> None:
-    """Keep a row among the held ones, in time order. Unless rows are merged, it replaces one of the same time."""
+    """Keep a row among the held ones, in time order. Unless rows are merged, it amends one of the same time."""
     clock, held, position = stream.clock, stream.held, 0
     while position < clock.held and clock.held_times[position] < time + stream.rules.aggregate:
         position += 1
     if position < clock.held and clock.held_times[position] == time:
         stream.tally[LATE] += 1
         stream.tally[SHARED] += held[position] >= 0
+        stream.amends[source] = source - held[position]
     else:
         for later in range(clock.held, position, -1):
             clock.held_times[later], held[later] = clock.held_times[later - 1], held[later - 1]

@@ -38,7 +38,7 @@ def _add(draft: Draft, submission: Submission) -> Accepted:
     if submission.dry_run:
         return Accepted(receipt, Ticket(draft.keys.incarnation, []))
     ticket = append_events(draft, admitted, awaited=submission.wait)
-    if submission.epochs > 1 and len(slots := admitted.slots[admitted.admission.repeated]):
+    if submission.epochs > 1 and len(slots := admitted.slots[admitted.admission.repeated(reading.spec)]):
         ticket.entries.extend(draft.log_epochs(slots, submission.epochs - 1))
     accepted = Accepted(receipt, ticket)
     receipts.remember(draft, submission, accepted)

@@ -82,3 +82,13 @@ def test_edits_to_the_network_are_saved(tmp_path):
     torch.nn.init.ones_(learner.network.events.core.layers[0].weight)
     learner.save(tmp_path / "model")
     assert Learner.load(tmp_path / "model").network.events.core.layers[0].weight.eq(1).all()
+
+
+@pytest.mark.parametrize("fields", [{}, {"targets": ["y"], "categorical": [], "training": {"window_steps": 8}}])
+def test_a_revision_is_held_to_what_a_patch_may_change(fields):
+    learner = Learner()
+    learner.observe("s", {"y": [1.0, 2.0]})
+    before = learner.spec
+    with pytest.raises(DataError, match="cannot change in a live model"):
+        learner.revise(ModelSpec(**fields, learning=False))
+    assert learner.spec == before

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from bptt_engine import Learner, ModelSpec
 from bptt_engine.backtest import backtest
 from bptt_engine.engine import Engine
+from bptt_engine.epochs import _Lanes
 from bptt_engine.errors import BpttError
 from bptt_engine.state.report import HISTORY_POINTS, Report
 
@@ -43,6 +44,61 @@ def test_labels_that_come_a_day_late_are_learned_and_measured(interval):
     assert learner.status()["skill"] > 0.4 and learner.status()["metrics"]["y"]["mae"] < 1
 
 
+@pytest.mark.parametrize("categorical", [[], ["y"]])
+@pytest.mark.parametrize("are_late", [False, True])
+def test_the_first_labels_give_figures_and_quantiles(categorical, are_late):
+    learner, x = Learner(outcome_spec(categorical=categorical)), noise(256)
+    inputs = {"stream": np.arange(256), "x": x}
+    labels = {"stream": np.arange(256), "y": np.sign(x) if categorical else x}
+    learner.observe(None, inputs if are_late else inputs | labels, end_sequence=True)
+    if are_late:
+        learner.observe(None, labels)
+    assert None not in learner.status()["metrics"]["y"].values() and learner.status()["skill"] > 0.3
+    assert categorical or None not in learner.forecast("255")["columns"]["y"]["quantiles"].values()
+
+
+@pytest.mark.parametrize("interval", ["1s", "event"])
+def test_labels_from_before_the_history_are_dropped_in_the_receipt(interval):
+    learner = Learner(outcome_spec(time_column="time", interval=interval, history_steps=256, learning=False))
+    learner.observe("s", {"time": START + np.arange(300), "x": np.ones(300)})
+    receipt = learner.observe("s", {"time": START + np.arange(300), "y": np.ones(300)})
+    assert receipt["dropped"] == 44 and "history" in receipt["notes"][0]
+
+
+def test_no_class_is_predicted_before_a_label_was_learned():
+    learner = Learner(outcome_spec(categorical=["y"]))
+    learner.observe("s", {"x": [1, 2]})
+    assert learner.forecast("s")["columns"]["y"] == {"value": None, "classes": []}
+
+
+@pytest.mark.parametrize("interval", ["1s", "event"])
+def test_late_labels_can_be_learned_for_several_epochs(interval):
+    updates, rows = [], sums(4) | {"time": START + np.tile(np.arange(6), 4)}
+    for epochs in (1, 3):
+        learner = Learner(outcome_spec(time_column="time", interval=interval))
+        learner.observe(None, {name: rows[name] for name in ("stream", "time", "x")}, end_sequence=True)
+        labels = {name: rows[name][::2] for name in ("stream", "time", "y")}
+        assert "notes" not in learner.observe(None, labels, end_sequence=True, epochs=epochs)
+        updates.append(learner.status()["updates"])
+    assert updates[1] > updates[0]
+
+
+def test_interrupted_epochs_do_not_take_the_place_of_the_next(monkeypatch):
+    learner, repeated = Learner(outcome_spec()), set()
+
+    def start(lanes, slots, start=_Lanes.start):
+        repeated.update(slots.tolist())
+        if learner.status()["steps_trained"] == 24:
+            raise KeyboardInterrupt
+        start(lanes, slots)
+
+    monkeypatch.setattr(_Lanes, "start", start)
+    with pytest.raises(KeyboardInterrupt):
+        learner.observe(None, sums(4), end_sequence=True, epochs=2)
+    learner.observe("next", {"x": [1, 2], "y": [1, 3]}, end_sequence=True, epochs=2)
+    assert 4 in repeated
+
+
 @settings(max_examples=25, deadline=None)
 @given(st.lists(st.integers(1, 3), min_size=1, max_size=100), st.lists(st.integers(-2, 200), min_size=1, max_size=5))
 def test_a_timed_label_goes_to_the_newest_event_that_is_not_later(gaps, moments):
@@ -59,6 +115,24 @@ def test_a_timed_label_goes_to_the_newest_event_that_is_not_later(gaps, moments)
             unmatched += 1
     assert learner.scores("s")["columns"]["y"]["actual"] == wanted
     assert learner.status()["labels_unmatched"] == unmatched
+
+
+@pytest.mark.parametrize("rows_a_request", [1, 6])
+def test_labels_that_compete_for_steps_take_them_in_turn_or_are_counted(rows_a_request):
+    learner = Learner(outcome_spec(time_column="time", interval="event", learning=False))
+    learner.observe("s", {"time": START + np.array([0, 5, 5, 5, 9]), "x": np.ones(5)})
+    labels = np.array([[1, 2, 5, 5, 5, 5], [1, 2, 3, 3, 4, 5]])
+    for moments, values in np.split(labels, 6 // rows_a_request, axis=1):
+        learner.observe("s", {"time": START + moments, "y": values})
+    assert learner.scores("s")["columns"]["y"]["actual"] == [1, 3, 3, 4, None]
+    assert learner.status()["labels_unmatched"] == 2
+
+
+def test_of_several_labels_without_times_all_but_the_last_are_dropped():
+    learner = Learner(outcome_spec(outcomes=["y", "z"]))
+    learner.observe("s", {"x": [1, 2, 3]}, end_sequence=True)
+    assert learner.observe("s", {"y": [7, 8, 9], "z": [None, 1, None]})["dropped"] == 1
+    assert [learner.scores("s")["columns"][name]["actual"][-1] for name in "yz"] == [9, 1]
 
 
 @pytest.mark.parametrize("timed", [False, True])
@@ -135,6 +209,19 @@ def test_epochs_learn_more_and_count_once():
     assert often.status()["steps_trained"] == once.status()["steps_trained"] == 768
     assert often.scores("5") == once.scores("5")
     assert often.status()["metrics"]["y"]["mae"] < 0.4
+
+
+def test_epochs_reach_past_a_window_and_leave_the_scales_alone():
+    x, labels = np.zeros((64, 12)), np.full((64, 12), np.nan)
+    x[:, 0] = labels[:, -1] = noise(64)
+    rows, scales = sums(64, steps=12) | {"x": x.ravel(), "y": labels.ravel()}, []
+    for epochs in (1, 30):
+        learner = Learner(outcome_spec(training={"window_steps": 3, "batch_size": 16}))
+        learner.observe(None, rows, end_sequence=True, epochs=epochs)
+        scales.append(learner._engine.model.stats.moments.tolist())
+    predicted = [each["columns"]["y"]["value"] for each in learner.predict(rows).values()]
+    assert np.abs(predicted - x[:, 0]).mean() < 0.4  # Windows of three steps leave 0.7.
+    assert scales[0] == scales[1] and learner._engine.model.spec == learner.spec
 
 
 def test_epochs_do_not_pass_memorizing_off_as_skill():

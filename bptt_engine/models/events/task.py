@@ -15,7 +15,7 @@ from bptt_engine.spec import ModelSpec
 from bptt_engine.state.cache import StreamCache
 from bptt_engine.state.gaps import gap_positions
 from bptt_engine.state.layout import GAP_BINS, NEXT_CHOICES, Layout, Progress
-from bptt_engine.state.vocabulary import END, MISSING, OTHER
+from bptt_engine.state.vocabulary import END, FIRST_LABEL, MISSING, OTHER
 
 MOST_REPLAYED, REPLAYED_IN_ALL = 8, 32
 
@@ -63,7 +63,7 @@ class EventTask(Task):
     def _excerpts(self, cache: StreamCache, span: Span, skips: np.ndarray) -> Excerpts:
         streams, first, counts = span
         steps = first[:, None] + np.arange(-1, counts.max())
-        values = cache.ring[streams[:, None], : self.width, steps % self.layout.ring_steps]
+        values = cache.ring[streams[:, None], : self.width, steps % cache.layout.ring_steps]
         outside = (steps < cache.position.view.sequence_start[streams, None]) | (steps >= (first + counts)[:, None])
         values[outside] = np.nan
         return Excerpts(np.ascontiguousarray(values), counts, skips, np.zeros((len(counts), 0), self.origin_type))
@@ -137,6 +137,8 @@ class EventTask(Task):
         for index, surprise in enumerate(network.surprises(outputs, window)):
             expected[:, index] = by_step(outputs.log_probabilities[index].argmax(2)) + END
             deviation[:, index] = by_step(surprise.where(window.classes[..., index] >= 0, torch.nan))
+            if index >= network.targets and window.known[index] == FIRST_LABEL:  # No label has been learned.
+                expected[:, index] = np.nan
         if outputs.outcomes is not None:
             numeric = np.s_[len(self.classified) :]
             centre, unit = self.stats.units(layout.numeric_outcomes)
@@ -159,6 +161,8 @@ class EventTask(Task):
         first_numeric = self.layout.lanes + len(self.classified)
         kept.values[streams] = predictions.expected[starts(span.counts)[lanes] + newest, first_numeric:]
         for index in range(network.targets, len(self.classified)):
+            if served.window.known[index] == FIRST_LABEL:
+                continue
             log_probabilities = served.outputs.log_probabilities[index][newest, lanes]
             _keep_choices(cache, streams, index, log_probabilities[:, OTHER - END :].log_softmax(1), OTHER)
 

@@ -11,9 +11,9 @@ from bptt_engine.errors import DataError
 from bptt_engine.events import Events
 from bptt_engine.intervals import DAY, HOUR, MINUTE, SECOND
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state.layout import COURSE
+from bptt_engine.state.layout import CLOCK, COURSE
 from bptt_engine.timeline import grid
-from bptt_engine.timeline.clock import month_of, month_start
+from bptt_engine.timeline.clock import month_of, month_start, zone_table
 from bptt_engine.timeline.upcoming import upcoming_steps
 from tests.engine.tables.reading import events_at, moments, timed
 
@@ -22,7 +22,7 @@ class Stream:
     """Follows placements as a learner does, and records which time got which step."""
 
     def __init__(self, **fields):
-        self.spec, self.clocks = timed(**fields), np.zeros(1, grid.CLOCK)
+        self.spec, self.clocks = timed(**fields), np.zeros(1, CLOCK)
         self.held, self.placed, self.late = [], [], 0
 
     def send(self, when, end=False):
@@ -95,7 +95,7 @@ def test_the_fast_path_leaves_the_clock_as_the_slow_one_would(aggregate, minutes
     """A day is no fixed interval, so its rows all take the slow path."""
     found = []
     for interval, minute in (("1h", MINUTE), ("1d", 24 * MINUTE)):
-        spec, clocks = timed(interval=interval, aggregate=aggregate), np.zeros(1, grid.CLOCK)
+        spec, clocks = timed(interval=interval, aggregate=aggregate), np.zeros(1, CLOCK)
         placed = grid.place(spec, clocks, events_at(1000 * DAY + np.cumsum([0, *minutes]) * minute, False))
         course = clocks.view(COURSE)[["rows", "stride", "strides", "gap_rows"]]
         found.append((placed.steps.tolist(), clocks[["next_step", "trusted_index"]].tolist(), course.tolist()))
@@ -130,7 +130,7 @@ def test_days_follow_local_time_across_daylight_saving():
 
 def test_offsets_agree_with_zoneinfo():
     for name in ("America/New_York", "Australia/Lord_Howe", "Africa/Casablanca", "Asia/Kolkata", "UTC"):
-        changes, offsets = grid.utc_offsets(name)
+        changes, offsets = zone_table(name)
         for second in np.random.default_rng(0).integers(0, 2 * 10**9, 200).tolist():
             expected = datetime.fromtimestamp(second, UTC).astimezone(ZoneInfo(name)).utcoffset().total_seconds()
             assert offsets[np.searchsorted(changes, second * SECOND, "right") - 1] == expected * SECOND
@@ -216,7 +216,7 @@ def test_streams_in_one_call_do_not_affect_each_other(streams):
     whens = [np.cumsum(gaps) * MINUTE for gaps in streams]
     counts, joined = np.array(list(map(len, whens))), np.concatenate(whens)
     events = Events(counts, np.zeros(len(counts), bool), np.ones((len(joined), 1)), joined)
-    together = grid.place(timed(), np.zeros(len(counts), grid.CLOCK), events)
+    together = grid.place(timed(), np.zeros(len(counts), CLOCK), events)
     alone = [row for when in whens for row in Stream().send(when).placed]
     assert list(zip(together.steps.tolist(), joined[together.sources].tolist(), strict=True)) == alone
 

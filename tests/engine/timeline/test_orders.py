@@ -141,6 +141,19 @@ def test_a_sum_is_zero_without_rows_and_unknown_without_values_in_any_order(orde
     assert stream.values == [given.get(step, 0) for step in range(5006)]
 
 
+@pytest.mark.parametrize("rows_a_request", [1, 2, 8, 48])
+def test_rows_that_wait_for_their_steps_keep_the_values_that_later_ones_lack(rows_a_request):
+    stream, steps = Stream("outcomes"), np.array([*range(42), 200, 201])
+    rows = [{"time": START + HOUR * step, "x": step, "y": None} for step in steps.tolist()]
+    for at in (42, 15, 3, 3):
+        rows.insert(at + 1, rows[at] | {"x": None, "y": -steps[at].item()})
+    for first in range(0, len(rows), rows_a_request):
+        stream.learner.observe("s", rows[first : first + rows_a_request])
+    labels = stream.scores["columns"]["y"]["actual"]
+    assert [value for value in stream.values if value is not None] == steps.tolist()
+    assert [(step, label) for step, label in enumerate(labels) if label] == [(3, -3), (15, -15), (200, -200)]
+
+
 def test_a_mean_that_waited_ahead_keeps_its_weight():
     stream = Stream("outcomes", interval="1h", aggregate="mean")
     stream.send(range(20))
