@@ -10,7 +10,7 @@ from numpy.random import Generator
 
 from bptt_engine.forecasting.features import origins, trackers
 from bptt_engine.forecasting.features.dates import NO_HOLIDAYS
-from bptt_engine.forecasting.features.history import LANE, History
+from bptt_engine.forecasting.features.history import LANE, History, Passage
 from bptt_engine.forecasting.features.origins import Origins
 from bptt_engine.forecasting.features.regression import NOTHING_KNOWN, Known
 from bptt_engine.forecasting.sampling import HORIZONS, draw_horizons
@@ -114,9 +114,8 @@ class Source:
 
 def _drawn_horizons(random: Generator, longest: np.ndarray) -> np.ndarray:
     """(lanes, origins, horizons), as is the next."""
-    return draw_horizons(random.random((LANES * ORIGINS, HORIZONS)), longest.repeat(ORIGINS)).reshape(
-        LANES, ORIGINS, -1
-    )
+    horizons = draw_horizons(random.random((LANES * ORIGINS, HORIZONS)), longest.repeat(ORIGINS))
+    return horizons.reshape(LANES, ORIGINS, -1)
 
 
 def _even_horizons(longest: np.ndarray) -> np.ndarray:
@@ -127,5 +126,5 @@ def _track(history: History, first: np.ndarray, stops: np.ndarray) -> trackers.S
     fresh, run_up = np.zeros(len(first), TRACKER), np.minimum(first, TRACKED_STEPS)
     undated = history.lanes.copy()  # Dates cost most of the time, and leave no trace in a tracker.
     undated["unit"] = UNKNOWN
-    trackers.track(history._replace(lanes=undated), first - run_up, run_up, run_up, fresh)
-    return trackers.track(history, first, stops - first, stops - first, fresh)
+    trackers.track(history._replace(lanes=undated), Passage(first - run_up, run_up, run_up), fresh)
+    return trackers.track(history, Passage(first, stops - first, stops - first), fresh)

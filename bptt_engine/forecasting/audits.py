@@ -20,6 +20,7 @@ SHARED_PRIOR, SHARED_MEMORY, OWN_MEMORY = 200, 1500, 400
 """In checked forecasts: the evidence that a new model's calibration counts as, and how far each looks back."""
 MOST_LOG_STRETCH = 2.0
 
+_LARGEST_DISTANCE = 1e30
 _SIDES, _TAILS = np.sign(KNOTS - 0.5), np.minimum(KNOTS, 1 - KNOTS)
 _GAINS = np.abs(_SIDES) / (_TAILS * np.maximum(np.abs(laplace_quantiles(KNOTS)), 1))
 """Newton's step in a knot's log stretch for a surplus of outcomes beyond it, if tails are exponential."""
@@ -52,7 +53,7 @@ def issue(
 
 def _distances(values: np.ndarray, medians: np.ndarray, units: np.ndarray) -> np.ndarray:
     with np.errstate(over="ignore"):
-        return ((values - medians) / units).clip(-1e30, 1e30).astype(np.float32)
+        return ((values - medians) / units).clip(-_LARGEST_DISTANCE, _LARGEST_DISTANCE).astype(np.float32)
 
 
 def settle(audits: np.ndarray, steps: np.ndarray, actual: np.ndarray) -> Settled:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from bptt_engine.forecasting.features import others, trackers
-from bptt_engine.forecasting.features.history import History
+from bptt_engine.forecasting.features.history import History, Passage
 from bptt_engine.forecasting.features.regression import Known
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.vocabulary import FIRST_LABEL
@@ -75,19 +75,12 @@ class Tracked(NamedTuple):
     """(streams, numeric columns) of `COLUMN`."""
 
 
-def see(
-    history: History, columns: Columns, first: np.ndarray, counts: np.ndarray, keep: np.ndarray, tracked: Tracked
-) -> Seen:
-    """Take each stream through `counts` steps from `first` on, and its trackers through `keep` of them.
-
-    `history` has a lane for each target of each stream in turn.
-    """
-    lanes = len(columns.targets)
-    steps = trackers.track(
-        history, first.repeat(lanes), counts.repeat(lanes), keep.repeat(lanes), tracked.lanes.reshape(-1)
-    )
+def see(history: History, columns: Columns, passage: Passage, tracked: Tracked) -> Seen:
+    """`passage` is by stream, and `history` has a lane for each target of each stream in turn."""
+    lanes, first = len(columns.targets), passage.first
+    steps = trackers.track(history, Passage(*(part.repeat(lanes) for part in passage)), tracked.lanes.reshape(-1))
     streams = history._replace(lanes=history.lanes[::lanes].copy())
-    numbers = others.read_columns(streams, columns.numbers, columns.numbers_ahead, first, counts, keep, tracked.columns)
+    numbers = others.read_columns(streams, columns.numbers, columns.numbers_ahead, passage, tracked.columns)
     labels = np.zeros((len(steps.guess), len(first), 0))
     if len(columns.labels):
         wanted = np.arange(-1, len(labels) - 1)[:, None, None] + first[:, None] + columns.labels_ahead

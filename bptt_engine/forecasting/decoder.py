@@ -22,8 +22,12 @@ HEADS, STATE, KEYS, WIDTH = 3, 64, 24, 128
 SHORT_HARMONICS, LONG_HARMONICS = 6, 4
 ECHO_FADES = np.array([0.0, 0.7, 1.0])
 """How much of another column's push on one step is left at the next."""
-FREE_BOUND = 4.0
-"""A free gate moves the forecast by at most this many scales."""
+GAIN, SCORE_GAIN, FREE_GAIN = 2, 3, 0.2
+"""How far a unit of output moves a logit or a log, a lag's score, and a free gate."""
+FIRST_FAVOUR, FIRST_PENALTY, FIRST_COHERENCE = 3.0, 1, -0.5
+"""Logits at zero weights: for no date's effect and for the quantiles' own mean, against a mark, and of coherence."""
+FREE_BOUND, ROOM_BOUND = 4.0, 12.0
+"""In scales: the most that a free gate moves the forecast, and the most room that is shown up to a limit."""
 LOG_SCALE_BOUNDS = (-8.0, 8.0)
 MEAN_BOUND = 3.0
 """In scales: how far a long mean of the series may lie from the mean of the quantiles."""
@@ -117,7 +121,7 @@ _FROM_MEDIAN = (_BELOW.astype(float) - _BELOW[:, MEDIAN, None]) * _USUAL_GAPS[:,
 _HARMONICS = np.zeros((2, SHORT_HARMONICS + LONG_HARMONICS))
 _HARMONICS[0, :SHORT_HARMONICS] = 2 * np.pi * np.arange(1, SHORT_HARMONICS + 1)
 _HARMONICS[1, SHORT_HARMONICS:] = 2 * np.pi * np.arange(1, LONG_HARMONICS + 1)
-_NO_DATE = np.array([3.0] + [0.0] * dates.KINDS)
+_NO_DATE = np.array([FIRST_FAVOUR] + [0.0] * dates.KINDS)
 
 
 def decode(ops: Operations, weights: Mapping[str, Array], origins: Origins, lanes: Lanes) -> Answer:
@@ -132,16 +136,16 @@ def decode(ops: Operations, weights: Mapping[str, Array], origins: Origins, lane
     hidden = hidden + ops.silu(ops.affine(hidden, weights["middle"], weights["middle_bias"]))
     outputs = _named(ops, ops.affine(hidden, weights["output"], weights["output_bias"]))
 
-    scale = origins.scale[..., None] * ops.module.exp((2 * outputs["scale"]).clip(*LOG_SCALE_BOUNDS))
+    scale = origins.scale[..., None] * ops.module.exp((GAIN * outputs["scale"]).clip(*LOG_SCALE_BOUNDS))
     median = _choose(ops, origins, attended, levels, outputs) + scale * outputs["shift"]
     if lanes.pushes is not None:
         gates = 1 / len(ECHO_FADES) + hidden @ weights["echo_gates"]
         median = median + _dot(gates, _echoes(ops, origins.horizons, lanes.pushes))
     gaps = ops.module.exp(outputs["gaps"].clip(*LOG_SCALE_BOUNDS))
-    own_share, past_shares = ops.split(ops.softmax(2 * outputs["shapes"]), [1, shapes.SHAPES])
+    own_share, past_shares = ops.split(ops.softmax(GAIN * outputs["shapes"]), [1, shapes.SHAPES])
     shape = own_share * (gaps @ ops.constant(_FROM_MEDIAN, gaps)) + past_shares @ origins.shapes
     quantiles = median + scale * shape
-    coherence = 0.5 + 0.5 * ops.module.tanh(2 * outputs["coherence"][..., 0] - 0.5)
+    coherence = 0.5 + 0.5 * ops.module.tanh(GAIN * outputs["coherence"][..., 0] + FIRST_COHERENCE)
     return Answer(quantiles, _mean(ops, origins, quantiles, outputs["mean"]), coherence)
 
 
@@ -162,12 +166,11 @@ def _attend(ops: Operations, weights: Mapping[str, Array], origins: Origins, sta
     count, horizons = origins.horizons.shape
     query, penalties = ops.split(state @ weights["query"] + weights["query_bias"], [KEYS, HEADS * lags.MARKS])
     exists = origins.lag_features[..., lags.EXISTS, None]
-    scores = 3 * ops.relu(origins.lag_features @ weights["lag_keys"] + query) @ weights["scores"] + _ABSENT * (
-        1 - exists
-    )
+    keys = SCORE_GAIN * ops.relu(origins.lag_features @ weights["lag_keys"] + query)
+    scores = keys @ weights["scores"] + _ABSENT * (1 - exists)
     logits = scores.swapaxes(1, 2)[:, None]
     for mark, penalty in enumerate(ops.split(penalties, [HEADS] * lags.MARKS)):
-        logits = logits + (2 * penalty[..., None] - 1) * origins.marks[:, :, None, mark]
+        logits = logits + (GAIN * penalty[..., None] - FIRST_PENALTY) * origins.marks[:, :, None, mark]
     attention = ops.softmax(logits)
 
     value, corrections, dissent = ops.split(attention @ origins.sources, [1, lags.DISSENT - lags.SMOOTHING, 1])
@@ -181,7 +184,7 @@ def _describe(ops: Operations, origins: Origins, attended: Attended, levels: Arr
     """The candidates are shown as distances from a sound one, in scales and squashed."""
     base = origins.levels[..., candidates.ADJUSTED_MEANS + 1, None]
     scale = origins.scale[..., None]
-    room = (origins.limits - base).clip(-3 * FREE_BOUND * scale, 3 * FREE_BOUND * scale)
+    room = (origins.limits - base).clip(-ROOM_BOUND * scale, ROOM_BOUND * scale)
     paths = [levels - base, _flat(attended.corrections), origins.trends, origins.effects, _flat(attended.dissent), room]
     distances = ops.detach(ops.join(paths)) / scale
     squashed = ops.module.sign(distances) * ops.module.log1p(abs(distances))
@@ -199,17 +202,17 @@ def _own_inputs(ops: Operations, weights: Mapping[str, Array], origins: Origins)
 
 
 def _choose(ops: Operations, origins: Origins, attended: Attended, levels: Array, outputs: dict[str, Array]) -> Array:
-    shares = ops.softmax(2 * outputs["levels"])
+    shares = ops.softmax(GAIN * outputs["levels"])
     level = _dot(shares, levels)
     by_head = shares[..., candidates.LEVELS :].reshape(attended.levels.shape).sum(-1)[..., None]
     correction = _dot(outputs["corrections"], _flat(by_head * attended.corrections))
-    trend = _dot(ops.softmax(2 * outputs["trends"]), origins.trends)
-    date_shares = ops.softmax(2 * outputs["dates"] + ops.constant(_NO_DATE, level))
+    trend = _dot(ops.softmax(GAIN * outputs["trends"]), origins.trends)
+    date_shares = ops.softmax(GAIN * outputs["dates"] + ops.constant(_NO_DATE, level))
     date = _dot(date_shares[..., 1:], origins.effects[..., : dates.KINDS])
 
     reach = FREE_BOUND * origins.scale[..., None]
     free = ops.detach(ops.join([levels - level, origins.effects])).clip(-reach, reach)
-    return level + correction + trend + date + 0.2 * _dot(outputs["free"], free)
+    return level + correction + trend + date + FREE_GAIN * _dot(outputs["free"], free)
 
 
 def _echoes(ops: Operations, horizons: Array, pushes: Array) -> Array:
@@ -225,5 +228,5 @@ def _mean(ops: Operations, origins: Origins, quantiles: Array, outputs: Array) -
     mean = _dot(held, ops.constant(MASSES, held))
     reach = MEAN_BOUND * origins.scale[..., None]
     long_means = origins.levels[..., _LONG_MEANS].clip(mean - reach, mean + reach)
-    shares = ops.softmax(ops.join([0 * mean + 3, 2 * outputs]))
+    shares = ops.softmax(ops.join([0 * mean + FIRST_FAVOUR, GAIN * outputs]))
     return _dot(shares, ops.join([mean, long_means]))[..., 0]

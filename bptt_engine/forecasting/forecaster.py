@@ -70,9 +70,8 @@ def forecast(
         if not len(columns.known.columns):
             _join_head(knots, mean, described, frame, newest.band)
     knots, mean = (np.nan_to_num(array, copy=False).clip(-VALUE_BOUND, VALUE_BOUND) for array in (knots, mean))
-    return Distributions(
-        knots, mean, np.nan_to_num(answer.coherence), frame.centre, frame.unit, frame.limits
-    ), frame.naive
+    coherence = np.nan_to_num(answer.coherence)
+    return Distributions(knots, mean, coherence, frame.centre, frame.unit, frame.limits), frame.naive
 
 
 def bound(described: Origins, frame: Frame, bounds: np.ndarray) -> None:

@@ -57,10 +57,9 @@ def fill_bands(outputs: np.ndarray, steps: Steps, bands: np.ndarray) -> None:
     for row in range(len(bands)):
         for lane in range(bands.shape[1]):
             median, below, above = band_at(outputs[row, lane], steps.inputs[row, lane])
+            guess, unit = steps.guess[row, lane], steps.unit[row, lane]
             for place, distance in enumerate((median - below, median, median + above)):
-                bands[row, lane, place] = steps.guess[row, lane] + steps.unit[row, lane] * bounded(
-                    distance, VALUE_BOUND
-                )
+                bands[row, lane, place] = guess + unit * bounded(distance, VALUE_BOUND)
 
 
 def push(echo: Array, label_pushes: Array, numbers: Array, labels: Array, targets: Array) -> Array:

@@ -1,5 +1,7 @@
 """From stored records to the `History` that kernels read."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from bptt_engine.forecasting.features.dates import holiday_table
@@ -18,21 +20,20 @@ def periods_of(spec: ModelSpec, stored: np.ndarray) -> np.ndarray:
     return periods
 
 
-def history_of(
-    spec: ModelSpec,
-    layout: Layout,
-    ring: np.ndarray,
-    rows: np.ndarray,
-    starts: np.ndarray,
-    stops: np.ndarray,
-    seasons: Seasons,
-) -> History:
-    """A lane for each numeric target of each stream in turn. `rows` are the streams' in `ring` and in `seasons`."""
+class Held(NamedTuple):
+    """Streams' rows in a ring and in their `Seasons`, and the steps of their sequences."""
+
+    rows: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+
+
+def history_of(spec: ModelSpec, layout: Layout, ring: np.ndarray, held: Held, seasons: Seasons) -> History:
+    """A lane for each numeric target of each stream in turn."""
+    rows, starts, stops = held
     streams = np.empty(len(rows), LANE)
     streams["row"], streams["stop"] = rows, stops
-    streams["start"] = np.maximum(
-        starts, stops - ring.shape[2]
-    )  # A rebuild runs further ahead than the lookback allows.
+    streams["start"] = np.maximum(starts, stops - ring.shape[2])  # A rebuild runs further ahead than the lookback.
     streams["short"], streams["long"], streams["longest"] = periods_of(spec, seasons.periods[rows]).T
     streams["phase"], streams["unit"], streams["size"] = seasons.phase[rows], seasons.unit[rows], seasons.size[rows]
     lanes = streams.repeat(layout.lanes)

@@ -13,8 +13,9 @@ from bptt_engine.events import spans
 from bptt_engine.forecasting import audits, forecaster, head
 from bptt_engine.forecasting.columns import Columns, Tracked, see
 from bptt_engine.forecasting.features import origins
+from bptt_engine.forecasting.features.history import Passage
 from bptt_engine.forecasting.forecaster import Weights
-from bptt_engine.forecasting.lanes import history_of
+from bptt_engine.forecasting.lanes import Held, history_of
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state import history
 from bptt_engine.state.layout import FORECASTER_FILE, Layout, Outlook, Seasons, Trackers
@@ -101,12 +102,12 @@ def read_forecasts(
     size, stops = ring.shape[2], outlook.stop + counts
     is_waiting = np.arange(standing.waiting.shape[1]) < counts[:, None]
     ring[rows.repeat(counts), :, spans(outlook.stop, counts) % size] = standing.waiting[is_waiting]
-    past = history_of(spec, layout, ring, rows, outlook.start, stops, standing.seasons)
+    past = history_of(spec, layout, ring, Held(rows, outlook.start, stops), standing.seasons)
 
     tracked = Tracked(standing.trackers.lanes.copy(), standing.trackers.columns.copy())
     if counts.any():
-        see(past, columns, outlook.stop.copy(), counts, counts, tracked)
-    seen = see(past, columns, stops, 0 * counts, 0 * counts, tracked)
+        see(past, columns, Passage(outlook.stop.copy(), counts, counts), tracked)
+    seen = see(past, columns, Passage(stops, 0 * counts, 0 * counts), tracked)
     readouts = (outlook.readouts * (counts == 0)[:, None, None]).reshape(len(past.lanes), -1)
     newest = forecaster.newest_of(weights, seen, readouts, np.tile(np.arange(layout.lanes), len(rows)))
 
@@ -128,7 +129,8 @@ def warm_up() -> None:
     """Load or compile the kernels that forecasts need, so that no request waits for that."""
     spec = ModelSpec(targets=["x", "y"], categorical=[], interval="event")
     layout, columns, one = Layout(spec), Columns.of(spec), np.ones(1, np.int64)
-    past = history_of(spec, layout, np.zeros((1, layout.width, 2)), 0 * one, 0 * one, one, layout.seasons.zeros(1))
+    ring = np.zeros((1, layout.width, 2))
+    past = history_of(spec, layout, ring, Held(0 * one, 0 * one, one), layout.seasons.zeros(1))
     origins.describe(past, columns.known, np.zeros(2, np.int64), np.ones((2, 1), np.int64))
-    seen = see(past, columns, 0 * one, one, one, Tracked(*layout.serving_trackers.zeros(1)))
+    seen = see(past, columns, Passage(0 * one, one, one), Tracked(*layout.serving_trackers.zeros(1)))
     head.fill_bands(np.zeros((1, 2, head.OUTPUTS), np.float32), seen.steps, np.empty((1, 2, 3)))

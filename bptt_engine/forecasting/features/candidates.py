@@ -8,7 +8,9 @@ from bptt_engine.forecasting.features import dates
 from bptt_engine.forecasting.features.context import (
     ERROR_BOUND,
     VALUE_BOUND,
+    Ahead,
     Context,
+    growth_since,
     log_ratio,
     mean_error,
     mean_until,
@@ -16,9 +18,9 @@ from bptt_engine.forecasting.features.context import (
     squashed,
 )
 from bptt_engine.forecasting.features.history import (
-    Era,
     History,
     Lane,
+    Origin,
     clipped,
     insert_in_order,
     middle_of,
@@ -39,7 +41,7 @@ MOVING_MEDIAN, ADJUSTED_MEDIAN, SAMPLE_MEDIAN, LINE_ENDS = range(SLOWEST_MEAN + 
 STEADY_LEVELS = LINE_ENDS + LINES
 AUTOREGRESSION, BOTH_SEASONS, SHORT_MEDIAN, LONG_MEDIAN, LIKE_DAYS = range(STEADY_LEVELS, STEADY_LEVELS + 5)
 LEVELS = LIKE_DAYS + dates.KINDS - 1
-TRENDS = 9
+NO_TREND, DAMPED_TRENDS, STRAIGHT_TRENDS, DRIFT, GROWTHS, TRENDS = 0, 1, 3, 6, 7, 9
 
 # What describes a horizon.
 REACH, NEARNESS, SEASONS_AHEAD, SHARE_OF_PAST, SINE, COSINE, CYCLE, SCALE, DISSENT, AT_PHASE, UNPLANNED = range(11)
@@ -48,7 +50,14 @@ LASTING = BACKTESTS + 10
 DATES = LASTING + 4
 FEATURES = DATES + 2 * dates.KINDS
 
-LONG_STEPS, LONGEST_STEPS, LASTING_STEPS = 192, 1024, 768
+LONG_STEPS, LONGEST_STEPS, LASTING_STEPS, LEAST_SEASON_STEPS = 192, 1024, 768, 4
+NEAR_MEDIAN_STEPS, ADJUSTED_MEDIAN_STEPS, FAR_MEDIAN_STEPS = 5, 7, 48
+SHORT_MEDIAN_LAGS, LONG_MEDIAN_CYCLES, MOVED_CYCLES = 7, 5, 3
+ADJUSTED_BACKTESTS, LONG_BACKTESTS = 6, 7
+"""The first so many are of the adjusted series, and over all `BACKTEST_STEPS`."""
+LEAST_SCALE, MOST_LOG_GROWTH = 1e-3, 2.5
+DOUBTED_DAYS = 0.9
+"""One like day alone is next to no evidence."""
 BACKTEST_STEPS, RECENT_STEPS, BACKTEST_SEASONS = 320, 24, 12
 DAMPING = 0.88
 """Of a damped trend, for each step of a series without a season."""
@@ -70,16 +79,16 @@ class View(NamedTuple):
 @inner
 def survey(context: Context, adjusted: Adjusted, levels: Levels, lane: Lane, shapes: np.ndarray) -> View:
     """Also fill in the `shapes`."""
-    steady, scratch, newest = np.zeros(STEADY_LEVELS), np.empty(48), len(context.values) - 1
-    steady[SEASON_MEAN] = mean_until(context.sums, newest, max(lane.short, 4))
-    steady[NEAR_MEDIAN] = recent_median(context.values, 5, scratch)
+    steady, scratch, newest = np.zeros(STEADY_LEVELS), np.empty(FAR_MEDIAN_STEPS), len(context.values) - 1
+    steady[SEASON_MEAN] = mean_until(context.sums, newest, max(lane.short, LEAST_SEASON_STEPS))
+    steady[NEAR_MEDIAN] = recent_median(context.values, NEAR_MEDIAN_STEPS, scratch)
     steady[FAR_MEDIAN] = recent_median(context.values, len(scratch), scratch)
     steady[LONG_MEAN] = mean_until(context.sums, newest, LONG_STEPS)
     steady[LONGEST_MEAN] = mean_until(context.sums, newest, LONGEST_STEPS)
     steady[SAMPLE_MEDIAN], median_residual = describe_shapes(adjusted.values, levels.means[1], shapes)
     steady[ZERO] = steady[FAR_MEDIAN] if np.isnan(context.zero) else max(context.zero, steady[FAR_MEDIAN] - ERROR_BOUND)
     steady[ADJUSTED_LAST] = adjusted.values[-1]
-    steady[ADJUSTED_MEDIAN] = recent_median(adjusted.values, 7, scratch)
+    steady[ADJUSTED_MEDIAN] = recent_median(adjusted.values, ADJUSTED_MEDIAN_STEPS, scratch)
     for rate in range(len(levels.means)):
         steady[ADJUSTED_MEANS + rate] = levels.means[rate, -1]
     for line in range(LINES):
@@ -111,9 +120,9 @@ def backtest(past: View, horizon: int, features: np.ndarray) -> float:
         mean_error(values, means[1], lag, 4 * RECENT_STEPS, 0.0, bound),
     )
     # A few steps can be fitted by chance, so the scale keeps a share of the unit that falls as they grow.
-    scale = min(errors[0], errors[1], errors[2], errors[3], errors[4], errors[5], errors[6]) + 1 / len(raw) + 1e-3
+    scale = min(errors[:LONG_BACKTESTS]) + 1 / len(raw) + LEAST_SCALE
     for index, error in enumerate(errors):
-        features[BACKTESTS + index] = log_ratio(error, scale) * (2 if index < 6 else 1)
+        features[BACKTESTS + index] = log_ratio(error, scale) * (2 if index < ADJUSTED_BACKTESTS else 1)
     return scale * np.sqrt(horizon / lag)
 
 
@@ -134,9 +143,8 @@ def _describe_lasting(values: np.ndarray, near: np.ndarray, far: np.ndarray, lag
 
 
 @inner_per_row
-def describe_horizon(
-    past: View, lane: Lane, horizon: int, scale: float, reference: float, dissent: float, features: np.ndarray
-) -> None:
+def describe_horizon(past: View, lane: Lane, ahead: Ahead, reference: float, dissent: float) -> None:
+    horizon, scale, features = ahead.horizon, ahead.scale, ahead.features
     season, values, lag = max(lane.short, 1), past.adjusted.values, _testable(past, horizon)
     features[REACH] = np.log(horizon) / 2 - 1
     features[NEARNESS] = 1 / horizon
@@ -178,57 +186,47 @@ def fill_levels(
     for index in range(BOTH_SEASONS, LEVELS):
         levels[index] = levels[ADJUSTED_MEANS + 1]
     levels[AUTOREGRESSION] = past.levels.autoregression[horizon - 1] + seasons
-    levels[SHORT_MEDIAN] = _median_source(values, lags[:7], horizon, ordered, levels[SHORT_MEDIAN])
+    levels[SHORT_MEDIAN] = _median_source(values, lags[:SHORT_MEDIAN_LAGS], horizon, ordered, levels[SHORT_MEDIAN])
 
     cycle = lane.long // lane.short * lane.short if lane.short else 0
     if 0 < cycle < len(values) - lane.short:
         # The last short season, moved as it was moved in each of the last few long ones.
         last, count = source_of(len(values), lane.short, horizon), 0
         then = source_of(len(values), cycle, horizon)
-        for back in range(min(last // cycle, 3)):
+        for back in range(min(last // cycle, MOVED_CYCLES)):
             count = insert_in_order(ordered, count, values[then - back * cycle] - values[last - (back + 1) * cycle])
         levels[BOTH_SEASONS] = values[last] + middle_of(ordered, count)
         levels[LONG_MEDIAN] = _median_source(values, lags[SHORT_LAGS : LAGS - 2], horizon, ordered, values[then])
         if lane.long == cycle:
             count = 0
-            for back in range(min(then // cycle + 1, 5)):
+            for back in range(min(then // cycle + 1, LONG_MEDIAN_CYCLES)):
                 count = insert_in_order(ordered, count, values[then - back * cycle])
             levels[LONG_MEDIAN] = middle_of(ordered, count)
 
 
 @inner_per_row
 def fill_trends(past: View, lane: Lane, horizon: int, trends: np.ndarray) -> None:
-    """The first is no trend; then come damped ones, straight ones and two of steady growth."""
     slopes, zero, pace = past.levels.slopes, past.context.zero, np.sqrt(max(lane.short, 1))
     damped = (1 - DAMPING ** (horizon / pace)) / (1 - DAMPING) * pace
-    trends[1] = slopes[0] * damped
-    trends[2] = slopes[1] * damped
+    trends[DAMPED_TRENDS] = slopes[0] * damped
+    trends[DAMPED_TRENDS + 1] = slopes[1] * damped
     for line in range(1, LINES):
-        trends[2 + line] = slopes[line] * horizon
-    trends[6] = past.levels.drift * horizon
+        trends[STRAIGHT_TRENDS + line - 1] = slopes[line] * horizon
+    trends[DRIFT] = past.levels.drift * horizon
     for line in (1, 2):
         level, now = past.levels.middles[line] - zero, past.levels.means[0, -1] - zero
-        growth = now * np.expm1(min(slopes[line] / level * horizon, 2.5)) if level > 0 and now > 0 else trends[2 + line]
-        trends[6 + line] = clipped(growth, VALUE_BOUND)
+        growth = trends[STRAIGHT_TRENDS + line - 1]
+        if level > 0 and now > 0:
+            growth = now * np.expm1(min(slopes[line] / level * horizon, MOST_LOG_GROWTH))
+        trends[GROWTHS + line - 1] = clipped(growth, VALUE_BOUND)
 
 
 @inner_per_row
-def fill_dates(
-    history: History,
-    lane: Lane,
-    context: Context,
-    origin: int,
-    era: Era,
-    horizon: int,
-    scale: float,
-    levels: np.ndarray,
-    effects: np.ndarray,
-    features: np.ndarray,
-    scratch: np.ndarray,
-) -> None:
+def fill_dates(history: History, origin: Origin, context: Context, ahead: Ahead, scratch: np.ndarray) -> None:
     """What earlier days of each kind added to their usual values, and where they stood, both at today's level."""
+    lane, era, horizon, stop = origin.lane, origin.era, ahead.horizon, origin.step + 1
     values, steps, week = history.ring[lane.row, lane.column], len(context.values), dates.steps_a_week(lane)
-    oldest, day = origin + 1 - steps, dates.day_of(lane, origin + era.offset + horizon)
+    oldest, day = stop - steps, dates.day_of(lane, origin.step + era.offset + horizon)
     now = mean_until(context.sums, steps - 1, LEVEL_WEEKS * week)
     lags, added, standing = scratch[0], scratch[1], scratch[2]
     for kind in range(dates.KINDS):
@@ -236,22 +234,21 @@ def fill_dates(
         for index in range(dates.like_days(lane, history.holidays, kind, day, steps - 1 + horizon, lags)):
             place = steps - 1 + horizon - int(lags[index])
             source = on_wall_clock(oldest + place, era)
-            usual = dates.usual_value(values, source, week, oldest, origin + 1)
-            effect = clipped((value_at(values, source, oldest, origin + 1) - usual) / context.unit, VALUE_BOUND)
+            usual = dates.usual_value(values, source, week, oldest, stop)
+            effect = clipped((value_at(values, source, oldest, stop) - usual) / context.unit, VALUE_BOUND)
             if 0 <= place < steps and not np.isnan(effect):
                 then = mean_until(context.sums, place, LEVEL_WEEKS * week)
-                growth = min((now - context.zero) / (then - context.zero), 3.0) if then > context.zero else 1.0
+                growth = growth_since(context, then, now)
                 insert_in_order(standing, count, now + growth * (context.values[place] - then))
                 count = insert_in_order(added, count, growth * effect)
         if count:
             found = dates.summarize(added, count)
-            effects[kind] = found.size
-            features[DATES + 2 * kind] = 0.5 * np.log1p(count)
-            features[DATES + 2 * kind + 1] = squashed(
-                abs(found.size) * np.sqrt(count - 0.9) / (found.scatter + scale / count)
-            )
+            clarity = abs(found.size) * np.sqrt(count - DOUBTED_DAYS) / (found.scatter + ahead.scale / count)
+            ahead.effects[kind] = found.size
+            ahead.features[DATES + 2 * kind] = 0.5 * np.log1p(count)
+            ahead.features[DATES + 2 * kind + 1] = squashed(clarity)
             if kind != dates.DAY_OF_MONTH:
-                levels[LIKE_DAYS + kind - 1] = middle_of(standing, count)
+                ahead.levels[LIKE_DAYS + kind - 1] = middle_of(standing, count)
 
 
 @inner_per_row

@@ -7,9 +7,9 @@ import numpy as np
 from bptt_engine.forecasting.features.history import (
     LARGEST,
     SMALLEST,
-    Era,
     History,
     Lane,
+    Origin,
     clipped,
     insert_in_order,
     middle_of,
@@ -24,10 +24,17 @@ LEAST_STRETCH = 16
 FILL_FADE = 0.9
 """A hole follows the last season, at a distance from it that fades by this much a step."""
 UNIT_BLOCKS, UNIT_BLOCK_STEPS = 15, 16
+LATE_STEPS, LATE_SHARE = 4, 0.25
+"""The unit is at least this share of the mean change that the last two runs of so many steps both had."""
+FARTHEST_ZERO = 1e12
+MOST_GROWTH = 3.0
+"""What is copied from the past is scaled up by no more than this."""
+LEAST_RATIO = 0.02
+"""It keeps the log of a ratio finite."""
 VALUE_BOUND, ERROR_BOUND = 1e6, 40.0
 """In units. Errors are clipped so that one break in a series does not drown their mean."""
-LIMIT_VISITS, LIMIT_SHARE = 3, 0.02
-"""An extreme is a floor or a ceiling if the series came back to it so often, for this share of its steps."""
+LIMIT_VISITS, LIMIT_SHARE, LIMIT_STEPS = 3, 0.02, 12
+"""An extreme is a floor or a ceiling if the series came back to it so often, for this share and number of steps."""
 
 
 class Context(NamedTuple):
@@ -43,17 +50,30 @@ class Context(NamedTuple):
     """Where zero lies, in units; NaN if the series has been below it."""
 
 
+class Ahead(NamedTuple):
+    """One step ahead of an origin, with its parts of `Origins` to fill in."""
+
+    horizon: int
+    """On the wall clock."""
+    scale: float
+    features: np.ndarray
+    levels: np.ndarray
+    effects: np.ndarray
+    sources: np.ndarray
+    marks: np.ndarray
+
+
 @inner
-def gather(history: History, lane: Lane, origin: int, era: Era) -> np.ndarray:
+def gather(history: History, origin: Origin) -> np.ndarray:
     """The values up to and with the origin, from the first that is not missing."""
-    values, oldest = history.ring[lane.row, lane.column], max(lane.start, origin + 1 - history.lookback)
-    first = oldest
-    while first <= origin and np.isnan(value_at(values, on_wall_clock(first, era), oldest, origin + 1)):
+    lane, newest, era, oldest = origin
+    values, first = history.ring[lane.row, lane.column], oldest
+    while first <= newest and np.isnan(value_at(values, on_wall_clock(first, era), oldest, newest + 1)):
         first += 1
-    past = np.empty(origin + 1 - first)
+    past = np.empty(newest + 1 - first)
     moved = min(max(era.began - first, 0), len(past)) if era.jump else 0
     for index in range(moved):
-        past[index] = value_at(values, on_wall_clock(first + index, era), oldest, origin + 1)
+        past[index] = value_at(values, on_wall_clock(first + index, era), oldest, newest + 1)
     while moved < len(past):  # The rest lies in one or two runs of the ring, which copy fast.
         run, rest = values[(first + moved) & (len(values) - 1) :], past[moved:]
         for index in range(min(len(run), len(rest))):
@@ -108,7 +128,7 @@ def _is_limit(past: np.ndarray, extreme: float) -> bool:
     for index in range(1, len(past)):
         stays += past[index] == extreme
         visits += (past[index] == extreme) & (abs(past[index - 1] - extreme) > 0)
-    return visits >= LIMIT_VISITS and stays >= max(LIMIT_SHARE * len(past), 4 * LIMIT_VISITS)
+    return visits >= LIMIT_VISITS and stays >= max(LIMIT_SHARE * len(past), LIMIT_STEPS)
 
 
 @inner_per_row
@@ -145,10 +165,9 @@ def normalize(past: np.ndarray, never_negative: bool) -> Context:
         count = insert_in_order(ordered, count, _mean_change(past, stop - UNIT_BLOCK_STEPS, stop))
     unit, anchor = middle_of(ordered, count), past[-1]
     if count > 2:  # A series that has lately grown a great deal must not be measured by its small past.
-        unit = max(
-            unit,
-            min(_mean_change(past, len(past) - 8, len(past) - 4), _mean_change(past, len(past) - 4, len(past))) / 4,
-        )
+        middle = len(past) - LATE_STEPS
+        lately = min(_mean_change(past, middle - LATE_STEPS, middle), _mean_change(past, middle, len(past)))
+        unit = max(unit, LATE_SHARE * lately)
     if unit < SMALLEST:
         unit = _mean_change(past, 1, len(past))
     values, sums = np.zeros(len(past), np.float32), np.zeros(len(past) + 1)
@@ -158,7 +177,7 @@ def normalize(past: np.ndarray, never_negative: bool) -> Context:
         values[index] = clipped((past[index] - anchor) / unit, VALUE_BOUND)
     for index in range(len(past)):
         sums[index + 1] = sums[index] + values[index]
-    return Context(values, sums, anchor, unit, max(-anchor / unit, -1e12) if never_negative else np.nan)
+    return Context(values, sums, anchor, unit, max(-anchor / unit, -FARTHEST_ZERO) if never_negative else np.nan)
 
 
 @inlined
@@ -172,6 +191,12 @@ def mean_until(sums: np.ndarray, last: int, steps: int) -> float:
 def mean_around(sums: np.ndarray, middle: int, reach: int) -> float:
     first, stop = max(middle - reach, 0), min(middle + reach + 1, len(sums) - 1)
     return (sums[stop] - sums[first]) / (stop - first)
+
+
+@inlined
+def growth_since(context: Context, then: float, now: float) -> float:
+    """The factor between two levels of a series that is never negative, and else one."""
+    return min((now - context.zero) / (then - context.zero), MOST_GROWTH) if then > context.zero else 1.0
 
 
 @inner_per_row
@@ -201,4 +226,4 @@ def squashed(value: float) -> float:
 
 @inlined
 def log_ratio(size: float, reference: float) -> float:
-    return np.log(size / reference + 0.02)
+    return np.log(size / reference + LEAST_RATIO)

@@ -16,6 +16,8 @@ MOST_DAYS = 10
 """Earlier days that are looked at, of each kind."""
 MONTH_END_DAYS = 3
 """So many last days of a month are counted from its end."""
+WEEKS_A_MONTH, WEEKS_A_YEAR = 4, 51
+"""The least that lie between like days."""
 HOLIDAY_YEARS = range(1970, 2100)
 NO_HOLIDAYS = np.zeros(0, np.uint8)
 
@@ -105,7 +107,7 @@ def like_days(lane: Lane, holidays: np.ndarray, kind: int, day: int, reach: int,
             if other and (other == name or kind == ANY_HOLIDAY) and count < MOST_DAYS:
                 lags[count] = _steps_between(lane, earlier, day)
                 count += lags[count] > 0
-    elif reach >= (4 if kind == DAY_OF_MONTH else 51) * steps_a_week(lane):
+    elif reach >= (WEEKS_A_MONTH if kind == DAY_OF_MONTH else WEEKS_A_YEAR) * steps_a_week(lane):
         month = month_of(day)
         for back in range(1, MOST_DAYS + 1):
             lags[count] = _steps_between(lane, _like_day(kind, day, month, back), day)

@@ -53,6 +53,24 @@ class Era(NamedTuple):
     began: int
 
 
+class Origin(NamedTuple):
+    """The newest step that a forecast knows."""
+
+    lane: Lane
+    step: int
+    era: Era
+    oldest: int
+    """The first step that it may read."""
+
+
+class Passage(NamedTuple):
+    """For each lane or stream: take it through `lengths` steps from `first` on, and its tracker through `keep`."""
+
+    first: np.ndarray
+    lengths: np.ndarray
+    keep: np.ndarray
+
+
 @inlined
 def era_at(lane: Lane, zone: np.ndarray, step: int) -> Era:
     if lane.unit != MICROSECONDS or lane.size >= DAY:

@@ -4,7 +4,10 @@ import numpy as np
 
 from bptt_engine.forecasting.features.context import (
     ERROR_BOUND,
+    MOST_GROWTH,
+    Ahead,
     Context,
+    growth_since,
     log_ratio,
     mean_around,
     mean_error,
@@ -18,6 +21,14 @@ from bptt_engine.jit import inlined, inner, inner_per_row
 SHORT_LAGS, LAGS = 10, 16
 """The first are multiples of the short season, and the rest of the longer ones."""
 DAYS_A_YEAR = 365.2425
+FAST_STEPS, MIDDLE_STEPS, MEDIAN_STEPS, LEAST_GAIN_STEPS = 3, 12, 5, 4
+NEAR_STEPS, FAR_STEPS, FAR_SEASONS = (6, 128), (48, 512), 6
+"""A lag is tried on the last season and on the last few, within these bounds."""
+LAG_ERROR_BOUND = 4 * ERROR_BOUND
+SMOOTHED_PHASES, COMPARED_PHASES = 40, 12
+"""A source is smoothed, and compared with its like, over one part in so many of a season to either side."""
+TRIALS, UNTRIED_DISSENTS, LEAST_DISSENT = 3, 1.5, 0.2
+"""How often a lag is tried at one phase; its error without a trial; and the least usual dissent, in scales."""
 
 # What describes a lag.
 EXISTS, CYCLES, IN_LONG_SEASON, OFF_SHORT_SEASON, SUPPORT, MOVED, GAIN, ERRORS = range(8)
@@ -68,7 +79,7 @@ def _gain(context: Context, lag: int, steps: int) -> float:
     """By what share the last `steps` swing more than those a lag before, shrunk by how little that explains."""
     values, newest = context.values, len(context.values) - 1
     steps = min(steps, newest + 1 - lag)
-    if steps < 4:
+    if steps < LEAST_GAIN_STEPS:
         return 0.0
     later, earlier = values[newest + 1 - steps :], values[newest + 1 - steps - lag :]
     then, moved = np.float32(mean_until(context.sums, newest - lag, steps)), np.float32(_offset(context, lag, steps))
@@ -78,11 +89,8 @@ def _gain(context: Context, lag: int, steps: int) -> float:
         product += difference * (earlier[index] - then)
         swing += (earlier[index] - then) ** 2
         change += difference**2
-    return (
-        min(max(float(product / (swing + 1e-9)), -1.0), 3.0)
-        * abs(product)
-        / np.sqrt(np.float64(swing) * change + 1e-18)
-    )
+    gain = min(max(float(product / (swing + 1e-9)), -1.0), MOST_GROWTH)
+    return gain * abs(product) / np.sqrt(np.float64(swing) * change + 1e-18)
 
 
 @inner
@@ -91,16 +99,17 @@ def describe_lags(
 ) -> None:
     """Fill in (LAGS, LAG_FEATURES) and (LAGS, OFFSETS). Errors are given relative to `reference`."""
     values, season = context.values, max(lane.short, 1)
-    steps, ordered = len(values), np.empty(5)
+    steps, ordered = len(values), np.empty(MEDIAN_STEPS)
     changes = np.zeros(steps, np.float32)
     for index in range(1, steps):
         changes[index] = values[index] - values[index - 1]
-    near, far = min(max(season, 6), 128), min(max(6 * season, 48), 512)
+    near = min(max(season, NEAR_STEPS[0]), NEAR_STEPS[1])
+    far = min(max(FAR_SEASONS * season, FAR_STEPS[0]), FAR_STEPS[1])
     for index, lag in enumerate(lags):
         if not lag:
             continue
         described, moved, count = features[index], offsets[index], 0
-        for place, width in enumerate((1, 3, 12, season)):
+        for place, width in enumerate((1, FAST_STEPS, MIDDLE_STEPS, season)):
             moved[place] = _offset(context, lag, width)
         for place in range(max(steps - len(ordered), lag), steps):
             count = insert_in_order(ordered, count, values[place] - values[place - lag])
@@ -114,12 +123,12 @@ def describe_lags(
         described[MOVED] = squashed(abs(moved[SEASON_OFFSET]) / reference)
         described[GAIN] = _gain(context, lag, near)
         errors = (
-            mean_error(values, values, lag, 3, 0.0, 4 * ERROR_BOUND),
-            mean_error(values, values, lag, near, 0.0, 4 * ERROR_BOUND),
-            mean_error(values, values, lag, far, 0.0, 4 * ERROR_BOUND),
-            mean_error(values, values, lag, near, _offset(context, lag, near), 4 * ERROR_BOUND),
-            mean_error(values, values, lag, far, _offset(context, lag, far), 4 * ERROR_BOUND),
-            mean_error(changes, changes, lag, far, 0.0, 4 * ERROR_BOUND),
+            mean_error(values, values, lag, FAST_STEPS, 0.0, LAG_ERROR_BOUND),
+            mean_error(values, values, lag, near, 0.0, LAG_ERROR_BOUND),
+            mean_error(values, values, lag, far, 0.0, LAG_ERROR_BOUND),
+            mean_error(values, values, lag, near, _offset(context, lag, near), LAG_ERROR_BOUND),
+            mean_error(values, values, lag, far, _offset(context, lag, far), LAG_ERROR_BOUND),
+            mean_error(changes, changes, lag, far, 0.0, LAG_ERROR_BOUND),
         )
         for place, error in enumerate(errors):
             described[ERRORS + place] = 0.7 * log_ratio(error, reference) if steps > lag else 0.0
@@ -143,28 +152,22 @@ def read_sources(
         if lag:
             source, then = source_of(len(values), lag, horizon), mean_until(sums, max(newest - lag, season - 1), season)
             slow_shape = index >= SHORT_LAGS and lane.long % season != 0
-            reach = season // 2 if slow_shape else max(1, season // 40)
-            growth = min((level - context.zero) / (then - context.zero), 3.0) - 1 if then > context.zero else 0.0
+            reach = season // 2 if slow_shape else max(1, season // SMOOTHED_PHASES)
+            growth = growth_since(context, then, level) - 1
             sources[index, VALUE] = values[source]
             sources[index, SMOOTHING] = mean_around(sums, source, reach) - values[source]
             sources[index, GROWTH] = (values[source] - then) * growth
-            sources[index, SWELL] = (values[source] - mean_until(sums, max(newest - lag, 0), 3)) * features[index, GAIN]
+            swing = values[source] - mean_until(sums, max(newest - lag, 0), FAST_STEPS)
+            sources[index, SWELL] = swing * features[index, GAIN]
             sources[index, DRIFT] = mean_until(sums, max(source, season - 1), season) - then
 
 
 @inner_per_row
 def mark_sources(
-    context: Context,
-    lane: Lane,
-    lags: np.ndarray,
-    horizon: int,
-    scale: float,
-    moved: np.ndarray,
-    sources: np.ndarray,
-    marks: np.ndarray,
-    ordered: np.ndarray,
+    context: Context, lane: Lane, lags: np.ndarray, moved: np.ndarray, ahead: Ahead, ordered: np.ndarray
 ) -> float:
-    """Fill in the sources' dissent and (MARKS, LAGS). Return the median dissent."""
+    """Fill in the sources' dissent and their marks. Return the median dissent."""
+    horizon, scale, sources, marks = ahead.horizon, ahead.scale, ahead.sources, ahead.marks
     steps, count = len(context.values), 0
     for index in range(LAGS):
         sources[index, DISSENT] = sources[index, VALUE] + moved[index, SEASON_OFFSET] if lags[index] else np.nan
@@ -181,10 +184,10 @@ def mark_sources(
         if lag:
             back, unlike, trials = steps - 1 + horizon - source_of(steps, lag, horizon), 0.0, 0
             target = source_of(steps, cycle, horizon)
-            while trials < 3 and target >= back:
-                then = mean_around(context.sums, target - back, season // 12)
-                unlike += abs(mean_around(context.sums, target, season // 12) - then)
+            while trials < TRIALS and target >= back:
+                then = mean_around(context.sums, target - back, season // COMPARED_PHASES)
+                unlike += abs(mean_around(context.sums, target, season // COMPARED_PHASES) - then)
                 target, trials = target - cycle, trials + 1
-            marks[ODD, index] = np.log1p(sources[index, DISSENT] / (usual + 0.2 * scale))
-            marks[UNLIKE, index] = np.log1p((unlike / trials if trials else 1.5 * usual) / scale)
+            marks[ODD, index] = np.log1p(sources[index, DISSENT] / (usual + LEAST_DISSENT * scale))
+            marks[UNLIKE, index] = np.log1p((unlike / trials if trials else UNTRIED_DISSENTS * usual) / scale)
     return usual

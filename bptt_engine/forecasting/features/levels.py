@@ -8,10 +8,10 @@ from bptt_engine.forecasting.features.history import clipped
 from bptt_engine.jit import inner, inner_per_row
 
 RATES = (0.5, 0.2, 0.06, 0.015)
-MEDIAN_RATE, MEDIAN_STEP = 0.2, 0.5
-"""The moving median is a mean that takes no distance as more than this many units."""
-LINES = 4
-"""Straight lines are fitted over about one, three and eight seasons, and over everything."""
+MEDIAN_RATE, MEDIAN_STEP, MEDIAN_SETTLES = 0.2, 0.5, 8
+"""The moving median is a mean that, after its first steps, takes no distance as more than this many units."""
+LINES, LINE_SEASONS, LINE_STEPS = 4, (1, 3, 8), (3, 6, 16)
+"""Straight lines are fitted over so many seasons and further steps, and the last over everything."""
 CHANGE_BOUND = 12.0
 """In units. A larger change is a break, which says nothing of the slope."""
 ORDER, STEPS_A_COEFFICIENT, AUTOREGRESSION_STEPS = 16, 8, 512
@@ -44,7 +44,7 @@ def _moving_means(values: np.ndarray) -> np.ndarray:
         second += max(young, RATES[1]) * (value - second)
         third += max(young, RATES[2]) * (value - third)
         fourth += max(young, RATES[3]) * (value - fourth)
-        median += max(young, MEDIAN_RATE) * clipped(value - median, MEDIAN_STEP if index > 8 else np.inf)
+        median += max(young, MEDIAN_RATE) * clipped(value - median, MEDIAN_STEP if index > MEDIAN_SETTLES else np.inf)
         means[len(RATES), index] = median
         means[0, index], means[1, index], means[2, index], means[3, index] = first, second, third, fourth
     return means
@@ -105,7 +105,8 @@ def _autoregression(values: np.ndarray, ahead: int) -> tuple[np.ndarray, float]:
 @inner
 def follow(values: np.ndarray, season: int, ahead: int) -> Levels:
     slopes, ends, middles, drift = np.empty(LINES), np.empty(LINES), np.empty(LINES), 0.0
-    for line, wanted in enumerate((season + 3, 3 * season + 6, 8 * season + 16, len(values))):
+    for line in range(LINES):
+        wanted = LINE_SEASONS[line] * season + LINE_STEPS[line] if line < len(LINE_SEASONS) else len(values)
         steps = min(wanted, len(values))
         slopes[line], middles[line], drift = _line(values[len(values) - steps :])
         ends[line] = middles[line] + slopes[line] * (steps - 1) / 2

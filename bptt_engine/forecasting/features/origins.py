@@ -9,15 +9,24 @@ import numpy as np
 
 from bptt_engine.forecasting.arrays import Array
 from bptt_engine.forecasting.features import candidates, dates, lags, summary
-from bptt_engine.forecasting.features.context import VALUE_BOUND, fill, gather, last_break, limits, normalize
-from bptt_engine.forecasting.features.history import History, Lane, clipped, era_at, value_at
+from bptt_engine.forecasting.features.context import (
+    VALUE_BOUND,
+    Ahead,
+    Context,
+    fill,
+    gather,
+    last_break,
+    limits,
+    normalize,
+)
+from bptt_engine.forecasting.features.history import History, Origin, clipped, era_at, value_at
 from bptt_engine.forecasting.features.levels import follow
 from bptt_engine.forecasting.features.profiles import adjust
-from bptt_engine.forecasting.features.regression import Known, factor_at, fit_known, read_known, take_out
+from bptt_engine.forecasting.features.regression import Fit, Known, factor_at, fit_known, read_known, take_out
 from bptt_engine.forecasting.features.shapes import SHAPES
 from bptt_engine.forecasting.features.wild import drop_wild, restore_explained
 from bptt_engine.forecasting.knots import KNOTS
-from bptt_engine.jit import inner, kernel
+from bptt_engine.jit import inner, inner_per_row, kernel
 
 
 class Origins(NamedTuple):
@@ -87,9 +96,8 @@ def shapes(horizons: int, known_columns: int) -> Origins:
 
 def describe(history: History, known: Known, steps: np.ndarray, horizons: np.ndarray) -> tuple[Origins, Frame]:
     """Forecasts from each lane's step `steps`, for (lanes, count) `horizons` in ascending order."""
-    origins = Origins(
-        *(np.zeros((len(steps), *shape), np.float32) for shape in shapes(horizons.shape[1], len(known[0])))
-    )
+    one = shapes(horizons.shape[1], len(known.columns))
+    origins = Origins(*(np.zeros((len(steps), *shape), np.float32) for shape in one))
     origins.horizons[:], origins.scale[:], origins.truth[:] = horizons, 1, np.nan
     frame = Frame(
         np.full(horizons.shape, np.nan), np.zeros(horizons.shape), np.zeros(horizons.shape), np.zeros((len(steps), 2))
@@ -98,33 +106,43 @@ def describe(history: History, known: Known, steps: np.ndarray, horizons: np.nda
     return origins, frame
 
 
+class _Blank(NamedTuple):
+    """One origin's place in what `describe` returns."""
+
+    out: Origins
+    frame: Frame
+    at: int
+    horizons: np.ndarray
+    on_wall: np.ndarray
+    """Seasons follow the wall clock, on which a step ahead may lie an hour nearer or further."""
+
+
 @kernel
 def _describe_all(
     history: History, known: Known, steps: np.ndarray, horizons: np.ndarray, out: Origins, frame: Frame
 ) -> None:
-    for index in range(len(steps)):
-        _describe(history, history.lanes[index], known, steps[index], horizons[index], index, out, frame)
+    for at in range(len(steps)):
+        lane, step, on_wall = history.lanes[at], steps[at], horizons[at].copy()
+        origin = Origin(lane, step, era_at(lane, history.zone, step), max(lane.start, step + 1 - history.lookback))
+        for index, horizon in enumerate(horizons[at]):
+            if lane.short:
+                offset = era_at(lane, history.zone, step + horizon).offset
+                on_wall[index] = max(horizon + offset - origin.era.offset, 1)
+        _describe(history, origin, known, _Blank(out, frame, at, horizons[at], on_wall))
 
 
 @inner
-def _describe(
-    history: History, lane: Lane, known: Known, origin: int, horizons: np.ndarray, at: int, out: Origins, frame: Frame
-) -> None:
-    era = era_at(lane, history.zone, origin)
-    past = gather(history, lane, origin, era)
+def _describe(history: History, origin: Origin, known: Known, blank: _Blank) -> None:
+    out, frame, at, horizons, on_wall = blank
+    lane, past = origin.lane, gather(history, origin)
     if not len(past):
         return
     whole = past.copy() if len(known.columns) else past
     drop_wild(past, lane)
     past = past[last_break(past, lane) :]
 
-    # Seasons follow the wall clock, on which a step ahead may lie an hour nearer or further.
-    on_wall = horizons.copy()
-    for index, horizon in enumerate(horizons):
-        if lane.short:
-            on_wall[index] = max(horizon + era_at(lane, history.zone, origin + horizon).offset - era.offset, 1)
-    steps, ahead = len(past), max(horizons.max(), on_wall.max())
-    table = read_known(history, lane, known, origin, era, steps, ahead)
+    steps, farthest = len(past), max(horizons.max(), on_wall.max())
+    table = read_known(history, origin, known, steps, farthest)
     if len(table):
         restore_explained(past, whole[len(whole) - steps :], table, known)
     floor, ceiling = limits(past)
@@ -143,46 +161,55 @@ def _describe(
         fill(past, lane.short, -np.inf if shifted else 0.0)
         filled = past
     context = normalize(filled, floor >= 0 and not shifted)
-    if not context.unit:
+    _set_frame(history, origin, context, fit, blank)
+    if context.unit:
+        adjusted = adjust(context, lane)
+        levels = follow(adjusted.values, max(lane.short, 1), farthest)
+        _describe_paths(history, origin, candidates.survey(context, adjusted, levels, lane, out.shapes[at]), fit, blank)
         for index, horizon in enumerate(horizons):
-            frame.centre[at, index] = context.anchor * factor_at(fit, steps - 1 + horizon)
-            frame.centre[at, index] += fit.effect[steps - 1 + horizon] if shifted else 0.0
-        return
+            place = steps - 1 + horizon
+            candidates.describe_plans(table, known, steps, place, out.plans[at, index], out.features[at, index])
 
-    adjusted = adjust(context, lane)
-    levels = follow(adjusted.values, max(lane.short, 1), ahead)
-    past_view = candidates.survey(context, adjusted, levels, lane, out.shapes[at])
-    reference = candidates.backtest(past_view, 1, out.features[at, 0])
-    summary.describe_context(past_view, lane, fit, reference, out.summary[at])
-    chosen = lags.choose_lags(lane, steps)
+
+@inner_per_row
+def _set_frame(history: History, origin: Origin, context: Context, fit: Fit, blank: _Blank) -> None:
+    """Put the effect of the known columns back, and give the limits and the truth in the frame that results."""
+    out, frame, at, lane = blank.out, blank.frame, blank.at, origin.lane
+    for index, horizon in enumerate(blank.horizons):
+        place = len(context.values) - 1 + horizon
+        factor, shift = factor_at(fit, place), fit.effect[place] if fit.support and not fit.multiplies else 0.0
+        centre, unit = context.anchor * factor + shift, context.unit * factor
+        frame.centre[at, index], frame.unit[at, index] = centre, unit
+        if context.unit:
+            out.effects[at, index, dates.KINDS] = clipped((context.anchor - centre) / unit, VALUE_BOUND)
+            for side in range(2):
+                out.limits[at, index, side] = clipped((frame.limits[at, side] - centre) / unit, VALUE_BOUND)
+            actual = value_at(history.ring[lane.row, lane.column], origin.step + horizon, lane.start, lane.stop)
+            out.truth[at, index] = clipped((actual - centre) / unit, VALUE_BOUND)
+
+
+@inner
+def _describe_paths(history: History, origin: Origin, past: candidates.View, fit: Fit, blank: _Blank) -> None:
+    out, at, lane, context = blank.out, blank.at, origin.lane, past.context
+    reference = candidates.backtest(past, 1, out.features[at, 0])
+    summary.describe_context(past, lane, fit, reference, out.summary[at])
+    chosen = lags.choose_lags(lane, len(context.values))
     lags.describe_lags(context, lane, chosen, reference, out.lag_features[at], out.offsets[at])
 
-    scratch, values = np.empty((3, lags.LAGS)), history.ring[lane.row, lane.column]
-    for index, horizon in enumerate(on_wall):
-        features, sources, place = out.features[at, index], out.sources[at, index], steps - 1 + horizons[index]
-        scale = out.scale[at, index] = candidates.backtest(past_view, horizon, features)
-        lags.read_sources(context, lane, chosen, out.lag_features[at], horizon, sources)
-        dissent = lags.mark_sources(
-            context, lane, chosen, horizon, scale, out.offsets[at], sources, out.marks[at, index], scratch[0]
+    scratch = np.empty((3, lags.LAGS))
+    for index, horizon in enumerate(blank.on_wall):
+        here = at, index
+        scale = out.scale[here] = candidates.backtest(past, horizon, out.features[here])
+        ahead = Ahead(
+            horizon, scale, out.features[here], out.levels[here], out.effects[here], out.sources[here], out.marks[here]
         )
-        candidates.describe_horizon(past_view, lane, horizon, scale, reference, dissent, features)
-        candidates.fill_levels(past_view, lane, chosen, horizon, out.levels[at, index], scratch[0])
-        candidates.fill_trends(past_view, lane, horizon, out.trends[at, index])
+        lags.read_sources(context, lane, chosen, out.lag_features[at], horizon, ahead.sources)
+        dissent = lags.mark_sources(context, lane, chosen, out.offsets[at], ahead, scratch[0])
+        candidates.describe_horizon(past, lane, ahead, reference, dissent)
+        candidates.fill_levels(past, lane, chosen, horizon, ahead.levels, scratch[0])
+        candidates.fill_trends(past, lane, horizon, out.trends[here])
         if dates.steps_a_day(lane):
-            candidates.fill_dates(
-                history, lane, context, origin, era, horizon, scale, out.levels[at, index], out.effects[at, index],
-                features, scratch,
-            )  # fmt: skip
+            candidates.fill_dates(history, origin, context, ahead, scratch)
         for slot, period in enumerate((lane.short, lane.long)):
-            wall_step = lane.phase + origin + era.offset + horizon
+            wall_step = lane.phase + origin.step + origin.era.offset + horizon
             out.phases[at, index, slot] = wall_step % period / period if period else -1
-
-        factor = factor_at(fit, place)
-        centre, unit = context.anchor * factor + (fit.effect[place] if shifted else 0.0), context.unit * factor
-        frame.centre[at, index], frame.unit[at, index] = centre, unit
-        out.effects[at, index, dates.KINDS] = clipped((context.anchor - centre) / unit, VALUE_BOUND)
-        candidates.describe_plans(table, known, steps, place, out.plans[at, index], features)
-        out.limits[at, index, 0] = clipped((floor - centre) / unit, VALUE_BOUND)
-        out.limits[at, index, 1] = clipped((ceiling - centre) / unit, VALUE_BOUND)
-        actual = value_at(values, origin + horizons[index], lane.start, lane.stop)
-        out.truth[at, index] = clipped((actual - centre) / unit, VALUE_BOUND)

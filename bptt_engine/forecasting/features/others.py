@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bptt_engine.forecasting.features.history import SMALLEST, History, bounded, clipped, value_at
+from bptt_engine.forecasting.features.history import SMALLEST, History, Passage, bounded, clipped, value_at
 from bptt_engine.forecasting.features.trackers import CALM_STEPS, NEGLIGIBLE, TRUSTED_AFTER
 from bptt_engine.jit import exact
 from bptt_engine.jit import inlined_exactly as inlined
@@ -18,6 +18,8 @@ STANDING, COMING, SURPRISES = range(3)
 FEATURES = SURPRISES + ECHO_LAGS
 """The value in mean deviations from its mean; the next step's surprise, if it is known ahead; and the last ones."""
 RATE, WILD_SPREADS, BOUND = 1 / 1024, 20.0, 8.0
+LEAST_MEMORY = 0.2
+"""A weaker correlation between steps is taken for chance."""
 
 
 @inlined
@@ -47,22 +49,17 @@ def _describe(tracker: Any, values: np.ndarray, step: int, oldest: int, stop: in
     later = value_at(values, step, oldest, stop) - tracker.mean
     for back in range(1 + ECHO_LAGS):
         earlier = value_at(values, step - 1 - back, oldest, stop) - tracker.mean
-        features[COMING + back] = bounded((later - (memory * earlier if memory > 0.2 else 0.0)) * per_unit, BOUND)
+        foretold = memory * earlier if memory > LEAST_MEMORY else 0.0
+        features[COMING + back] = bounded((later - foretold) * per_unit, BOUND)
         later = earlier
     features[STANDING] = clipped((tracker.last - tracker.mean) / tracker.spread, BOUND)
 
 
 @exact
 def _read(
-    history: History,
-    columns: np.ndarray,
-    ahead: np.ndarray,
-    first: np.ndarray,
-    lengths: np.ndarray,
-    keep: np.ndarray,
-    trackers: np.ndarray,
-    out: np.ndarray,
+    history: History, columns: np.ndarray, ahead: np.ndarray, passage: Passage, trackers: np.ndarray, out: np.ndarray
 ) -> None:
+    first, lengths, keep = passage
     working = np.empty_like(trackers[0, :1])
     for index, lane in enumerate(history.lanes):
         for place, column in enumerate(columns):
@@ -81,19 +78,14 @@ def _read(
 
 
 def read_columns(
-    history: History,
-    columns: np.ndarray,
-    ahead: np.ndarray,
-    first: np.ndarray,
-    lengths: np.ndarray,
-    keep: np.ndarray,
-    trackers: np.ndarray,
+    history: History, columns: np.ndarray, ahead: np.ndarray, passage: Passage, trackers: np.ndarray
 ) -> np.ndarray:
     """(steps + 1, streams, columns, FEATURES) float32, with rows as `trackers.track` gives them.
 
     `history` has one lane of each stream. `ahead` is whether each column is known ahead.
     """
+    lengths = passage.lengths
     out = np.zeros((int(lengths.max(initial=0)) + 1, len(lengths), len(columns), FEATURES), np.float32)
     if out.size:
-        _read(history, columns, ahead, first, lengths, keep, trackers, out)
+        _read(history, columns, ahead, passage, trackers, out)
     return out

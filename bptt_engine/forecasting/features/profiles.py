@@ -14,6 +14,11 @@ SHORT_FADE, LONG_FADE = 0.94, 0.85
 """Each cycle counts this much of the one after it."""
 RECENT_CYCLES = 9
 OUTLIER_ERRORS = 2.0
+USUAL_SWINGS, SWING_POWER = 2, 3
+"""A cycle that swings more than so many times the recent ones counts less, by this power."""
+LEAST_GAIN, MOST_GAIN = np.float32(0.1), np.float32(10)
+"""Of a season's size, as the level moves."""
+LEAST_WEIGHT, LEAST_MASS = 1e-6, 1e-4
 SMOOTHED_PHASES = 96
 """A season of more steps is smoothed to about this many phases."""
 
@@ -61,13 +66,13 @@ def _cycle_weights(deviations: np.ndarray, period: int, fade: float) -> np.ndarr
         swings[cycle] = total / len(part)
         if cycle < RECENT_CYCLES:
             count = insert_in_order(ordered, count, swings[cycle])
-    weights, usual, weight = np.empty(steps, np.float32), 2 * middle_of(ordered, count) + 1.0, 1.0
+    weights, usual, weight = np.empty(steps, np.float32), USUAL_SWINGS * middle_of(ordered, count) + 1.0, 1.0
     for cycle in range(len(swings)):
         part = weights[max(steps - (cycle + 1) * period, 0) : steps - cycle * period]
-        share = weight * min(1.0, usual / (swings[cycle] + 1e-20)) ** 3
+        share = weight * min(1.0, usual / (swings[cycle] + 1e-20)) ** SWING_POWER
         for index in range(len(part)):
             part[index] = share
-        weight = max(weight * fade, 1e-6)
+        weight = max(weight * fade, LEAST_WEIGHT)
     return weights
 
 
@@ -87,7 +92,7 @@ def _average_cycles(
             if leaving_out:
                 for index in range(len(part)):
                     rest = counts[index] - shares[index]
-                    means[index] = (sums[index] - np.float64(shares[index]) * part[index]) / (rest + 1e-4)
+                    means[index] = (sums[index] - np.float64(shares[index]) * part[index]) / (rest + LEAST_MASS)
             else:
                 for index in range(len(part)):
                     sums[index] += np.float64(shares[index]) * part[index]
@@ -106,7 +111,7 @@ def _remove_season(values: np.ndarray, period: int, width: int, fade: float, zer
     gains, deviations = _moving_mean(values, period), np.empty_like(values)
     level = np.float32(gains[steps - 1 - period // 4] - zero)
     for index in range(steps):
-        gain = min(max((gains[index] - np.float32(zero)) / level, np.float32(0.1)), np.float32(10)) if level > 0 else 1
+        gain = min(max((gains[index] - np.float32(zero)) / level, LEAST_GAIN), MOST_GAIN) if level > 0 else 1
         deviations[index], gains[index] = (values[index] - gains[index]) / np.float32(gain), gain
     smooth = _moving_mean(deviations, width) if width > 1 else deviations
     weights, others = _cycle_weights(deviations, period, fade), np.empty_like(values)
@@ -131,7 +136,7 @@ def _remove_season(values: np.ndarray, period: int, width: int, fade: float, zer
         values[index] -= trust * gains[index] * others[index]
     profile = np.empty(period, np.float32)
     for phase in range(period):
-        profile[phase] = trust * totals[phase] / (masses[phase] + 1e-4)
+        profile[phase] = trust * totals[phase] / (masses[phase] + LEAST_MASS)
     return profile, float(trust)
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bptt_engine.forecasting.features.history import SMALLEST, Era, History, Lane, clipped, on_wall_clock, value_at
+from bptt_engine.forecasting.features.history import SMALLEST, History, Origin, clipped, on_wall_clock, value_at
 from bptt_engine.jit import inlined, inner, inner_per_row
 
 KNOTS = (0.0, 1.2, -1.2)
@@ -27,6 +27,14 @@ CHANCE_GAIN = 0.7
 """What chance alone explains, for each coefficient over the steps of evidence. That much is given back."""
 REWEIGHTINGS, OUTLIER_ERRORS = 2, 1.2
 STANDARD_BOUND, LOG_EFFECT_BOUND = 8.0, 4.0
+STANDARDIZING_ROUNDS, LEAST_REACH, REACH_A_STEP = 3, 27.0, 0.225
+"""In mean deviations: how far from a column's mean a value is wild. One alone among n lies n / 2 away."""
+FILLING_SEASONS, LEAST_SEASONS = 3, 4
+"""So many seasons fill a column's holes, and so many are needed to regress on changes over a season."""
+LEAST_POWER, LEAST_ERROR_SHARE = 0.1, 0.01
+"""A penalty grows with its feature's power and with the error that is left, from these."""
+DIAGONAL_GAIN = 1.0001
+"""Beyond the rounding of float32, for columns that copy each other."""
 
 
 class Known(NamedTuple):
@@ -54,13 +62,14 @@ NOTHING_KNOWN = Known(np.zeros(0, np.int64), np.zeros(0, np.bool_))
 
 
 @inner
-def read_known(history: History, lane: Lane, known: Known, origin: int, era: Era, past: int, ahead: int) -> np.ndarray:
+def read_known(history: History, origin: Origin, known: Known, past: int, ahead: int) -> np.ndarray:
     """(columns, past + ahead): categories as their ids, and numbers in mean deviations from their past mean."""
-    table, oldest = np.empty((len(known.columns), past + ahead)), max(lane.start, origin + 1 - history.lookback)
+    lane, newest, era, oldest = origin
+    table = np.empty((len(known.columns), past + ahead))
     for index, column in enumerate(known.columns):
         values, row = history.ring[lane.row, column], table[index]
         for place in range(past + ahead):
-            row[place] = value_at(values, on_wall_clock(origin + 1 - past + place, era), oldest, lane.stop)
+            row[place] = value_at(values, on_wall_clock(newest + 1 - past + place, era), oldest, lane.stop)
         if not known.categorical[index]:
             _standardize(row, past)
     return table
@@ -70,9 +79,9 @@ def read_known(history: History, lane: Lane, known: Known, origin: int, era: Era
 def _standardize(row: np.ndarray, past: int) -> None:
     """Each round leaves out what lay far from the last one's mean, so that a wild value does not flatten the rest."""
     mean, spread = 0.0, np.inf
-    for _ in range(3):
+    for _ in range(STANDARDIZING_ROUNDS):
         total = distance = 0.0
-        count, last_mean, reach = 0, mean, 0.9 * max(past / 4, 30.0) * spread
+        count, last_mean, reach = 0, mean, max(REACH_A_STEP * past, LEAST_REACH) * spread
         for place in range(past):
             if abs(row[place] - last_mean) <= reach:
                 total += row[place]
@@ -110,7 +119,7 @@ def _basis(table: np.ndarray, known: Known, season: int) -> tuple[np.ndarray, np
             features, knot = basis[feature], KNOTS[max(part - 1, 0) % len(KNOTS)]
             for place, value in enumerate(row):
                 if np.isnan(value):
-                    seasons = min(3, place // season)
+                    seasons = min(FILLING_SEASONS, place // season)
                     for back in range(1, seasons + 1):
                         features[place] += features[place - back * season] / seasons
                 elif known.categorical[index]:
@@ -164,8 +173,9 @@ def _regress(
         for row in range(size):
             for column in range(row + 1):
                 system[row, column] = system[column, row] = _weighted_product(features[row], features[column], weights)
-            system[row, row] += priors[row] * (0.1 + system[row, row] / evidence) * (after / before + 0.01)
-            system[row, row] *= 1.0001  # Beyond the rounding of float32, for columns that copy each other.
+            power = LEAST_POWER + system[row, row] / evidence
+            system[row, row] += priors[row] * power * (after / before + LEAST_ERROR_SHARE)
+            system[row, row] *= DIAGONAL_GAIN
             system[row, size] = _weighted_product(features[row], changes, weights)
         _solve(system)
         for step in range(steps):
@@ -243,7 +253,7 @@ def fit_known(past: np.ndarray, table: np.ndarray, known: Known, season: int) ->
     A positive series is also fitted in logs, and the likelier fit is taken.
     """
     best, least = Fit(np.zeros(table.shape[1] if len(table) else 0), False, 1.0, 0.0), np.inf
-    lag = season if 0 < 4 * season <= len(past) else 1
+    lag = season if 0 < LEAST_SEASONS * season <= len(past) else 1
     for attempt in range(2 if len(table) else 0):
         multiplies = attempt > 0
         changes = _changes(past, lag, multiplies)

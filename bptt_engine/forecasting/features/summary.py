@@ -5,18 +5,20 @@ import numpy as np
 from bptt_engine.forecasting.features.candidates import FAR_MEDIAN, View
 from bptt_engine.forecasting.features.context import ERROR_BOUND, log_ratio, mean_error, squashed
 from bptt_engine.forecasting.features.history import Lane, clipped
-from bptt_engine.forecasting.features.levels import RATES
+from bptt_engine.forecasting.features.levels import LINES, RATES
 from bptt_engine.forecasting.features.regression import Fit
 from bptt_engine.jit import inner_per_row
 
 RECENT_STEPS, PERSISTENCE_STEPS = 128, 768
+MOST_STEPS, MOST_CYCLES, MOST_LONG_CYCLES, MOST_HEIGHT = 2000, 30, 8, 1e3
+"""Beyond these, more makes no difference to the decoder."""
 CHANGE_LAGS, VOLATILITY_STEPS, LAST_CHANGES = (1, 2, 4, 12, 36), (3, 12, 48), 4
 
 MISSING, SINCE_VALUE, AT_FLOOR, AT_CEILING, REPEATS, LAST_AT_FLOOR, NEVER_NEGATIVE = range(7)
 LENGTH, SEASON, CYCLES, LONG_CYCLES, NESTED, SHORT_TRUST, LONG_TRUST, UNEXPLAINED, REFERENCE = range(7, 16)
 HEIGHT, SKEW, TAILS, RISES, FIT_ERROR, FIT_SUPPORT, FIT_MULTIPLIES, MEDIAN_RESIDUAL, PERSISTENCE = range(16, 25)
 SLOPES = PERSISTENCE + len(RATES)
-VARIOGRAM = SLOPES + 4
+VARIOGRAM = SLOPES + LINES
 VOLATILITY = VARIOGRAM + len(CHANGE_LAGS)
 CHANGES = VOLATILITY + len(VOLATILITY_STEPS)
 FEATURES = CHANGES + LAST_CHANGES
@@ -72,26 +74,26 @@ def _variance(values: np.ndarray) -> float:
 def describe_context(past: View, lane: Lane, fit: Fit, reference: float, features: np.ndarray) -> None:
     """`reference` is the usual error one step ahead."""
     values, steps, zero = past.adjusted.values, len(past.context.values), past.context.zero
-    features[LENGTH] = np.log(min(steps, 2000)) / 2 - 2.5
+    features[LENGTH] = np.log(min(steps, MOST_STEPS)) / 2 - 2.5
     features[SEASON] = np.log(max(lane.short, 1)) / 2
-    features[CYCLES] = np.log1p(min(steps / lane.short, 30)) / 2 if lane.short else 0.0
-    features[LONG_CYCLES] = np.log1p(min(steps / lane.long, 8)) if lane.long else 0.0
+    features[CYCLES] = np.log1p(min(steps / lane.short, MOST_CYCLES)) / 2 if lane.short else 0.0
+    features[LONG_CYCLES] = np.log1p(min(steps / lane.long, MOST_LONG_CYCLES)) if lane.long else 0.0
     features[NESTED] = lane.short > 0 and lane.long > 0 and lane.long % lane.short == 0
     features[SHORT_TRUST] = 2 * past.adjusted.short_trust
     features[LONG_TRUST] = 2 * past.adjusted.long_trust
     features[UNEXPLAINED] = 0.5 * np.log(past.levels.unexplained + 1e-3)
     features[REFERENCE] = np.log(reference)
-    features[HEIGHT] = 0.0 if np.isnan(zero) else 0.5 * squashed(min((past.steady[FAR_MEDIAN] - zero) / reference, 1e3))
+    if not np.isnan(zero):
+        features[HEIGHT] = 0.5 * squashed(min((past.steady[FAR_MEDIAN] - zero) / reference, MOST_HEIGHT))
     features[FIT_ERROR] = 2 * np.log(fit.unexplained + 0.02)
     features[FIT_SUPPORT] = 0.4 * np.log1p(fit.support)
     features[FIT_MULTIPLIES] = fit.multiplies
     _describe_residuals(values, past.levels.means[1], features)
     features[MEDIAN_RESIDUAL] = 2 * squashed(past.median_residual / reference)
     variance = _variance(values)
-    for index, rate in enumerate(RATES):  # Zero for independent steps, whose moving mean varies by a known share.
-        features[PERSISTENCE + index] = 0.7 * log_ratio(
-            _variance(past.levels.means[index]), variance * rate / (2 - rate)
-        )
+    for index, rate in enumerate(RATES):
+        if_independent = variance * rate / (2 - rate)
+        features[PERSISTENCE + index] = 0.7 * log_ratio(_variance(past.levels.means[index]), if_independent)
     for line, slope in enumerate(past.levels.slopes):
         features[SLOPES + line] = squashed(slope / reference * 3 * (line + 1))
     for index, lag in enumerate(CHANGE_LAGS):

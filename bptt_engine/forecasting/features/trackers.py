@@ -12,9 +12,10 @@ import numpy as np
 from bptt_engine.forecasting.features import dates
 from bptt_engine.forecasting.features.history import (
     SMALLEST,
-    Era,
     History,
     Lane,
+    Origin,
+    Passage,
     bounded,
     clipped,
     era_at,
@@ -48,7 +49,15 @@ SHORT_SEASONS, LONG_SEASONS = 8, 4
 """How many past seasons give the usual change."""
 FINEST_DATED = 96
 """Steps a day beyond which recurring dates are left to the decoder."""
+SEASON_ERRORS, CHANCE_ERRORS = 3, 2.5
+"""In usual errors: how far one season's change may lie from the others', and what chance makes of a date's effect."""
+OVERLOOKED_SHARE = 0.2
+"""Of a regular change, the error that a predictor is charged for overlooking it."""
+JITTER_SHARE = 0.02
+"""Of the usual change, what the unit keeps when the guess is perfect."""
+YOUNG_STEPS = 6
 PATH_BOUND, DATE_BOUND, TRUTH_BOUND = 12.0, 1e3, 50.0
+ZERO_BOUND, SURPRISE_BOUND, POSITION_BOUND = 2.0, 5.0, 5.0
 
 Tracker = Any
 """One record of an array of `TRACKER`."""
@@ -84,10 +93,9 @@ class Season(NamedTuple):
 
 
 @inlined
-def _look_back(
-    values: np.ndarray, step: int, oldest: int, period: int, most: int, era: Era, tracker: Tracker, changes: np.ndarray
-) -> Season:
+def _look_back(values: np.ndarray, at: Origin, period: int, most: int, tracker: Tracker, changes: np.ndarray) -> Season:
     """The usual change is a mean over past seasons, each clipped to lie near the median of the last three."""
+    step, era, oldest = at.step + 1, at.era, at.oldest
     count, newest, second, third = 0, np.nan, np.nan, np.nan
     for cycle in range(1, most + 1 if period else 0):
         source = on_wall_clock(step - cycle * period, era)
@@ -103,7 +111,7 @@ def _look_back(
     if not count:
         return Season(0.0, 0.0, np.nan, 0)
     middle = median_of_three(changes[0], changes[1], changes[2] if count > 2 else 0.0) if count > 1 else 0.0
-    reach = 3 * tracker.error if count > 2 else WILD_UNITS * tracker.jitter
+    reach = SEASON_ERRORS * tracker.error if count > 2 else WILD_UNITS * tracker.jitter
     total = 0.0
     for index in range(count):
         total += clipped(changes[index] - middle, reach)
@@ -112,9 +120,10 @@ def _look_back(
 
 
 @inlined
-def _date_effect(history: History, lane: Lane, step: int, era: Era, error: float, scratch: np.ndarray) -> float:
+def _date_effect(history: History, at: Origin, error: float, scratch: np.ndarray) -> float:
     """The largest effect that the step's date has had, each shrunk by how much of it chance explains."""
-    values, oldest = history.ring[lane.row, lane.column], max(lane.start, step - history.lookback)
+    lane, step, era, oldest = at.lane, at.step + 1, at.era, at.oldest
+    values = history.ring[lane.row, lane.column]
     day, week, largest = dates.day_of(lane, step + era.offset), dates.steps_a_week(lane), 0.0
     lags, ordered = scratch[0], scratch[1]
     for kind in range(dates.KINDS):
@@ -125,7 +134,7 @@ def _date_effect(history: History, lane: Lane, step: int, era: Era, error: float
             count = insert_in_order(ordered, count, value_at(values, source, oldest, step) - usual)
         effect = dates.summarize(ordered, count)
         if effect.size != 0 and (count > 1 or kind >= dates.SAME_HOLIDAY):
-            chance = 2.5 * max(effect.scatter, error) / abs(effect.size)
+            chance = CHANCE_ERRORS * max(effect.scatter, error) / abs(effect.size)
             shrunk = effect.size * max(0.0, 1 - chance * chance / count)
             largest = shrunk if abs(shrunk) > abs(largest) else largest
     return largest
@@ -149,8 +158,8 @@ def _predict(tracker: Tracker, short: Season, long: Season, predicted: np.ndarra
 @inlined
 def _weigh(tracker: Tracker, short: Season, long: Season, predicted: np.ndarray, doubts: np.ndarray) -> float:
     """The guess, as a change. A predictor that overlooks a large, regular change is doubted however it has done."""
-    short_miss = 0.2 * abs(short.change) if short.cycles > 2 else 0.0
-    long_miss = 0.2 * abs(long.change - short.change) if long.cycles > 2 else 0.0
+    short_miss = OVERLOOKED_SHARE * abs(short.change) if short.cycles > 2 else 0.0
+    long_miss = OVERLOOKED_SHARE * abs(long.change - short.change) if long.cycles > 2 else 0.0
     least = np.inf
     for index in range(PREDICTORS):
         overlooked = max(short_miss, long_miss) if index < SHORT_CHANGE else long_miss if index < LONG_CHANGE else 0.0
@@ -176,15 +185,15 @@ def _describe(tracker: Tracker, predicted: np.ndarray, change: float, unit: floa
     errors = tracker.errors
     for index in range(PREDICTORS):
         inputs[index] = clipped((predicted[index] - change) / unit, PATH_BOUND)
-    inputs[ZERO] = 0.0 if tracker.negative else clipped(-(tracker.last + change) / unit, 2.0)
-    inputs[SURPRISE] = tracker.surprise / (1 + 0.2 * abs(tracker.surprise))
+    inputs[ZERO] = 0.0 if tracker.negative else clipped(-(tracker.last + change) / unit, ZERO_BOUND)
+    inputs[SURPRISE] = tracker.surprise / (1 + abs(tracker.surprise) / SURPRISE_BOUND)
     inputs[SEASONAL] = _contrast(min(errors[LAST], errors[FAST]), min(errors[SHORT_CHANGE], errors[SHORT_LEVEL]))
     inputs[STEADY] = _contrast(min(errors[LAST], errors[SHORT_CHANGE]), min(errors[SLOW], errors[SHORT_LEVEL]))
     inputs[UNREST] = _contrast(tracker.recent_error, tracker.error)
     inputs[MISSING] = tracker.missing or tracker.wild
     inputs[IS_ZERO] = tracker.last == 0
-    inputs[YOUTH] = 12 / (tracker.seen + 6)
-    inputs[POSITION] = clipped((tracker.last - tracker.centre) / (tracker.spread + SMALLEST), 5.0)
+    inputs[YOUTH] = 2 * YOUNG_STEPS / (tracker.seen + YOUNG_STEPS)
+    inputs[POSITION] = clipped((tracker.last - tracker.centre) / (tracker.spread + SMALLEST), POSITION_BOUND)
 
 
 @inlined
@@ -271,9 +280,8 @@ def _absorb(tracker: Tracker, lane: Lane, value: float, guessed: float, predicte
 
 
 @exact
-def _track(
-    history: History, first: np.ndarray, lengths: np.ndarray, keep: np.ndarray, trackers: np.ndarray, out: Steps
-) -> None:
+def _track(history: History, passage: Passage, trackers: np.ndarray, out: Steps) -> None:
+    first, lengths, keep = passage
     working, predicted, scratch = np.empty_like(trackers[:1]), np.zeros(PREDICTORS), np.empty((2, dates.MOST_DAYS + 1))
     for index, lane in enumerate(history.lanes):
         working[0] = trackers[index]
@@ -290,12 +298,13 @@ def _track(
                     tracker.negative = value < 0
                 continue
 
-            era, oldest = era_at(lane, history.zone, step), max(lane.start, step - history.lookback)
-            short = _look_back(values, step, oldest, lane.short, SHORT_SEASONS, era, tracker, scratch[0])
-            long = _look_back(values, step, oldest, lane.long, LONG_SEASONS, era, tracker, scratch[0])
+            era = era_at(lane, history.zone, step)
+            at = Origin(lane, step - 1, era, max(lane.start, step - history.lookback))
+            short = _look_back(values, at, lane.short, SHORT_SEASONS, tracker, scratch[0])
+            long = _look_back(values, at, lane.long, LONG_SEASONS, tracker, scratch[0])
             _predict(tracker, short, long, predicted)
             change = _weigh(tracker, short, long, predicted, scratch[0])
-            guess, unit = tracker.last + change, tracker.error + 0.02 * tracker.jitter
+            guess, unit = tracker.last + change, tracker.error + JITTER_SHARE * tracker.jitter
             out.guess[row, index] = guess
             out.floor[row, index] = -np.inf if tracker.negative else 0.0
             surprise = 0.0
@@ -303,7 +312,7 @@ def _track(
                 _describe(tracker, predicted, change, unit, inputs)
                 inputs[USUAL] = bounded(((long.value if long.cycles > 2 else short.value) - guess) / unit, PATH_BOUND)
                 if dated:
-                    inputs[DATE] = clipped(_date_effect(history, lane, step, era, unit, scratch) / unit, DATE_BOUND)
+                    inputs[DATE] = clipped(_date_effect(history, at, unit, scratch) / unit, DATE_BOUND)
                 _describe_phase(lane.phase + step + era.offset, lane.short, inputs, PHASES)
                 _describe_phase(lane.phase + step + era.offset, lane.long, inputs, PHASES + 2)
                 out.unit[row, index] = unit
@@ -314,9 +323,8 @@ def _track(
             _absorb(tracker, lane, value, change, predicted)
 
 
-def track(history: History, first: np.ndarray, lengths: np.ndarray, keep: np.ndarray, trackers: np.ndarray) -> Steps:
-    """Take each lane through `lengths` steps from `first` on. Its tracker moves on by `keep` of them."""
-    shape = int(lengths.max(initial=0)) + 1, len(lengths)
+def track(history: History, passage: Passage, trackers: np.ndarray) -> Steps:
+    shape = int(passage.lengths.max(initial=0)) + 1, len(passage.lengths)
     steps = Steps(
         inputs=np.zeros((*shape, INPUTS), np.float32),
         guess=np.full(shape, np.nan),
@@ -325,5 +333,5 @@ def track(history: History, first: np.ndarray, lengths: np.ndarray, keep: np.nda
         jitter=np.zeros(shape, np.float32),
         truth=np.full(shape, np.nan, np.float32),
     )
-    _track(history, first, lengths, keep, trackers, steps)
+    _track(history, passage, trackers, steps)
     return steps

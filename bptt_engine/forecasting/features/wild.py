@@ -18,6 +18,10 @@ USUAL_STRETCHES = 3
 """So many stretches are a trait of the series."""
 PLAUSIBLE_RANGES, FEW_CYCLES = 60.0, 3
 """A peak within so many ranges may be the season's, until there are enough cycles to tell."""
+SMALL_SAMPLE = 12
+"""The range of so many values is doubled."""
+SEASONAL_SHARE = 0.25
+"""An excursion recurs if another season has this share of it."""
 DRIFTING_SEASON = 30
 """In a longer season a peak may come a step early or late, as a date does among weeks."""
 UNUSUAL_NUMBER, UNUSUAL_SHARE = 2.0, 0.25
@@ -47,7 +51,7 @@ class Excursion(NamedTuple):
 def _usual(ordered: np.ndarray, count: int, extreme_share: float) -> Usual:
     extremes = 1 + int(count * extreme_share)
     low, high = ordered[extremes], ordered[count - 1 - extremes]
-    return Usual(low, high, (1 + 12 / count) * (high - low or abs(high)))
+    return Usual(low, high, (1 + SMALL_SAMPLE / count) * (high - low or abs(high)))
 
 
 @inlined
@@ -75,8 +79,8 @@ def _next_excursion(past: np.ndarray, start: int, usual: Usual, ranges: float) -
 
 @inner_per_row
 def _is_seasonal(past: np.ndarray, excursion: Excursion, usual: Usual, season: int) -> bool:
-    """Whether the series went out a quarter as far on the same side, a season before or after."""
-    slack, least = int(season > DRIFTING_SEASON), min(abs(excursion.peak) / 4, WILD_RANGES)
+    """Whether the series went well out on the same side, a season before or after."""
+    slack, least = int(season > DRIFTING_SEASON), min(SEASONAL_SHARE * abs(excursion.peak), WILD_RANGES)
     for lag in (-season, season):
         for place in range(max(excursion.first + lag - slack, 0), min(excursion.stop + lag + slack, len(past))):
             is_own = excursion.first <= place < excursion.stop

@@ -21,7 +21,8 @@ LEAST_STRIDE, CROWD_STRIDE, USUAL_STRIDE, MOST_STRIDE = 5, 30, 30, 500
 cost more than learning does."""
 FEW_GROWTH, MANY_GROWTH, CROWD_GROWTH = 32, 2, 1
 """Steps of age for each step of the stride."""
-MOST_TICKS, STEPS_A_TICK = 64, 10
+JITTER_STEPS = 3
+LEAST_TICKS, MOST_TICKS, STEPS_A_TICK = 2, 64, 10
 """A stream's errors fade over at most so many ticks. A young stream's fade faster, as it changes more."""
 
 
@@ -50,7 +51,7 @@ class Auditor:
             tally += self._tick(streams, history._replace(lanes=lanes), newest(rows, places))
             ages = ticks - cache.position.view.sequence_start[streams]
             # An uneven stride starts forecasts from every phase of a season.
-            jitter = (3 * uniform_draws(ticks, 0 * ticks, 1)[:, 0]).astype(np.int64)
+            jitter = (JITTER_STEPS * uniform_draws(ticks, 0 * ticks, 1)[:, 0]).astype(np.int64)
             cache.audits.edit(streams).next_tick[streams] = ticks + self._strides(ages) + jitter
         return tally
 
@@ -111,7 +112,7 @@ class Auditor:
         """Add to the lanes' errors, and calibrate."""
         cache, progress, lanes = self._cache, self._progress, self._lanes_of(streams)
         ages = steps - cache.position.view.sequence_start[streams].repeat(self._lanes)
-        ticks = np.minimum(2 + ages / STEPS_A_TICK, MOST_TICKS)
+        ticks = np.minimum(LEAST_TICKS + ages / STEPS_A_TICK, MOST_TICKS)
         tallies, summary = by_lane(cache.forecast_errors.edit(streams).tallies), cache.forecast_quality.edit(streams)
         tallies[lanes] = tallies[lanes] * (1 - 1 / ticks)[:, None, None] + settled.tallies
         by_lane(summary.errors)[lanes] = overall_errors(tallies[lanes], self._spec.horizon)

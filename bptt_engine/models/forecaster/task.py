@@ -7,9 +7,9 @@ from torch import Tensor
 from bptt_engine.forecasting import forecaster
 from bptt_engine.forecasting.columns import Columns, Seen, Tracked, see
 from bptt_engine.forecasting.features import origins
-from bptt_engine.forecasting.features.history import History
+from bptt_engine.forecasting.features.history import History, Passage
 from bptt_engine.forecasting.forecaster import Newest, Weights
-from bptt_engine.forecasting.lanes import history_of, periods_of
+from bptt_engine.forecasting.lanes import Held, history_of, periods_of
 from bptt_engine.forecasting.sampling import HORIZONS, draw_horizons, uniform_draws
 from bptt_engine.models.columns import ColumnStats
 from bptt_engine.models.forecaster import seasons
@@ -89,12 +89,12 @@ class ForecasterTask(Task):
 
     def _history(self, cache: StreamCache, streams: np.ndarray, stops: np.ndarray) -> History:
         starts, calendars = cache.position.view.sequence_start[streams], cache.seasons.view
-        return history_of(self.spec, self.layout, cache.ring, streams, starts, stops, calendars)
+        return history_of(self.spec, self.layout, cache.ring, Held(streams, starts, stops), calendars)
 
     def _see(self, history: History, span: Span, keep: np.ndarray, cached: Cached[Trackers]) -> Seen:
         stored = cached.edit(span.streams)
         tracked = Tracked(stored.lanes.take(span.streams, axis=0), stored.columns.take(span.streams, axis=0))
-        seen = see(history, self._columns, span.first, span.counts, keep, tracked)
+        seen = see(history, self._columns, Passage(span.first, span.counts, keep), tracked)
         stored.lanes[span.streams], stored.columns[span.streams] = tracked
         return seen
 

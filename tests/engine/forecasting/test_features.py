@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from bptt_engine.forecasting.features import origins, others, trackers
 from bptt_engine.forecasting.features.dates import holiday_table
-from bptt_engine.forecasting.features.history import LANE, History
+from bptt_engine.forecasting.features.history import LANE, History, Passage
 from bptt_engine.forecasting.features.regression import NOTHING_KNOWN, Known
 from bptt_engine.intervals import DAYS, HOUR, MICROSECONDS, MONTHS, UNKNOWN
 from bptt_engine.state.trackers import COLUMN_TRACKER, TRACKER
@@ -42,8 +42,8 @@ def tracked(columns, kind, edges):
     lane, column, parts = np.zeros(1, TRACKER), np.zeros((1, 2), COLUMN_TRACKER), []
     for first, stop in zip(edges, edges[1:], strict=False):  # noqa: RUF007
         history, span = history_of(columns[:, :stop], kind, stop), np.array([[first], [stop - first], [stop - first]])
-        steps = trackers.track(history, *span, lane)
-        read = others.read_columns(history, np.arange(2), np.zeros(2, bool), *span, column)
+        steps = trackers.track(history, Passage(*span), lane)
+        read = others.read_columns(history, np.arange(2), np.zeros(2, bool), Passage(*span), column)
         parts.append([array[:-1] for array in (*steps, read)])
     return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
 
