@@ -32,6 +32,7 @@ def test_memory_and_storage_are_flat():
 
 def test_the_replay_pool_keeps_to_its_budget(monkeypatch):
     monkeypatch.setattr(replay, "POOL_BYTES", 400_000)
+    monkeypatch.setattr("bptt_engine.training.loop.MAX_LIVE_BACKPROP_STEPS", 32)  # Any pool has room for one such.
     trainer = Driver(training={"replay": 1})
     trainer.send(1, WAVE[:1])
     without_replay = 2 * trainer.engine.cached_bytes

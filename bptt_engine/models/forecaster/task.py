@@ -1,5 +1,7 @@
 """Streams' steps for the forecaster: windows to learn from, and what is expected of each new step."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -27,6 +29,8 @@ from bptt_engine.state.layout import Layout, Progress, Trackers
 
 REPLAYED_IN_ALL = 16
 MOST_ORIGINS = 32
+MOST_THINNING = 4
+"""Updates grow with the lanes, up to so many times a lone one's. They keep about its number of origins."""
 CROWD_SHARE, CROWD_ORIGINS = 1 / 8, 2
 """A crowd has plenty of origins, and the decoder's cost is mostly fixed. So only this share of its updates have any."""
 UNPLANNED_SHARE = 0.125
@@ -116,8 +120,8 @@ class ForecasterTask(Task):
         """Of each window in the next update."""
         if self.spec.horizon == 1 and not len(self._columns.known.columns):  # The head says all.
             return 0
-        if crowd * self.lanes <= CROWD_LANES:
-            return self.origins
+        if (lanes := crowd * self.lanes) <= CROWD_LANES:
+            return math.ceil(self.origins / min(max(lanes, 1) ** 0.5, MOST_THINNING))
         draw = uniform_draws(np.array([updates]), np.zeros(1, np.int64), 1).item()  # Turns would pick the same streams.
         return CROWD_ORIGINS if draw < CROWD_SHARE else 0
 
