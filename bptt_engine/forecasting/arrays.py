@@ -12,7 +12,7 @@ Array = Any
 
 class Operations(NamedTuple):
     module: Any
-    """`numpy` or `torch`, for what both have: `exp`, `log`, `log1p`, `sin`, `cos`, `tanh`, `sign` and `where`."""
+    """`numpy` or `torch`, for the functions that both have, such as `exp` and `where`."""
     constant: Callable[[np.ndarray, Array], Array]
     """An array of the second's precision, on its device."""
     affine: Callable[[Array, Array, Array], Array]

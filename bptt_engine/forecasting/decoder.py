@@ -16,7 +16,7 @@ from bptt_engine.forecasting.arrays import Array, Operations
 from bptt_engine.forecasting.features import candidates, dates, lags, shapes, summary
 from bptt_engine.forecasting.features.origins import Origins
 from bptt_engine.forecasting.features.others import ECHO_LAGS
-from bptt_engine.forecasting.knots import KNOTS, MASSES, MEDIAN, laplace_quantiles
+from bptt_engine.forecasting.knots import HIGH, KNOTS, MASSES, MEDIAN, laplace_quantiles
 
 HEADS, STATE, KEYS, WIDTH = 3, 64, 24, 128
 SHORT_HARMONICS, LONG_HARMONICS = 6, 4
@@ -31,6 +31,8 @@ FREE_BOUND, ROOM_BOUND = 4.0, 12.0
 LOG_SCALE_BOUNDS = (-8.0, 8.0)
 MEAN_BOUND = 3.0
 """In scales: how far a long mean of the series may lie from the mean of the quantiles."""
+RESTING_SHARE = 0.1
+"""A quantile within this share of the highest one's distance from the floor rests on the floor."""
 _ABSENT = -30.0
 _LONG_MEANS = [candidates.LONG_MEAN, candidates.LONGEST_MEAN, candidates.SLOWEST_MEAN - 1, candidates.SLOWEST_MEAN]
 
@@ -226,6 +228,11 @@ def _mean(ops: Operations, origins: Origins, quantiles: Array, outputs: Array) -
     """Quantiles miss what is rare, such as a slow seller's sales. Long means of the series make up for that."""
     held = ops.detach(quantiles).clip(origins.limits[..., :1], origins.limits[..., 1:])
     mean = _dot(held, ops.constant(MASSES, held))
+    # Where only the last two knots leave the floor, they cannot tell how rarely the series does.
+    usual = ops.module.maximum(*ops.split(origins.levels[..., _LONG_MEANS[:2]], [1, 1]))
+    high, highest, floor = held[..., HIGH, None], held[..., -1:], origins.limits[..., :1]
+    is_unresolved = high - floor <= RESTING_SHARE * (highest - floor)
+    mean = ops.module.where(is_unresolved, ops.module.minimum(mean, usual), mean)
     reach = MEAN_BOUND * origins.scale[..., None]
     long_means = origins.levels[..., _LONG_MEANS].clip(mean - reach, mean + reach)
     shares = ops.softmax(ops.join([0 * mean + FIRST_FAVOUR, GAIN * outputs]))

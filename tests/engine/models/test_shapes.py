@@ -107,7 +107,7 @@ def test_the_total_of_counts_has_their_mean_and_spread(rate, size):
     learner.observe(None, {"stream": np.repeat(list("abcdef"), len(dates)), "time": np.tile(dates, 6), "y": values})
     table, orders = learner.forecasts(), 30 * values.mean() / size
     assert table["y_total"].mean() == pytest.approx(30 * table["y_mean"].mean())
-    assert table["y_total"].mean() / size == pytest.approx(orders, rel=0.12, abs=0.5)
+    assert table["y_total"].mean() / size == pytest.approx(orders, rel=0.12, abs=0.25)
     width = (table["y_total_q0.9"] - table["y_total_q0.1"]).mean() / size
     assert width == pytest.approx(2.56 * orders**0.5, rel=0.25, abs=1)
 
