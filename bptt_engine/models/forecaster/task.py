@@ -29,8 +29,8 @@ from bptt_engine.state.layout import Layout, Progress, Trackers
 
 REPLAYED_IN_ALL = 16
 MOST_ORIGINS = 32
-MOST_THINNING = 4
-"""Updates grow with the lanes, up to so many times a lone one's. They keep about its number of origins."""
+THINNED_LANES, MOST_THINNING = 16, 4
+"""With more lanes, updates are larger and more, so each window needs fewer origins. Fewer lanes need all of theirs."""
 CROWD_SHARE, CROWD_ORIGINS = 1 / 8, 2
 """A crowd has plenty of origins, and the decoder's cost is mostly fixed. So only this share of its updates have any."""
 UNPLANNED_SHARE = 0.125
@@ -121,7 +121,7 @@ class ForecasterTask(Task):
         if self.spec.horizon == 1 and not len(self._columns.known.columns):  # The head says all.
             return 0
         if (lanes := crowd * self.lanes) <= CROWD_LANES:
-            return math.ceil(self.origins / min(max(lanes, 1) ** 0.5, MOST_THINNING))
+            return math.ceil(self.origins / np.clip((lanes / THINNED_LANES) ** 0.5, 1, MOST_THINNING))
         draw = uniform_draws(np.array([updates]), np.zeros(1, np.int64), 1).item()  # Turns would pick the same streams.
         return CROWD_ORIGINS if draw < CROWD_SHARE else 0
 
