@@ -99,7 +99,7 @@ def take_profile(network: Network, window: Window, state: Tensor, targets: np.nd
     if last.max() < 0 or not loss.targets[unseen].any():
         return None
     is_last = torch.from_numpy(steps == last).to(errors.device)
-    (gradient,) = torch.autograd.grad(hidden, probe, errors * is_last[..., None])
+    (gradient,) = torch.autograd.grad((hidden * errors * is_last[..., None]).sum(), probe)
     sources = last - steps[: last.max() + 1]
     norms = np.take_along_axis(gradient.cpu().double().norm(dim=2).numpy(), np.maximum(sources, 0), axis=0)
     losses = np.stack([loss.by_lane, _untrained_losses(network, window, inputs, state, hidden)])

@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim.adamw import adamw
+from torch.optim.rprop import rprop
+from torch.optim.sgd import sgd
 
 from bptt_engine.errors import DataError
 from bptt_engine.models.interface import Loss, Network
@@ -15,10 +18,10 @@ from bptt_engine.state.merging import AVERAGE_RATE
 
 YOUNG_AVERAGE = 5
 """At first the average follows about the last fifth of the updates, unless the first weights are worth keeping."""
-SQUARES_MOMENTUM = 0.999
+SQUARES_MOMENTUM, LEAST_ROOT_SQUARE = 0.999, 1e-8
 MOST_DECAY_RATE = 0.1
 """Weight decay follows the learning rate only so far, or a wild rate would wipe the weights."""
-RPROP_STEP_SIZES = (1e-6, 0.05)
+RPROP_SETTINGS: dict[str, Any] = {"step_size_min": 1e-6, "step_size_max": 0.05, "etaminus": 0.5, "etaplus": 1.2}
 LBFGS_ITERATIONS = 4
 _ALIGNMENT = 16
 
@@ -57,7 +60,8 @@ class Optimizer:
         self._paces = self._flatten(network.paces(), otherwise=1)
         self._learned = nn.Parameter(self._weights[:learned])
         self._learned.grad = self._gradient[:learned]
-        self._rule = self._new_rule()
+        self._state: dict[str, Tensor] = {}
+        """The rule's, under the names that torch has for them."""
         self._has_buffers = any(True for _ in network.buffers())
         self._steady = False
 
@@ -77,18 +81,6 @@ class Optimizer:
         for name, value in by_name.items():
             self._view(flat, name)[...] = value
         return flat
-
-    def _new_rule(self) -> torch.optim.Optimizer:
-        weights = [self._learned]
-        match self.training.optimizer:
-            case "adamw":
-                return torch.optim.AdamW(weights, weight_decay=0, fused=True)
-            case "sgd":
-                return torch.optim.SGD(weights, momentum=self.training.momentum)
-            case "rprop":
-                return torch.optim.Rprop(weights, step_sizes=RPROP_STEP_SIZES)
-            case "lbfgs":
-                return torch.optim.LBFGS(weights, max_iter=LBFGS_ITERATIONS, line_search_fn="strong_wolfe")
 
     def step(self, loss: Loss, again: Callable[[], Loss]) -> Update:
         """Backward, clip, update, average. `again` recomputes the loss, for a search along a line."""
@@ -115,27 +107,45 @@ class Optimizer:
         return mean.detach()
 
     def _descend(self, norm: float) -> None:
-        training, group = self.training, self._rule.param_groups[0]
+        training = self.training
         if norm > training.clip_norm:
             self._gradient.mul_(training.clip_norm / norm)
-        group["lr"] = training.learning_rate * min(1, (self.updates + 1) / (self.network.warm_up_updates + 1))
-        if training.optimizer == "sgd":
-            group["momentum"] = training.momentum
+        rate = training.learning_rate * min(1, (self.updates + 1) / (self.network.warm_up_updates + 1))
         if training.optimizer == "adamw":
-            group["betas"] = (training.momentum, SQUARES_MOMENTUM)
             strayed = self._weights if self._resting is None else self._weights - self._resting
-            self._weights.addcmul_(strayed, self._decay, value=-min(group["lr"], MOST_DECAY_RATE))
+            self._weights.addcmul_(strayed, self._decay, value=-min(rate, MOST_DECAY_RATE))
         if self._paces is None:
-            self._rule.step()
+            self._apply_rule(rate)
         else:
             before = self._weights.clone()
-            self._rule.step()
+            self._apply_rule(rate)
             torch.lerp(before, self._weights, self._paces, out=self._weights)
+
+    def _apply_rule(self, rate: float) -> None:
+        """By torch's functions. Its classes load its compiler, which adds a third to a trainer's start."""
+        weights, momentum = self._learned.detach(), self.training.momentum
+        moved = [weights], [self._gradient[: len(weights)]]
+        plain: dict[str, Any] = {"lr": rate, "weight_decay": 0, "maximize": False}
+        match self.training.optimizer:
+            case "adamw":
+                moments = [self._flat("exp_avg")], [self._flat("exp_avg_sq")]
+                plain |= {"beta1": momentum, "beta2": SQUARES_MOMENTUM, "eps": LEAST_ROOT_SQUARE}
+                adamw(*moved, *moments, [], [self._step_count()], fused=True, amsgrad=False, **plain)
+            case "sgd":
+                buffer = self._flat("momentum_buffer") if momentum else None
+                sgd(*moved, [buffer], momentum=momentum, dampening=0, nesterov=False, **plain)
+            case "rprop":
+                sizes = self._flat("step_size", first_step_size=rate)
+                rprop(*moved, [self._flat("prev")], [sizes], [self._step_count()], **RPROP_SETTINGS)
+
+    def _step_count(self) -> Tensor:
+        return self._state.setdefault("step", self._weights.new_zeros(()))
 
     def _search(self, again: Callable[[], Loss]) -> None:
         before = self._weights.clone()
         # Curvature does not carry over to another batch.
-        self._new_rule().step(lambda: self._backward(again()))  # type: ignore[arg-type, return-value]
+        search = torch.optim.LBFGS([self._learned], max_iter=LBFGS_ITERATIONS, line_search_fn="strong_wolfe")
+        search.step(lambda: self._backward(again()))  # type: ignore[arg-type, return-value]
         if not self._weights.isfinite().all():
             self._weights.copy_(before)
 
@@ -164,10 +174,10 @@ class Optimizer:
         """Each tensor by its parameter's name, so that it can be loaded into a network that has grown."""
         flats = {"": self._weights, "average/": self._average}
         saved = {f"updates/{network}": np.array([self.updates])}
-        for key, value in self._rule.state.get(self._learned, {}).items() if with_state else ():
-            if value is not None and value.ndim:
+        for key, value in self._state.items() if with_state else ():
+            if value.ndim:
                 flats[f"optimizer/{key}/"] = value
-            elif value is not None:
+            else:
                 saved[f"optimizer/{key}/{network}"] = value.numpy(force=True).reshape(1)
         for prefix, flat in flats.items():
             flat = flat.cpu()
@@ -183,7 +193,6 @@ class Optimizer:
         buffers = self._buffers()
         self._check_fit(network, saved, {*self._places, *buffers})
         self.updates = int(saved[f"updates/{network}"][0])
-        state = self._rule.state[self._learned]
         for key, array in saved.items():
             prefix, _, path = key.rpartition("/")
             owner, _, name = path.partition(".")
@@ -191,21 +200,20 @@ class Optimizer:
             if owner != network or prefix == "updates":
                 continue
             if not name:
-                state[field] = torch.tensor(array[0], device=self._weights.device)
+                self._state[field] = torch.tensor(array[0], device=self._weights.device)
             elif name in buffers:
                 buffers[name].copy_(torch.tensor(array).view_as(buffers[name]))
             elif name in self._places and self._places[name][0] < len(flat := self._flat(field)):
                 self._view(flat, name)[tuple(map(slice, array.shape))] = torch.tensor(array)
         self._share_buffers()
 
-    def _flat(self, field: str) -> Tensor:
+    def _flat(self, field: str, first_step_size: float = 0.0) -> Tensor:
         if field in ("", "average"):
             return self._average if field else self._weights
-        state = self._rule.state[self._learned]
-        if field not in state:
-            first = self.training.learning_rate if field == "step_size" else 0
-            state[field] = torch.full_like(self._learned.detach(), first)
-        return state[field]
+        if field not in self._state:
+            first = (first_step_size or self.training.learning_rate) if field == "step_size" else 0
+            self._state[field] = torch.full_like(self._learned.detach(), first)
+        return self._state[field]
 
     def _check_fit(self, network: str, saved: Mapping[str, np.ndarray], names: set[str]) -> None:
         prefix = f"{network}."
