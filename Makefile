@@ -30,5 +30,6 @@ kernels: $(INSTALLED)
 	$(BIN)/python -c "from bptt_engine.forecasting import reading; reading.warm_up()"
 	$(BIN)/python -c "from bptt_engine.tables import columns; columns.warm_up()"
 
-test: lint programs kernels
+test: $(INSTALLED)
+	$(MAKE) --jobs 2 --output-sync kernels lint programs
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -ra $(PYTEST_FLAGS)

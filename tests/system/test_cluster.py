@@ -7,7 +7,7 @@ import time
 import pytest
 
 from bptt_client import Client
-from tests.support.load import Load
+from tests.support.load import LIGHT, Load
 from tests.support.namespaces import Trace, network
 from tests.support.processes import require, run, wait_until
 from tests.support.series import assert_twins
@@ -78,6 +78,9 @@ def test_models_leave_a_node_that_is_cut_off_and_return_with_it(tmp_path):
         clients = [Client(url, token=API_TOKEN) for url in urls]
         for url in urls:
             await_trainers(url, 2, API_TOKEN)
+        for model in MODELS:
+            clients[0].create(model, **LIGHT)
+            clients[0].create(f"{model}-twin", **LIGHT)
 
         def trainers():
             return {model["trainer"] for model in clients[0].models()} - {None, ""}

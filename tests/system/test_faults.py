@@ -9,7 +9,7 @@ import time
 
 from bptt_client import Client
 from tests.support.faults import FAULTS, LEASE_SECONDS
-from tests.support.load import LATE, Load
+from tests.support.load import LATE, LIGHT, Load
 from tests.support.processes import require, wait_until
 from tests.support.series import assert_twins
 from tests.support.service import Service, is_running
@@ -47,9 +47,10 @@ def test_every_acknowledged_event_is_consumed_once_whatever_fails(tmp_path):
             (service.url, "fleet", [f"b{index}" for index in range(3)]),
             (service.url, LATE, ["a", "b", "c"]),
         ]
-        client.create("lone")
-        client.create("fleet", shards=2)
-        client.create(LATE, shards=2, interval="1h")
+        client.create("lone", **LIGHT)
+        client.create("twin", **LIGHT)
+        client.create("fleet", shards=2, **LIGHT)
+        client.create(LATE, shards=2, interval="1h", **LIGHT)
         with Load(targets, seed) as load:
             for name in plan(rng):
                 time.sleep(rng.uniform(0.1, 0.5))
