@@ -31,13 +31,11 @@ def cpu_seconds(service: Service) -> Counter[str]:
 
 
 def events_a_second(shards: int, streams: int, steps: int, steps_a_body: int) -> float:
-    """Default streams. A lone trainer is held to one core, and the rest of the service may use any."""
+    """Default streams. Each trainer computes on one thread."""
     values, rates = daily_cycles(streams, steps), []
     bodies = arrow_bodies(values, steps_a_body)
     with tempfile.TemporaryDirectory() as folder, pool(folder, shards) as service, Client(service.url) as client:
         await_trainers(service.url, shards)
-        if shards == 1:
-            service.find("trainer")[0].cpu_affinity([0])
         client.create("m", shards=shards)
         upload_seconds(service, "m", bodies[:1])
         before = cpu_seconds(service)

@@ -1,6 +1,6 @@
 """From HTTP to committed training, against plain PyTorch in the same run.
 
-python -m benchmarks.throughput [bulk] [fleet] [backfill] [scaling] [memory] [--data FOLDER]
+python -m benchmarks.throughput [bulk] [fleet] [backfill] [scaling] [memory] [journal] [--data FOLDER]
 
 `backfill` needs FOLDER/forecast/ETTh1.csv, and for its ratio deep-river, which pins another torch: install it with
 `pip install --no-deps deep-river torchviz` beside river, scikit-learn, graphviz and tqdm.
@@ -152,13 +152,30 @@ def memory(service: Service) -> None:
     print(f"memory: {used / len(values) / 1000:.1f} KB a stream, filled at {values.size / seconds:,.0f} events/s")
 
 
+def journal(service: Service) -> None:
+    """What Redis writes to disk for each waited event of default streams, once they are past their first update."""
+    with redis.Redis.from_url(service.redis_url) as client:
+        client.config_set("auto-aof-rewrite-percentage", 0)
+        for streams in (1, 100, 10_000):
+            past, live = np.split(daily_cycles(streams, 320), [256], axis=1)
+            upload_seconds(service, f"m{streams}", arrow_bodies(past, 64))
+            sizes = [client.info("persistence")["aof_current_size"]]
+            for body in arrow_bodies(live, 1):
+                upload_seconds(service, f"m{streams}", [body])
+                sizes.append(client.info("persistence")["aof_current_size"])
+            kilobytes = np.diff(sizes) / streams / 1000
+            print(
+                f"journal, {streams:,} streams: {kilobytes.mean():.1f} KB an event, median {np.median(kilobytes):.1f}"
+            )
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--data", type=Path)
     arguments = parser.parse_args()
-    benchmarks = {each.__name__: each for each in (bulk, fleet, scaling, memory)}
+    benchmarks = {each.__name__: each for each in (bulk, fleet, scaling, memory, journal)}
     if arguments.data:
         benchmarks["backfill"] = partial(backfill, folder=arguments.data)
     for name in arguments.names or benchmarks:
