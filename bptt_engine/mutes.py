@@ -40,9 +40,9 @@ def with_mute(spec: ModelSpec, fields: Mapping[str, Any]) -> tuple[ModelSpec, Mu
         raise DataError(f"A mute has no field {min(stray)[:80]!r}. Send one such as {_EXAMPLE}.")
     times = {name: _read_time(name, fields.get(name), spec.timezone).isoformat() for name in ("from", "to")}
     streams = fields.get("streams")
-    (mute,) = ModelSpec.parse(
-        {"mutes": [times | {"streams": [streams] if isinstance(streams, str) else streams}]}
-    ).mutes
+    if isinstance(streams, str):
+        streams = [streams]
+    (mute,) = ModelSpec.parse({"mutes": [times | {"streams": streams}]}).mutes
     if any(other.id == mute.id for other in spec.mutes):
         return spec, mute
     return spec.patched({"mutes": [*spec.mutes, mute]}), mute

@@ -21,10 +21,11 @@ def plan(before: list[Mute], after: ModelSpec, cache: StreamCache, slot_count: i
         if (name in old) == (name in new):
             continue
         slots = np.array(cache.mutes.find_slots(mute.streams) if mute.streams else range(slot_count), np.int64)
-        clocks, (first_time, stop_time) = cache.clocks(slots), mute.span
-        has_reached = (clocks["next_step"] > 0) & (
-            not after.on_grid or clocks["newest_time"] + clocks["size"] >= first_time
-        )
+        first_time, stop_time = mute.span
+        clocks = cache.clocks(slots)
+        has_reached = clocks["next_step"] > 0
+        if after.on_grid:
+            has_reached &= clocks["newest_time"] + clocks["size"] >= first_time
         if has_reached.any():
             jobs.append(Remuting(first_time, stop_time, name in new, slots[has_reached].tolist()))
     return jobs
@@ -45,10 +46,12 @@ def carry_out(spec: ModelSpec, cache: StreamCache, alarms: Alarms, job: Remuting
 
 
 def _erase_from_rhythms(spec: ModelSpec, cache: StreamCache, streams: np.ndarray, job: Remuting) -> None:
+    if not cache.layout.lanes:
+        return
     position, zone, rhythms = cache.position.edit(streams), zone_table(spec.timezone), cache.rhythms
     fine = streams[has_rhythm(position.clock.take(streams), position.steps[streams])]
     first, last = ((time + offset_at(zone, time)) // CELL_TIME for time in (job.first_time, job.stop_time - 1))
-    for place in rhythms.fetch(cache.slots[fine]).tolist() if cache.layout.lanes else ():
+    for place in rhythms.fetch(cache.slots[fine]).tolist():
         rhythm.erase(rhythms.cells[place], rhythms.changed[place], first, last)
 
 

@@ -42,13 +42,16 @@ FORECAST_STEPS_AT_ONCE, HISTORY_COST_STEPS = 4096, 16
 
 class _Reading(NamedTuple):
     files: dict[str, np.ndarray]
+    """Those of the streams' records."""
+    shared: dict[str, bytes]
+    """The model's own, by name."""
     more: list[bytes]
 
     def record(self, record: Record[Fields]) -> Fields:
         return record.within(self.files[record.file.name])
 
     def of(self, streams: np.ndarray) -> "_Reading":
-        return _Reading({name: stored.take(streams) for name, stored in self.files.items()}, self.more)
+        return self._replace(files={name: stored.take(streams) for name, stored in self.files.items()})
 
 
 class Issued(NamedTuple):
@@ -89,59 +92,21 @@ def shown_scores(stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return surprises.round(4), np.where(np.isnan(surprises), np.nan, (stored["score"] - 1.0) / SCORE_STEPS).round(5)
 
 
-def describe_steps(
-    spec: ModelSpec,
-    layout: Layout,
-    vocabulary: Vocabulary,
-    clock: np.void,
-    steps: np.ndarray,
-    stored: np.ndarray,
-    thresholds: np.ndarray | None = None,
-) -> dict[str, Any]:
-    """One stream's stored steps as a page of scores. `thresholds` are theirs, if not the spec's."""
-
-    def shown(position: int, values: np.ndarray) -> list[Any]:
-        name = layout.columns[position]
-        return vocabulary.texts(name, values) if name in vocabulary.labels else numbers(values)
-
-    times: list[Any] | None = None
-    if layout.stores_times:
-        times = time_texts(spec, stored["actual"][:, -1])
-    elif spec.on_grid:
-        times = grid.format_times(grid.step_times(spec, clock, steps), spec.timezone) if len(steps) else []
-
-    surprises, scores = shown_scores(stored)
-    flagged = (scores >= (spec.anomaly_threshold if thresholds is None else thresholds)).tolist()
-    culprits = layout.predicted[stored["culprit"].sum(axis=1)].tolist()
-    columns = {name: {"actual": shown(index, stored["actual"][:, index])} for index, name in enumerate(layout.columns)}
-    for index, position in enumerate(layout.predicted.tolist()):
-        columns[layout.columns[position]]["expected"] = shown(position, stored["expected"][:, index])
-    return {
-        "step": steps.tolist(),
-        "time": times,
-        **_zone_of_times(spec),
-        "surprise": numbers(surprises),
-        "anomaly_score": numbers(scores),
-        "is_anomaly": flagged,
-        "anomaly_column": [layout.columns[at] if flag else None for at, flag in zip(culprits, flagged, strict=True)],
-        **({"is_muted": history.are_muted(stored).tolist()} if spec.mutes else {}),
-        "columns": columns,
-    }
-
-
 class Results:
     def __init__(self, spec: ModelSpec, storage: Storage) -> None:
         self.spec, self.storage, self.layout = spec, storage, Layout(spec)
 
-    def _read(self, slots: np.ndarray, records: Sequence[Record], more: Sequence[Range] = ()) -> _Reading:
-        """The files of these records, and further ranges, all as of one commit."""
+    def _read(
+        self, slots: np.ndarray, records: Sequence[Record], shared: Sequence[str] = (), more: Sequence[Range] = ()
+    ) -> _Reading:
+        """The files of these records, some of the model's and further ranges, all as of one commit."""
         files = {record.file.name: record.file for record in records}
         wanted = {name: file.ranges(slots) for name, file in files.items()}
-        parts = iter(self.storage.read([*chain(*wanted.values()), *more]))
+        parts = iter(self.storage.read([*chain(*wanted.values()), *((name, 0, None) for name in shared), *more]))
         stored = {name: files[name].decode(slots, [next(parts) for _ in ranges]) for name, ranges in wanted.items()}
-        return _Reading(stored, list(parts))
+        return _Reading(stored, {name: next(parts) for name in shared}, list(parts))
 
-    def _statuses(self, report: Report, reading: _Reading) -> list[str]:
+    def _statuses(self, reading: _Reading) -> list[str]:
         """A forecast is ready once its own stream has been through a season. Other predictions need a trained model."""
         layout, position = self.layout, reading.record(self.layout.position)
         ready = position.clock["held"] == 0
@@ -149,7 +114,7 @@ class Results:
             season = periods_of(self.spec, reading.record(layout.seasons).periods)[:, 0]
             ready &= position.steps - position.sequence_start >= np.maximum(season, READY_AFTER_STEPS)
         if len(layout.predicted) > layout.lanes:
-            ready &= (position.steps > 1) & (report.status == "ready")
+            ready &= (position.steps > 1) & (Report.decode(reading.shared[REPORT_FILE]).status == "ready")
         return np.where(ready, "ready", "warming_up").tolist()
 
     def _errors(self, reading: _Reading) -> np.ndarray:
@@ -173,25 +138,21 @@ class Results:
 
     def streams(self, slots: np.ndarray) -> list[dict[str, Any]]:
         layout = self.layout
-        reading = self._read(slots, [layout.position, layout.seasons, layout.forecast_errors], [(REPORT_FILE, 0, None)])
-        position, errors = reading.record(layout.position), self._errors(reading)
-        statuses = self._statuses(Report.decode(reading.more[0]), reading)
-        norms, seasons = (
-            numbers(reading.record(layout.hidden_norm).norm),
-            periods_of(self.spec, reading.record(layout.seasons).periods),
-        )
-        names, events = [layout.columns[column] for column in layout.predicted], reading.record(layout.event_errors)
+        reading = self._read(slots, [layout.position, layout.seasons, layout.forecast_errors], [REPORT_FILE])
+        position, events = reading.record(layout.position), reading.record(layout.event_errors)
+        errors, statuses, standings = self._errors(reading), self._statuses(reading), self._standings(reading)
+        norms = numbers(reading.record(layout.hidden_norm).norm)
+        seasons = periods_of(self.spec, reading.record(layout.seasons).periods)
+        names = [layout.columns[column] for column in layout.predicted]
         by_column = np.full((len(slots), len(names)), np.nan)
         if layout.lanes:
             by_column[:, : layout.lanes] = skills(errors)
-            tallies, horizon = (
-                reading.record(layout.forecast_errors).tallies.sum(axis=1, dtype=float),
-                self.spec.horizon,
-            )
+            tallies = reading.record(layout.forecast_errors).tallies.sum(axis=1, dtype=float)
         else:
-            tallies, horizon = one_step_tallies(events.own.sum(axis=1), events.naive.sum(axis=1)), 1
+            tallies = one_step_tallies(events.own.sum(axis=1), events.naive.sum(axis=1))
         by_column[:, layout.lanes :] = skills(np.stack(events, axis=2))
-        overall, standings = numbers(skills(errors.sum(axis=1))), self._standings(reading)
+        horizon = self.spec.horizon if layout.lanes else 1
+        overall = numbers(skills(errors.sum(axis=1)))
         last_events = time_texts(self.spec, standings.last_events)
         return [
             {
@@ -210,17 +171,11 @@ class Results:
         ]
 
     def _read_newest(self, slots: np.ndarray) -> _Reading:
-        """All that a forecast starts from. Its `more` is the report, the vocabulary, the progress, the outcomes,
-        a digest, and each stream's plans if the model takes any.
-        """
+        """All that a forecast starts from. Its `more` is a digest, and each stream's plans if the model takes any."""
         layout = self.layout
-        whole: list[Range] = [(name, 0, None) for name in (REPORT_FILE, VOCABULARY_FILE, PROGRESS_FILE, OUTCOMES_FILE)]
-        more = [
-            *whole,
-            (FORECASTER_FILE, 0, DIGEST_BYTES),
-            *(plan_ranges(slots) if self.spec.future_covariates else ()),
-        ]
-        return self._read(slots, [layout.position, layout.held_rows, layout.seasons], more)
+        shared = REPORT_FILE, VOCABULARY_FILE, PROGRESS_FILE, OUTCOMES_FILE
+        more = [(FORECASTER_FILE, 0, DIGEST_BYTES), *(plan_ranges(slots) if self.spec.future_covariates else ())]
+        return self._read(slots, [layout.position, layout.held_rows, layout.seasons], shared, more)
 
     def _waiting(self, reading: _Reading) -> tuple[np.ndarray, np.ndarray]:
         """Each stream's rows that have no step yet, and how many they are. An open step counts if it is the first."""
@@ -232,14 +187,14 @@ class Results:
         return rows, counts
 
     def _forecasts(self, slots: np.ndarray, reading: _Reading, plans: np.ndarray | None) -> Forecasts:
-        layout, (_, _, progress, _, digest, *_) = self.layout, reading.more
+        layout, digest = self.layout, reading.more[0]
         standing = Standing(
             slots,
             reading.record(layout.outlook),
             reading.record(layout.serving_trackers),
             reading.record(layout.seasons),
             reading.record(layout.forecast_quality).stretches,
-            Progress.decode(progress).stretches,
+            Progress.decode(reading.shared[PROGRESS_FILE]).stretches,
             digest,
             *self._waiting(reading),
         )
@@ -250,21 +205,21 @@ class Results:
         reading = self._read_newest(slots)
         exists = (reading.record(self.layout.position).steps > 0) | (self._waiting(reading)[1] > 0)
         streams = np.flatnonzero(exists)
-        reading, (report, labels, _, outcomes, _, *plan_files) = reading.of(streams), reading.more
+        reading = reading.of(streams)
         position = reading.record(self.layout.position)
         upcoming = upcoming_steps(self.spec, position.clock, position.steps)
         plans = None
-        if plan_files:
+        if plan_files := reading.more[1:]:
             stored = decode_plans(self.spec, [plan_files[stream] for stream in streams.tolist()])
             plans = plans_ahead(self.spec, self.layout, stored, upcoming)
         targets = self._numeric_columns(slots[streams], reading, plans) if self.layout.lanes else {}
         return Issued(
             exists=exists,
             first_steps=position.steps + position.clock["held"],
-            statuses=self._statuses(Report.decode(report), reading),
+            statuses=self._statuses(reading),
             upcoming=upcoming,
-            numbers=targets | self._numeric_outcomes(reading, outcomes),
-            choices=self._choices(reading, Vocabulary(self.spec, labels)),
+            numbers=targets | self._numeric_outcomes(reading),
+            choices=self._choices(reading),
             gaps=reading.record(self.layout.next_gap).probabilities,
         )
 
@@ -305,8 +260,9 @@ class Results:
         median, *quantiles = gap_quantiles(probabilities, [0.5, *self.spec.quantiles]).tolist()
         return {"seconds": median, "quantiles": dict(zip(map(str, self.spec.quantiles), quantiles, strict=True))}
 
-    def _numeric_outcomes(self, reading: _Reading, stored: bytes) -> dict[str, Any]:
+    def _numeric_outcomes(self, reading: _Reading) -> dict[str, Any]:
         layout, levels, columns = self.layout, self.spec.quantiles, {}
+        stored = reading.shared[OUTCOMES_FILE]
         newest = reading.record(layout.newest_outcomes)
         outcomes = decode_outcomes(stored, len(self.spec.outcomes))[len(layout.categorical_outcomes) :]
         for column, outcome, kept in zip(layout.numeric_outcomes, outcomes, newest.values.T, strict=True):
@@ -338,7 +294,7 @@ class Results:
             for lane, column in enumerate(layout.numeric_targets)
         }
 
-    def _choices(self, reading: _Reading, vocabulary: Vocabulary) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    def _choices(self, reading: _Reading) -> dict[str, tuple[np.ndarray, np.ndarray]]:
         layout = self.layout
         classified = np.concatenate([layout.categorical_targets, layout.categorical_outcomes])
         if not len(classified):
@@ -350,7 +306,7 @@ class Results:
             ids[stream, : len(newest), 0] = np.nan_to_num(newest, nan=OTHER)
             probabilities[stream, : len(newest)] = np.arange(ids.shape[2]) == 0
         probabilities[ids < END] = 0
-        choices = {}
+        vocabulary, choices = Vocabulary(self.spec, reading.shared[VOCABULARY_FILE]), {}
         for index, column in enumerate(classified):
             texts = np.array(vocabulary.texts(layout.columns[column], ids[:, index].ravel()), object)
             choices[layout.columns[column]] = texts.reshape(ids[:, index].shape), probabilities[:, index]
@@ -366,33 +322,69 @@ class Results:
         first = min(end, max(int(position.kept_from[0]), end - limit if from_step is None else from_step))
         steps = np.arange(first, min(end, first + limit))
         ranges = history.page_ranges(layout, slot, first, first + len(steps))
-        whole: list[Range] = [(VOCABULARY_FILE, 0, None), (PROGRESS_FILE, 0, None)]
-        later = self._read(slots, [layout.position, layout.thresholds], [*whole, *ranges])
-        labels, progress, *pages = later.more
-        vocabulary = Vocabulary(self.spec, labels)
+        later = self._read(slots, [layout.position, layout.thresholds], [VOCABULARY_FILE, PROGRESS_FILE], ranges)
+        vocabulary = Vocabulary(self.spec, later.shared[VOCABULARY_FILE])
         if not position.steps[0]:
             return self._held_scores(vocabulary, clock, reading.record(layout.held_rows).values[0], steps)
         if any(later.record(layout.position).clock[name] != clock[name] for name in ("shift", "size")):
             return self.scores(slot, from_step, limit)  # A commit in between has renumbered the steps.
         kept = steps >= later.record(layout.position).kept_from  # A commit in between may have dropped old pages.
-        stored = history.decode(history.join_pages(layout, ranges, pages)).steps
-        first_threshold = Progress.decode(progress).first_threshold or self.spec.anomaly_threshold
-        thresholds = thresholds_at(later.record(layout.thresholds), 0, steps[kept], first_threshold)
-        return describe_steps(self.spec, layout, vocabulary, clock, steps[kept], stored[kept], thresholds)
+        steps = steps[kept]
+        stored = history.decode(history.join_pages(layout, ranges, later.more)).steps[kept]
+        first_threshold = Progress.decode(later.shared[PROGRESS_FILE]).first_threshold or self.spec.anomaly_threshold
+        thresholds = thresholds_at(later.record(layout.thresholds), 0, steps, first_threshold)
+        return self._page(vocabulary, steps, self._times(clock, steps, stored), stored, thresholds)
+
+    def _times(self, clock: np.void, steps: np.ndarray, stored: np.ndarray) -> list[Any] | None:
+        spec = self.spec
+        if self.layout.stores_times:
+            return time_texts(spec, stored["actual"][:, -1])
+        if not spec.on_grid:
+            return None
+        return grid.format_times(grid.step_times(spec, clock, steps), spec.timezone) if len(steps) else []
 
     def _held_scores(
         self, vocabulary: Vocabulary, clock: np.void, held: np.ndarray, steps: np.ndarray
     ) -> dict[str, Any]:
         """Rows that wait for their interval to be known, each expected to repeat the one before."""
-        stored = np.zeros(len(steps), self.layout.step)
+        spec, layout = self.spec, self.layout
+        stored = np.zeros(len(steps), layout.step)
         stored["actual"], stored["score"] = held[steps], 1
-        stored["expected"] = np.where(steps[:, None] > 0, held[steps - 1][:, self.layout.predicted], np.nan)
-        stored["expected"][:, self.layout.lanes + len(self.layout.categorical_targets) :] = np.nan
-        page = describe_steps(
-            self.spec.model_copy(update={"interval": "event"}), self.layout, vocabulary, clock, steps, stored
-        )
-        times = grid.format_times(clock["held_times"][steps], self.spec.timezone)
-        return page | {"time": times if self.spec.time_column else None}
+        stored["expected"] = np.where(steps[:, None] > 0, held[steps - 1][:, layout.predicted], np.nan)
+        stored["expected"][:, layout.lanes + len(layout.categorical_targets) :] = np.nan
+        times = grid.format_times(clock["held_times"][steps], spec.timezone) if spec.time_column else None
+        return self._page(vocabulary, steps, times, stored, np.full(len(steps), spec.anomaly_threshold))
+
+    def _page(
+        self,
+        vocabulary: Vocabulary,
+        steps: np.ndarray,
+        times: list[Any] | None,
+        stored: np.ndarray,
+        thresholds: np.ndarray,
+    ) -> dict[str, Any]:
+        layout, names = self.layout, self.layout.columns
+
+        def shown(name: str, values: np.ndarray) -> list[Any]:
+            return vocabulary.texts(name, values) if name in vocabulary.labels else numbers(values)
+
+        surprises, scores = shown_scores(stored)
+        flagged = (scores >= thresholds).tolist()
+        culprits = layout.predicted[stored["culprit"].sum(axis=1)].tolist()
+        columns = {name: {"actual": shown(name, stored["actual"][:, index])} for index, name in enumerate(names)}
+        for index, position in enumerate(layout.predicted.tolist()):
+            columns[names[position]]["expected"] = shown(names[position], stored["expected"][:, index])
+        return {
+            "step": steps.tolist(),
+            "time": times,
+            **_zone_of_times(self.spec),
+            "surprise": numbers(surprises),
+            "anomaly_score": numbers(scores),
+            "is_anomaly": flagged,
+            "anomaly_column": [names[at] if flag else None for at, flag in zip(culprits, flagged, strict=True)],
+            **({"is_muted": history.are_muted(stored).tolist()} if self.spec.mutes else {}),
+            "columns": columns,
+        }
 
 
 def _newest(rows: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ class Standings(NamedTuple):
 
     last_events: np.ndarray
     intervals: np.ndarray
-    """Both in microseconds. One of the calendar counts as its longest."""
+    """Both in microseconds. One of the calendar counts as its longest, and that after a sequence's end is infinite."""
     in_incident: np.ndarray
     """(streams, predicted columns), as are all that follow."""
     scores: np.ndarray
@@ -29,16 +29,30 @@ class Standings(NamedTuple):
 
     @classmethod
     def of(cls, spec: ModelSpec, layout: Layout, position: Position, verdicts: Verdicts) -> Self:
-        clocks, columns = position.clock, verdicts.columns
-        units = np.select([clocks["unit"] == unit for unit in _LONGEST_UNITS], list(_LONGEST_UNITS.values()), np.nan)
+        columns = verdicts.columns
         names = [layout.columns[at] for at in layout.predicted]
         low, high = np.array([spec.bounds.get(name, (None, None)) for name in names], float).reshape(-1, 2).T
-        band = np.where(columns["has_band"], [columns["expected"], columns["lower"], columns["upper"]], np.nan)
-        band = band.clip(np.nan_to_num(low, nan=-np.inf), np.nan_to_num(high, nan=np.inf))
-        actual = np.where(columns["has_band"], columns["actual"], np.nan)
-        scores = np.where(position.steps[:, None] > 0, columns["score"].astype(float).round(5), np.nan)
-        last_events = _last_events(spec, clocks, verdicts)
-        return cls(last_events, units * clocks["size"], columns["in_incident"], scores, actual, *band)
+
+        def bounded(field: str) -> np.ndarray:
+            return np.where(columns["has_band"], np.fmin(np.fmax(columns[field], low), high), np.nan)
+
+        return cls(
+            last_events=_last_events(spec, position.clock, verdicts),
+            intervals=_intervals(position),
+            in_incident=columns["in_incident"],
+            scores=np.where(position.steps[:, None] > 0, columns["score"].astype(float).round(5), np.nan),
+            actual=np.where(columns["has_band"], columns["actual"], np.nan),
+            expected=bounded("expected"),
+            lower=bounded("lower"),
+            upper=bounded("upper"),
+        )
+
+
+def _intervals(position: Position) -> np.ndarray:
+    clocks = position.clock
+    units = np.select([clocks["unit"] == unit for unit in _LONGEST_UNITS], list(_LONGEST_UNITS.values()), np.nan)
+    has_ended = (position.steps > 0) & (position.sequence_start == position.steps)
+    return np.where(has_ended, np.inf, units * clocks["size"])
 
 
 def _last_events(spec: ModelSpec, clocks: np.ndarray, verdicts: Verdicts) -> np.ndarray:

@@ -128,10 +128,12 @@ class Alarms:
     ) -> list[Anomaly]:
         layout = self._cache.layout
         flagged = np.flatnonzero(runs.steps["score"] >= threshold * SCORE_STEPS + 1)
-        if not len(flagged := flagged[~np.isnan(runs.steps["surprise"][flagged])]):
+        flagged = flagged[~np.isnan(runs.steps["surprise"][flagged])]
+        if not len(flagged):
             return []
         owners = np.repeat(np.arange(len(streams)), runs.counts)[flagged]
-        steps, stored = spans(runs.first, runs.counts)[flagged], decode(runs.steps[flagged]).steps
+        steps = spans(runs.first, runs.counts)[flagged]
+        stored = decode(runs.steps[flagged]).steps
         culprits, rows = stored["culprit"].sum(axis=1, dtype=np.int64), np.arange(len(steps))
         positions = layout.predicted[culprits]
         values = np.stack([stored["actual"][rows, positions], stored["expected"][rows, culprits]], axis=1)

@@ -7,7 +7,7 @@ import numpy as np
 from bptt_engine.intervals import DAY, MICROSECONDS, SECOND, UNKNOWN
 from bptt_engine.jit import inlined, inner_per_row, kernel
 from bptt_engine.models.task import Predictions, Span
-from bptt_engine.scoring import incidents, numbers, surprises
+from bptt_engine.scoring import incidents, numbers, rhythm, surprises
 from bptt_engine.scoring.bars import QUIET_STEPS
 from bptt_engine.scoring.numbers import Finding
 from bptt_engine.scoring.past import Past, median, value_at
@@ -15,10 +15,15 @@ from bptt_engine.state.layout import Detectors, Position
 from bptt_engine.state.rhythms import FIRST_STEP, NO_PLACE
 from bptt_engine.state.watching import CALM, OPEN, OPEN_CELL, Incidents
 
-SCORE_POWER, MOST_EXCESS, MOST_NATS = 4, 1e6, 1e4
+SCORE_POWER = 4
+"""A score's odds are the excess to this power."""
+MOST_EXCESS, MOST_NATS = 1e6, 1e4
 STILL_RESTLESS = 0.9
 """A step with this share of an alarm's excess begins the quiet time anew."""
 MUCH_WORSE, WORST_FADE = 2.0, 0.99
+"""In the quiet time, a step alarms at so many times the recent worst, of which each step leaves this share."""
+HELD_SHARE = 0.5
+"""Other scores are then scaled to at most this share of the threshold."""
 PACE_IN_ALARM = 0.05
 """At which categories learn what is usual after an alarm. A failure across the fleet must not soon become so."""
 UNTIMED_STEP_SECONDS = 60.0
@@ -108,13 +113,19 @@ def _is_held(alarm: np.void, excess: float, sudden: float, trigger: float) -> bo
     return False
 
 
-class _Room(NamedTuple):
-    """What the inner loops may not allocate."""
+class _Work(NamedTuple):
+    """One call's arguments and results, and what its inner loops may not allocate."""
 
+    steps: Steps
+    streams: Streams
+    columns: Columns
+    rules: Rules
+    watch: Watch
+    number_rules: numbers.Rules
     scratch: np.ndarray
     no_cell: np.ndarray
     """One that is never opened, for the columns that have no rhythm."""
-    edited: np.ndarray
+    out: Judged
 
 
 class _Place(NamedTuple):
@@ -146,128 +157,127 @@ def _step_seconds(streams: Streams, stream: int, step: int) -> float:
 
 
 @inlined
-def _judge_category(
-    place: _Place, value: float, steps: Steps, columns: Columns, rules: Rules, shared: numbers.Rules, watch: Watch
-) -> Finding:
+def _judge_category(work: _Work, place: _Place, value: float) -> Finding:
     """Categories have no level to come back to: their incident lasts while they go on surprising."""
-    nats = steps.predictions.deviation[place.at, place.column]
+    columns, rules, watch = work.columns, work.rules, work.watch
+    nats = work.steps.predictions.deviation[place.at, place.column]
     if np.isnan(value) or np.isnan(nats):
         return Finding(np.nan if np.isnan(value) else 0.0, 0.0, 0.0)
-    nats, is_novel = median(0.0, nats, MOST_NATS), value >= columns.known[columns.predicted[place.column]]
+    nats = median(0.0, nats, MOST_NATS)
+    is_novel = value >= columns.known[columns.predicted[place.column]]
     pace = rules.learning * (PACE_IN_ALARM if watch.detectors.alarm[place.stream].quiet_steps else 1)
-    usual, incident = columns.usual_surprises[place.categories], watch.incidents.columns[place.stream, place.column]
-    excess = surprises.category_excess(usual, nats, is_novel, pace, shared.crowd_nats) * rules.mature
-    if excess >= shared.trigger and incident.state != OPEN:
+    usual = columns.usual_surprises[place.categories]
+    excess = surprises.category_excess(usual, nats, is_novel, pace, work.number_rules.crowd_nats) * rules.mature
+
+    incident = watch.incidents.columns[place.stream, place.column]
+    is_alarming = excess >= work.number_rules.trigger
+    if is_alarming and incident.state != OPEN:
         incidents.begin(incident, incidents.JUMP)
     elif incident.state != CALM:
-        incidents.go_on(incident, excess < shared.trigger, np.inf)
+        incidents.go_on(incident, not is_alarming, np.inf)
     return Finding(nats, excess, excess)
 
 
 @inlined
-def _judge_number(
-    place: _Place, steps: Steps, streams: Streams, columns: Columns, rules: numbers.Rules, watch: Watch, room: _Room
-) -> Finding:
+def _judge_number(work: _Work, place: _Place) -> Finding:
     lane, stream, step, at, index, categories = place
-    ring_place, clock, seasons = steps.rhythm_places[lane], streams.position.clock[stream], streams.seasons[stream]
-    is_fine, is_live = ring_place != NO_PLACE and index < watch.cells.shape[2], step >= steps.live_from[lane]
-    column = numbers.Column(
-        watch.detectors.columns[stream, index - categories],
-        watch.incidents.columns[stream, index],
-        watch.incidents.leaks[stream, index - categories],
-        watch.open_cells[stream, index] if is_fine else room.no_cell[0],
-        watch.verdicts[stream, index],
-        columns.min_changes[index],
-    )
+    steps, streams, watch = work.steps, work.streams, work.watch
+    clock, seasons = streams.position.clock[stream], streams.seasons[stream]
     oldest = max(streams.position.sequence_start[stream], step - streams.lookback)
-    past = Past(streams.ring[stream, columns.predicted[index]], oldest, seasons[0], max(seasons[1], seasons[2]))
-    slow, is_first_day = numbers.Slow(0.0, 0), clock.unit == MICROSECONDS and step < DAY // clock.size
+    past = Past(streams.ring[stream, work.columns.predicted[index]], oldest, seasons[0], max(seasons[1], seasons[2]))
+    ring_place = steps.rhythm_places[lane]
+    is_fine = ring_place != NO_PLACE and index < watch.cells.shape[2]
+    column = numbers.Column(
+        past=past,
+        detector=watch.detectors.columns[stream, index - categories],
+        incident=watch.incidents.columns[stream, index],
+        leaks=watch.incidents.leaks[stream, index - categories],
+        cell=watch.open_cells[stream, index] if is_fine else work.no_cell[0],
+        verdict=watch.verdicts[stream, index],
+        min_change=work.columns.min_changes[index],
+        rules=work.number_rules,
+        scratch=work.scratch,
+    )
+    slow = numbers.Slow(0.0, 0)
     if is_fine and step >= max(column.cell.stop, FIRST_STEP):
-        cells, changed = watch.cells[ring_place, :, index], watch.changed_cells[ring_place]
-        slow = numbers.turn_cell(column, cells, changed, clock, streams.zone, step, is_live, room.scratch)
-        room.edited[lane] = True
+        is_live = step >= steps.live_from[lane]
+        ring = rhythm.Ring(watch.cells[ring_place, :, index], watch.changed_cells[ring_place], is_live)
+        slow = numbers.turn_cell(column, ring, clock, streams.zone, step)
+        work.out.edited[lane] = True
     if numbers.is_hop(past, step):
-        slow = numbers.follow_leaks(column, past, step, is_fine, slow)
-        room.edited[lane] = True
+        slow = numbers.follow_leaks(column, step, is_fine, slow)
+        work.out.edited[lane] = True
     expected, deviation = steps.predictions.expected[at, index], steps.predictions.deviation[at, index]
-    new = numbers.Step(step, value_at(past, step), expected, deviation, is_first_day)
-    return numbers.judge(column, past, new, slow, rules, room.scratch)
+    is_first_day = clock.unit == MICROSECONDS and step < DAY // clock.size
+    return numbers.judge(column, numbers.Step(step, value_at(past, step), expected, deviation, is_first_day), slow)
 
 
 @inlined
-def _judge_step(
-    lane: int,
-    step: int,
-    at: int,
-    steps: Steps,
-    streams: Streams,
-    columns: Columns,
-    rules: Rules,
-    shared: numbers.Rules,
-    watch: Watch,
-    room: _Room,
-    out: Judged,
-) -> None:
-    stream, surprise, worst, worst_sudden = steps.span.streams[lane], np.nan, 0.0, 0.0
-    was_open, is_open, calm_steps, categories = False, False, incidents.RECOVERY_STEPS, 0
+def _judge_step(work: _Work, lane: int, step: int, at: int) -> None:
+    columns, watch, out = work.columns, work.watch, work.out
+    stream, is_muted = work.steps.span.streams[lane], work.steps.muted[at]
+    surprise, worst, worst_sudden = np.nan, 0.0, 0.0
+    was_open = is_open = False
+    calm_steps, categories = incidents.RECOVERY_STEPS, 0
     for index in range(len(columns.predicted)):
-        place, value = _Place(lane, stream, step, at, index, categories), out.actual[at, columns.predicted[index]]
+        place = _Place(lane, stream, step, at, index, categories)
+        value = out.actual[at, columns.predicted[index]]
         incident, verdict = watch.incidents.columns[stream, index], watch.verdicts[stream, index]
         before = incident.state
         if before != CALM:
-            incidents.grow_older(incident, _step_seconds(streams, stream, step), steps.muted[at])
+            incidents.grow_older(incident, _step_seconds(work.streams, stream, step), is_muted)
         if columns.is_category[index]:
-            found = _judge_category(place, value, steps, columns, rules, shared, watch)
+            found = _judge_category(work, place, value)
             categories += 1
         else:
-            found = _judge_number(place, steps, streams, columns, shared, watch, room)
-        verdict.actual, verdict.score, verdict.in_incident = value, _as_score(found.excess), incident.state == OPEN
+            found = _judge_number(work, place)
+        verdict.actual, verdict.score = value, _as_score(found.excess)
+        verdict.in_incident = incident.state == OPEN
+        is_open |= verdict.in_incident
         if before != CALM or incident.state != CALM:
-            was_open, is_open, room.edited[lane] = was_open or before == OPEN, is_open or verdict.in_incident, True
-            calm_steps = min(calm_steps, incident.calm_steps) if before == OPEN else calm_steps
+            out.edited[lane] = True
+        if before == OPEN:
+            was_open, calm_steps = True, min(calm_steps, incident.calm_steps)
         surprise, worst_sudden = np.fmax(surprise, found.surprise), max(worst_sudden, found.sudden)
         if found.excess > worst:
             worst, out.culprits[at] = found.excess, index
 
     alarm = watch.detectors.alarm[stream]
-    if steps.muted[at] or step == streams.position.sequence_start[stream]:
+    if is_muted or step == work.streams.position.sequence_start[stream]:
         alarm.quiet_steps = 0
     out.surprises[at], out.scores[at] = surprise, _as_score(worst)
-    if _is_held(alarm, worst, worst_sudden, shared.trigger):
-        out.scores[at] *= rules.threshold / 2
+    if _is_held(alarm, worst, worst_sudden, work.number_rules.trigger):
+        out.scores[at] *= HELD_SHARE * work.rules.threshold
         for index in range(len(columns.predicted)):
-            watch.verdicts[stream, index].score *= rules.threshold / 2
+            watch.verdicts[stream, index].score *= HELD_SHARE * work.rules.threshold
     if is_open != was_open:
         out.turns[at] = OPENED if is_open else max(calm_steps, 1)
 
 
 @inner_per_row
-def _judge_steps(
-    steps: Steps,
-    streams: Streams,
-    columns: Columns,
-    rules: Rules,
-    shared: numbers.Rules,
-    watch: Watch,
-    room: _Room,
-    out: Judged,
-) -> None:
-    span, ring, at = steps.span, streams.ring, 0
+def _judge_steps(work: _Work) -> None:
+    span, ring, at = work.steps.span, work.streams.ring, 0
     for lane in range(len(span.streams)):
         for step in range(span.first[lane], span.first[lane] + span.counts[lane]):
             for position in range(ring.shape[1]):
-                out.actual[at, position] = ring[span.streams[lane], position, step & (ring.shape[2] - 1)]
-            _judge_step(lane, step, at, steps, streams, columns, rules, shared, watch, room, out)
+                work.out.actual[at, position] = ring[span.streams[lane], position, step & (ring.shape[2] - 1)]
+            _judge_step(work, lane, step, at)
             at += 1
 
 
 @kernel
 def score_steps(steps: Steps, streams: Streams, columns: Columns, rules: Rules, watch: Watch) -> Judged:
-    span, ring, total = steps.span, streams.ring, len(steps.muted)
-    room = _Room(np.empty(incidents.FIT_SAMPLES), np.zeros(1, OPEN_CELL), np.zeros(len(span.streams), np.bool_))
-    actual, culprits, turns = np.empty((total, ring.shape[1])), np.zeros(total, np.uint8), np.zeros(total, np.int8)
-    out = Judged(actual, np.empty(total), np.empty(total), culprits, turns, room.edited)
+    total = len(steps.muted)
+    out = Judged(
+        actual=np.empty((total, streams.ring.shape[1])),
+        surprises=np.empty(total),
+        scores=np.empty(total),
+        culprits=np.zeros(total, np.uint8),
+        turns=np.zeros(total, np.int8),
+        edited=np.zeros(len(steps.span.streams), np.bool_),
+    )
     trigger = min(rules.threshold / (1 - rules.threshold), MOST_EXCESS) ** (1 / SCORE_POWER)
-    shared = numbers.Rules(trigger, np.log(len(columns.predicted)), rules.accept_after_seconds)
-    _judge_steps(steps, streams, columns, rules, shared, watch, room, out)
+    number_rules = numbers.Rules(trigger, np.log(len(columns.predicted)), rules.accept_after_seconds)
+    scratch, no_cell = np.empty(incidents.FIT_SAMPLES), np.zeros(1, OPEN_CELL)
+    _judge_steps(_Work(steps, streams, columns, rules, watch, number_rules, scratch, no_cell, out))
     return out

@@ -18,7 +18,9 @@ ERROR, HIGH, LOW, SHIFT, UNREST, BIAS, STUCK = range(SIGNALS)
 sign, each smoothed; and how long the value has not changed."""
 USUAL_TIMES = (6.5, 5.0, 5.0, 5.0, 2.4, 4.0, 4.0)
 """A bar is at least this many times its signal's usual size, which Gaussian noise all but never reaches."""
-LEAST_BIAS, MOST_BIAS, LEAST_STUCK_STEPS = 0.5, 3.0, 20
+LEAST_BIAS, MOST_BIAS = 0.5, 3.0
+"""The lowest bar of the bias, and the most that a step adds to it, in halves of the forecast's band."""
+LEAST_STUCK_STEPS = 20
 MARGIN = 1.25
 """How far a bar stands above the record."""
 MOST_GROWTH = 2.0
@@ -26,17 +28,28 @@ MOST_GROWTH = 2.0
 OUTGROWN_SHARE = 0.25
 """Unless the errors of more than this share of its steps pass their bar: then the column has a new scale."""
 SMOOTH_RATE, BIAS_RATE = 1 / 16, 1 / 64
-USUAL_BLOCKS, CENTRE_BLOCKS, MEMORY_STEPS = 16, 32, 10_000
+USUAL_BLOCKS, CENTRE_BLOCKS = 16, 32
+"""How far usual sizes look back, and the centre."""
+MEMORY_STEPS = 10_000
+"""Over which peaks fade."""
 YOUNG_ERROR_LIVES = 4.0
 """The errors of a model that had seen little say little about it now, so they fade in so many times its age."""
-BLOCK_STEPS, QUIET_STEPS, REBOUND_STEPS = 24, 60, 8
+BLOCK_STEPS = 24
+QUIET_STEPS = 60
+"""After an alarm: the rest of its block, and the time for which it holds others back."""
+SPIKE_TIMES, REBOUND_STEPS = 2.0, 8
+"""An error of so many times the highest keeps its block open for so many steps."""
 SETTLING, WARM_UP = 16, 100
 """Values that only place the centre, and values before the first alarm."""
 CAUTIOUS_STEPS = 60
 """Bars are higher by this number over that of the values seen."""
+EARLY_SEASONS, EARLY_CAUTION = 2, 2.0
+"""Until so many of a column's shortest seasons have passed, bars are so many times as high."""
 ROUNDING = 1e-13
-CROWD_MARGIN, CROWD_FLOOR, MOST_STANDING_OUT = 0.2, 0.04, 3.0
-"""How much bars rise for each nat of the number of columns."""
+CROWD_MARGIN, CROWD_FLOOR = 0.2, 0.04
+"""How much a record's bar and a usual size's rise for each nat of the number of columns."""
+STANDS_OUT_FROM, MOST_STANDING_OUT = 0.5, 3.0
+"""The first of those rises from this share of the second on, and by up to so many times as much."""
 LIGHT_TAIL, TAIL_POWER, HEAVIEST = 1.35, 1.5, 1.7
 """A Gaussian's worst 1% of errors begin about so many times as far out as its worst 5%. Where they begin further out,
 by up to so many times, bars for single steps rise by a power of that. These were fitted on generated noise."""
@@ -74,11 +87,16 @@ def watch(detector: Detector, value: float, error: float, deviation: float, min_
     detector.bias += BIAS_RATE * (median(-MOST_BIAS, deviation, MOST_BIAS) - detector.bias)
     detector.repeats = detector.repeats + 1 if value == detector.previous else 0
     signals: Any = (
-        np.float32(error), np.float32(max(distance, 0.0)), np.float32(max(-distance, 0.0)), abs(detector.shift),
-        detector.unrest * detector.unrest, abs(detector.bias), np.sqrt(detector.repeats),
-    )  # fmt: skip
+        np.float32(error),
+        np.float32(max(distance, 0.0)),
+        np.float32(max(-distance, 0.0)),
+        abs(detector.shift),
+        detector.unrest * detector.unrest,
+        abs(detector.bias),
+        np.sqrt(detector.repeats),
+    )
     peak, total, record = detector.peak, detector.total, detector.record
-    if error > max(peak[ERROR], 2 * detector.highest[ERROR]) and detector.length < QUIET_STEPS:
+    if error > max(peak[ERROR], SPIKE_TIMES * detector.highest[ERROR]) and detector.length < QUIET_STEPS:
         # Even where no alarm can be raised yet, a spike and its rebound must share a block.
         detector.extension = max(detector.extension, detector.length + REBOUND_STEPS - BLOCK_STEPS)
     for signal in range(SIGNALS):
@@ -87,7 +105,8 @@ def watch(detector: Detector, value: float, error: float, deviation: float, min_
     detector.length += 1
     detector.beyond += error * detector.inverse_bar[ERROR] > 1
 
-    side, shifted = HIGH if distance > 0 else LOW, max(signals[SHIFT] - record[SHIFT], 0.0)
+    side = HIGH if distance > 0 else LOW
+    shifted = max(signals[SHIFT] - record[SHIFT], 0.0)
     level = max(
         _excess(detector, side, abs(distance), max(abs(distance) - record[side], full_error), min_change),
         _excess(detector, SHIFT, signals[SHIFT], shifted, min_change),
@@ -145,7 +164,7 @@ def set_bars(detector: Detector, is_early: bool, crowd_nats: float) -> None:
     if detector.seen < WARM_UP:
         return
     record, usual = detector.record, detector.usual
-    caution = (1 + CAUTIOUS_STEPS / detector.seen) * (2 if is_early else 1)
+    caution = (1 + CAUTIOUS_STEPS / detector.seen) * (EARLY_CAUTION if is_early else 1)
     rounding = max(ROUNDING * abs(detector.centre), SMALLEST)
     heaviness = median(1.0, detector.edges[2] / detector.edges[1] / LIGHT_TAIL, HEAVIEST) ** TAIL_POWER
     for signal in range(SIGNALS):
@@ -156,7 +175,7 @@ def set_bars(detector: Detector, is_early: bool, crowd_nats: float) -> None:
         if signal in (ERROR, HIGH, LOW):
             bar *= heaviness
         # The further a record stands out, the heavier the tail that it came from.
-        standing_out = median(0.0, 2 * bar / (floor + SMALLEST) - 1, MOST_STANDING_OUT)
+        standing_out = median(0.0, bar / (STANDS_OUT_FROM * floor + SMALLEST) - 1, MOST_STANDING_OUT)
         bar *= 1 + CROWD_MARGIN * crowd_nats * standing_out
         floor *= 1 + CROWD_FLOOR * crowd_nats
         if signal == SHIFT and detector.blocks < USUAL_BLOCKS:  # At a new scale, its clip keeps it from learning.
@@ -170,7 +189,8 @@ def set_bars(detector: Detector, is_early: bool, crowd_nats: float) -> None:
 @inlined
 def is_block_full(detector: Detector, alarming: bool) -> bool:
     if alarming and not detector.in_incident:
-        detector.in_incident, detector.extension = 1, detector.length + QUIET_STEPS - BLOCK_STEPS
+        detector.in_incident = 1
+        detector.extension = detector.length + QUIET_STEPS - BLOCK_STEPS
     return detector.length >= BLOCK_STEPS + detector.extension
 
 

@@ -23,6 +23,7 @@ YOUNG_SHARE = 0.25
 MEDIAN_PACE = 2.0
 """The running median moves by so many units over the number of labels."""
 MOST_UNIT_DRIFT = 4.0
+"""An outcome's error bins begin again once its unit is so many times more or less than theirs."""
 
 
 class _Columns(NamedTuple):
@@ -36,12 +37,26 @@ class _Columns(NamedTuple):
     """Of all values so far, those that count as recent."""
 
 
+class _Records(NamedTuple):
+    """What a check changes: the model's, then the streams'."""
+
+    measures: np.ndarray
+    outcomes: np.ndarray
+    errors: EventErrors
+    last_known: LastKnown
+
+
 class Checker:
     def __init__(self, model: Model, cache: StreamCache, report: Report, stored_outcomes: bytes) -> None:
         self._model, self._cache, self._report = model, cache, report
         layout = cache.layout
-        groups = (layout.numeric_targets, layout.categorical_targets, layout.categorical_outcomes)
-        self._kinds = np.repeat(np.arange(4), [*map(len, groups), len(layout.numeric_outcomes)])
+        groups = (
+            layout.numeric_targets,
+            layout.categorical_targets,
+            layout.categorical_outcomes,
+            layout.numeric_outcomes,
+        )
+        self._kinds = np.repeat(np.arange(len(groups)), list(map(len, groups)))
         self._measures = decode_measures(report.measures, len(layout.predicted))
         self._outcomes = decode_outcomes(stored_outcomes, len(model.spec.outcomes))
         self._exported = self._outcomes.tobytes()
@@ -61,9 +76,10 @@ class Checker:
             centres[-numeric:], units[-numeric:] = self._model.stats.units(layout.numeric_outcomes)
         edited = streams if len(layout.predicted) > layout.lanes else streams[:0]
         columns = _Columns(layout.predicted, self._kinds, centres, units, share)
-        errors, last_known = cache.event_errors.edit(edited), cache.last_known.edit(edited)
-        owners = streams.repeat(counts)
-        _check(owners, actual, predictions, columns, self._measures, self._outcomes, errors, last_known)
+        records = _Records(
+            self._measures, self._outcomes, cache.event_errors.edit(edited), cache.last_known.edit(edited)
+        )
+        _check(streams.repeat(counts), actual, predictions, columns, records)
         self._report.note_measures(self._measures, has_forecasts=layout.lanes > 0)
 
     def check_late_labels(self, streams: np.ndarray, steps: np.ndarray, positions: np.ndarray) -> None:
@@ -151,7 +167,6 @@ def _median_then_count(outcome: np.void, label: float, centre: float, unit: floa
 
 @inlined
 def _count_error(outcome: np.void, label: float, expected: float, centre: float, unit: float, share: float) -> None:
-    """The bins keep their own scale, and begin again when the column's has moved far from it."""
     labels = outcome["labels"]
     if not (labels.sum() and unit / MOST_UNIT_DRIFT < outcome["unit"] < unit * MOST_UNIT_DRIFT):
         outcome["centre"], outcome["unit"] = centre, unit
@@ -174,17 +189,12 @@ def _scaled_error(value: float, guess: float, unit: float) -> float:
 
 @kernel
 def _check(
-    owners: np.ndarray,
-    actual: np.ndarray,
-    predictions: Predictions,
-    columns: _Columns,
-    measures: np.ndarray,
-    outcomes: np.ndarray,
-    errors: EventErrors,
-    last_known: LastKnown,
+    owners: np.ndarray, actual: np.ndarray, predictions: Predictions, columns: _Columns, records: _Records
 ) -> None:
     """A categorical target is held against its last value, and an outcome against the best constant."""
-    lanes, first_outcome = len(measures) - errors.own.shape[1], len(measures) - len(outcomes)
+    measures, outcomes, errors, last_known = records
+    lanes = len(measures) - errors.own.shape[1]
+    first_outcome = len(measures) - len(outcomes)
     share = columns.share
     for column, kind in enumerate(columns.kinds):
         measure, unit = measures[column], columns.units[column]

@@ -24,9 +24,12 @@ LEAST_AGE = 12
 """Steps before which no new level is accepted, however long they are."""
 LEAD_STEPS = 64
 """An incident that began without a jump is taken to have been under way for so long."""
-ANCHOR_STEPS, FIT_SAMPLES, FITTED_STEPS, STRAYING_STEPS = 5, 31, 2560, 256
-"""A jump's reference starts from so many steps. Its shape rests on so many samples of so many,
-each of a change over up to so many."""
+ANCHOR_STEPS = 5
+"""A jump's reference starts from the median of so many steps."""
+FIT_SAMPLES, FITTED_STEPS = 31, 2560
+"""A reference's shape rests on so many samples of so many steps."""
+STRAYING_STEPS, STRAYING_SHARE = 256, 0.25
+"""Each is a change over up to so many steps, and up to this share of all."""
 SEASONAL_GAIN = 0.8
 """A season becomes part of the reference if it leaves at most this share of the straying."""
 CLEAR_DRIFT = 1.5
@@ -85,7 +88,7 @@ def _changes(past: Past, stop: int, shape: _Shape, lag: int, scratch: np.ndarray
     and the median distance from that. NaN if they are too few.
     """
     first = max(past.oldest + shape.season, stop - lag - FITTED_STEPS)
-    longest, count = lag or min(STRAYING_STEPS, (stop - first) // 4), 0
+    longest, count = lag or min(STRAYING_STEPS, int(STRAYING_SHARE * (stop - first))), 0
     if stop - first - longest < LEAD_STEPS:
         return np.nan, np.nan
     for sample in range(FIT_SAMPLES):
@@ -154,7 +157,8 @@ def take_reference(
     if np.isnan(incident.anchor + incident.seasonal):  # As after a long gap.
         incident.anchor, incident.seasonal, incident.drift, incident.season = detector.centre, 0.0, 0.0, 0
     reach = value_at(past, step) - incident.anchor - incident.seasonal
-    incident.noise, incident.reach = min(noise, LARGEST), median(-LARGEST, reach, LARGEST)
+    incident.noise = min(noise, LARGEST)
+    incident.reach = median(-LARGEST, reach, LARGEST)
     incident.residual = median(-BAND_ERRORS * incident.noise, incident.reach, BAND_ERRORS * incident.noise)
     incident.unusual_past = detector.centre + (-detector.record[LOW] if reach > 0 else detector.record[HIGH])
 
@@ -195,11 +199,13 @@ def is_within(incident: Incident, value: float, band: Band) -> bool:
 @inlined
 def is_back(incident: Incident, detector: Detector, value: float, band: Band) -> bool:
     """Whether a step is as expected before the incident."""
-    if incident.cause == STUCK:
-        return value != detector.previous
+    if incident.cause == STUCK:  # Counts and coarse gauges often repeat themselves for a while.
+        record = incident.record if incident.has_bars else detector.record
+        return value != detector.previous or np.sqrt(detector.repeats + 1) <= record[bars.STUCK]
     is_calm = True
     if incident.cause == SLIDE:
-        side, residual = np.sign(incident.reach), median(band.lower, value, band.upper) - band.expected
+        side = np.sign(incident.reach)
+        residual = median(band.lower, value, band.upper) - band.expected
         incident.residual += SLIDE_RATE * (residual - incident.residual)
         width = band.upper - band.expected if side > 0 else band.expected - band.lower
         is_calm = side * incident.residual <= SLIDE_SHARE * width

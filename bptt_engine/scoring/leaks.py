@@ -9,16 +9,24 @@ from typing import Any
 import numpy as np
 
 from bptt_engine.jit import inlined, inner_per_row
-from bptt_engine.scoring.past import LARGEST, SMALLEST, Past, value_at
+from bptt_engine.scoring.past import LARGEST, SMALLEST, Past, mean_before
 
 HOPS_A_PERIOD = 4
-LEAST_PERIOD, MOST_SHORT_PERIOD, MOST_PERIOD = 128, 512, 2048
-SECOND_PERIOD_TIMES, LAST = 4, 2
+LEAST_PERIOD, MOST_PERIOD = 128, 2048
+MOST_FIRST_SEASON = 512
+"""A column is followed over up to three periods. The first holds its longest season, unless that is longer."""
+SECOND_PERIOD_TIMES = 4
+LAST = 2
+"""The index of the third, which is a long season, or a fine-grained stream's day."""
+LEAST_SHARE_KNOWN = 0.75
+"""Of a period's values, for it to have a level."""
 LEAST_RISES = 7
 """One step in the values, as from a weekend or an outage, makes five at most."""
 UNLIKE_PACE, SLACK = 3.0, 1.5
 """A climb ends with a rise that is so many times more or less than its mean, give or take so many usual rises."""
-WARM_UP_HOPS, USUAL_HOPS, RECORD_HOPS = 5, 32, 512
+WARM_UP_HOPS = 5
+USUAL_HOPS, RECORD_HOPS = 32, 512
+"""How far the usual rise looks back, and the longest climb."""
 CHANCE, RECORDS, USUAL_ERRORS = 11.0, 2.0, 3.0
 """A climb alarms once it is so many times as steep as usual, as long as any before, and as large as the noise."""
 CAUTIOUS_HOPS = 8
@@ -29,24 +37,21 @@ Leak = Any
 
 
 @inlined
-def periods(short: int, long: int) -> tuple[int, int, int]:
-    """Those over which a column with these seasons is followed; zero where there are fewer."""
-    season = long if 0 < long <= MOST_SHORT_PERIOD else short if 0 < short <= MOST_PERIOD else 1
+def periods(past: Past) -> tuple[int, int, int]:
+    """Those over which a column is followed; zero where there are fewer."""
+    short, long = past.short, past.long
+    season = long if 0 < long <= MOST_FIRST_SEASON else short if 0 < short <= MOST_PERIOD else 1
     first = -(-LEAST_PERIOD // season) * season
     second = SECOND_PERIOD_TIMES * first
     return first, second if second <= MOST_PERIOD else 0, long if first < long <= MOST_PERIOD else 0
 
 
-@inner_per_row
+@inlined
 def level_of(past: Past, step: int, period: int) -> float:
-    """Of the period that ends with this step. NaN if more than a few of its values are missing."""
-    total, count = 0.0, 0
-    for earlier in range(step + 1 - period, step + 1):
-        value = value_at(past, earlier)
-        if not np.isnan(value):
-            total += value
-            count += 1
-    return total / count if count >= period - period // HOPS_A_PERIOD and step + 1 - period >= past.oldest else np.nan
+    """Of the period that ends with this step, or NaN."""
+    if step + 1 - period < past.oldest:
+        return np.nan
+    return mean_before(past, step + 1, period, int(np.ceil(LEAST_SHARE_KNOWN * period)))
 
 
 @inner_per_row

@@ -25,20 +25,36 @@ LEAP_ERRORS = 3.0
 """The largest error of a quarter of an hour, in mean errors."""
 WILD_FORECAST_SHARE = 0.01
 """If no more of an error is left without an excuse, the forecast is at fault, and its side counts for nothing."""
-NOTABLE_EXCESS, FIRST_DAY_CAUTION = 0.5, 2.0
+NOTABLE_EXCESS = 0.5
+"""On a stream's first day, a level with this excess must have come at once."""
+FIRST_DAY_CAUTION = 2.0
+"""And unrest must be so many times as great."""
+SLOW_RETURN = 0.5
+"""A slow incident is over once it is within this share of how far it had gone when it alarmed."""
 RESUMED_EXCESS = 1.5
 """That of an incident that has outlasted a mute, as a multiple of what alarms."""
 
 
-class Column(NamedTuple):
-    """One stream's records for it."""
+class Rules(NamedTuple):
+    trigger: float
+    """The excess that reaches the threshold."""
+    crowd_nats: float
+    accept_after_seconds: float
 
+
+class Column(NamedTuple):
+    """All that one stream's column is judged by."""
+
+    past: Past
     detector: Detector
     incident: Incident
     leaks: np.ndarray
     cell: rhythm.OpenCell
     verdict: Any
     min_change: float
+    rules: Rules
+    scratch: np.ndarray
+    """Room for medians, since these loops may not allocate."""
 
 
 class Step(NamedTuple):
@@ -48,13 +64,6 @@ class Step(NamedTuple):
     deviation: float
     is_first_day: bool
     """Then a morning cannot be told from a slide."""
-
-
-class Rules(NamedTuple):
-    trigger: float
-    """The excess that reaches the threshold."""
-    crowd_nats: float
-    accept_after_seconds: float
 
 
 class Finding(NamedTuple):
@@ -80,47 +89,38 @@ def _worse(found: Slow, excess: float, cause: int) -> Slow:
 
 
 @inner_per_row
-def turn_cell(
-    column: Column,
-    cells: np.ndarray,
-    changed: np.ndarray,
-    clock: Any,
-    zone: Zone,
-    step: int,
-    replaces: bool,
-    scratch: np.ndarray,
-) -> Slow:
+def turn_cell(column: Column, ring: rhythm.Ring, clock: Any, zone: Zone, step: int) -> Slow:
     """Close a fine-grained column's cell, and open that of this step."""
     cell, noise = column.cell, column.detector.usual[ERROR]
     least = max(rhythm.USUAL_ERRORS * noise, column.min_change)
-    found = Slow(rhythm.close(cell, cells, changed, replaces, least, scratch), DEPARTURE)
+    found = Slow(rhythm.close(cell, ring, least, column.scratch), DEPARTURE)
     if cell.stop and cell.number % (rhythm.DAY // leaks.HOPS_A_PERIOD) == 0:
-        level = rhythm.day_level(cells, cell.number)
+        level = rhythm.day_level(ring.cells, cell.number)
         excess = leaks.follow(column.leaks[leaks.LAST], level, noise, column.min_change)
         found = _worse(found, excess, LEAK + leaks.LAST)
     time = clock.origin + (step - clock.shift) * clock.size
     number, into = divmod(time + offset_at(zone, time), CELL_TIME)
     if cell.stop and abs(number - cell.number - 1 - (step - cell.stop) * clock.size // CELL_TIME) > 1:
         cell.quiet_until = number + rhythm.DAY + 1  # The wall clock has jumped, and the series may not have.
-    rhythm.begin(cell, cells, number, step - (into - CELL_TIME) // clock.size)
+    rhythm.begin(cell, ring.cells, number, step - (into - CELL_TIME) // clock.size)
     return found
 
 
 @inlined
 def is_hop(past: Past, step: int) -> bool:
-    first, _, last = leaks.periods(past.short, past.long)
+    first, _, last = leaks.periods(past)
     return step % (first // leaks.HOPS_A_PERIOD) == 0 or (last > 0 and step % (last // leaks.HOPS_A_PERIOD) == 0)
 
 
 @inner_per_row
-def follow_leaks(column: Column, past: Past, step: int, is_fine: bool, found: Slow) -> Slow:
+def follow_leaks(column: Column, step: int, is_fine: bool, found: Slow) -> Slow:
     """A fine-grained column's last period is the day, which its cells give."""
-    first, second, last = leaks.periods(past.short, past.long)
+    first, second, last = leaks.periods(column.past)
     hop = first // leaks.HOPS_A_PERIOD
     for index, period in enumerate((first, second, 0 if is_fine else last)):
         own_hop = period // leaks.HOPS_A_PERIOD if index == leaks.LAST else period // first * hop
         if period and step % own_hop == 0:
-            level = leaks.level_of(past, step, period)
+            level = leaks.level_of(column.past, step, period)
             excess = leaks.follow(column.leaks[index], level, column.detector.usual[ERROR], column.min_change)
             if not rhythm.is_usual(column.cell, column.detector.previous):
                 found = _worse(found, excess, LEAK + index)
@@ -137,22 +137,22 @@ def _slow_offset(column: Column) -> float:
 
 
 @inner_per_row
-def _compare_with_before(column: Column, past: Past, step: Step) -> tuple[Band, bool]:
+def _compare_with_before(column: Column, step: Step) -> tuple[Band, bool]:
     """The band of an incident, and whether this step is back in it."""
     incident = column.incident
     if incident.cause < DEPARTURE:
-        band = incidents.reference_band(incident, past, step.number, column.cell, column.min_change)
+        band = incidents.reference_band(incident, column.past, step.number, column.cell, column.min_change)
         return band, incidents.is_back(incident, column.detector, step.value, band)
     offset = _slow_offset(column)
     band = incidents.band_around(step.expected - offset, incident.noise, column.min_change)
-    return band, offset * np.sign(incident.reach) < abs(incident.reach) / 2
+    return band, offset * np.sign(incident.reach) < SLOW_RETURN * abs(incident.reach)
 
 
 @inner_per_row
-def _begin_incident(column: Column, past: Past, step: Step, cause: int, noise: float, scratch: np.ndarray) -> None:
+def _begin_incident(column: Column, step: Step, cause: int, noise: float) -> None:
     incident = column.incident
     incidents.begin(incident, cause)
-    incidents.take_reference(incident, column.detector, past, step.number, noise, scratch)
+    incidents.take_reference(incident, column.detector, column.past, step.number, noise, column.scratch)
     incident.fits_rhythm = rhythm.is_usual(column.cell, incident.anchor + incident.seasonal)
     if cause >= LEAK:
         incident.anchor = column.leaks[cause - LEAK].origin
@@ -160,18 +160,28 @@ def _begin_incident(column: Column, past: Past, step: Step, cause: int, noise: f
         incident.reach = median(-LARGEST, _slow_offset(column), LARGEST)
 
 
+@inlined
+def _set_bars(column: Column, step: Step) -> None:
+    bars.set_bars(column.detector, step.number < bars.EARLY_SEASONS * column.past.short, column.rules.crowd_nats)
+
+
 @inner_per_row
-def _go_on(column: Column, past: Past, step: Step, is_calm: bool, rules: Rules) -> None:
-    incident, was_open = column.incident, column.incident.state == OPEN
-    incidents.go_on(incident, is_calm, rules.accept_after_seconds)
-    if was_open and incident.state == RECOVERED:
-        incidents.restore_tails(incident, column.detector)
+def _go_on(column: Column, step: Step, is_calm: bool) -> None:
+    """Take in a step that raises no alarm."""
+    incident, detector, before = column.incident, column.detector, column.incident.state
+    if before == MUTED:
+        incident.state = RECOVERED
+    else:
+        incidents.go_on(incident, is_calm, column.rules.accept_after_seconds)
+    if before not in (OPEN, MUTED) or incident.state == OPEN:
+        return
+    incidents.restore_tails(incident, detector)
+    if incident.state == RECOVERED:
         if incident.has_bars:
-            incidents.restore_bars(incident, column.detector)
-        bars.set_bars(column.detector, step.number < 2 * past.short, rules.crowd_nats)
-    if was_open and incident.state == ACCEPTED:
-        incidents.restore_tails(incident, column.detector)
-        bars.move_to(column.detector, step.value)
+            incidents.restore_bars(incident, detector)
+        _set_bars(column, step)
+    else:
+        bars.move_to(detector, step.value)
         column.cell.quiet_until = column.cell.number + rhythm.DAY
         for index in range(len(column.leaks)):
             leaks.accept(column.leaks[index])
@@ -194,12 +204,23 @@ def _note(column: Column, band: Band) -> None:
 
 
 @inlined
-def _excused(column: Column, past: Past, step: Step, found: Excesses, noise: float, is_known: bool) -> Excesses:
+def _noise(step: Step, usual_error: float) -> float:
+    if not step.deviation:
+        return usual_error
+    noise = abs(step.value - step.expected) / abs(step.deviation) / ERRORS_A_HALF_BAND
+    return min(noise, MOST_NOISE * usual_error) if usual_error else noise
+
+
+@inlined
+def _excused(column: Column, step: Step, found: Excesses, noise: float, is_known: bool) -> Excesses:
     """Without what is usual for the time of day, part of an incident, or no surprise to the forecaster."""
     detector, cell = column.detector, column.cell
-    is_usual, least_step = rhythm.is_usual(cell, step.value), ORDINARY_ERRORS * detector.usual[ERROR]
-    is_notable_on_first_day = step.is_first_day and found.level > NOTABLE_EXCESS
-    may_be_morning = is_notable_on_first_day and not has_stepped(past, step.number, least_step)
+    is_usual = rhythm.is_usual(cell, step.value)
+    may_be_morning = (
+        step.is_first_day
+        and found.level > NOTABLE_EXCESS
+        and not has_stepped(column.past, step.number, ORDINARY_ERRORS * detector.usual[ERROR])
+    )
     unrest = found.unrest / FIRST_DAY_CAUTION if step.is_first_day else found.unrest
     return Excesses(
         min(found.error, abs(step.value - step.expected) / (LEAST_NOISES * noise + SMALLEST)),
@@ -210,81 +231,92 @@ def _excused(column: Column, past: Past, step: Step, found: Excesses, noise: flo
 
 
 @inlined
-def _close_full_block(column: Column, past: Past, step: Step, is_alarming: bool, was_open: bool, rules: Rules) -> None:
+def _watch(column: Column, step: Step, fits_reference: bool) -> tuple[Excesses, bool]:
+    """Show a step to the bars, with as much of its error as has no excuse. Also say whether that is a jump."""
+    detector, cell = column.detector, column.cell
+    ordinary = ORDINARY_ERRORS * detector.usual[ERROR]
+    error = full_error = abs(step.value - step.expected)
+    if error > ordinary:  # A step that moves as usual is no anomaly: the forecast echoes one.
+        error = median(ordinary, abs(step.value - detector.previous - usual_change(column.past, step.number)), error)
+    if cell.stop:
+        rhythm.add(cell, step.value, error, column.incident.state == OPEN)
+    if error <= cell.usual_leap or fits_reference:
+        error = min(error, ordinary)
+    deviation = step.deviation if error > WILD_FORECAST_SHARE * full_error else 0.0
+    found = bars.watch(detector, step.value, error, deviation, column.min_change)
+    return found, error > incidents.BAND_ERRORS * detector.usual[ERROR]
+
+
+@inlined
+def _close_full_block(column: Column, step: Step, is_alarming: bool, was_open: bool) -> None:
     """The bars go on learning in an incident, so that a second fault shows. Those of its first block are put by."""
     detector, incident = column.detector, column.incident
     if bars.is_block_full(detector, is_alarming and not (was_open and incident.age > bars.QUIET_STEPS)):
         bars.close_block(detector)
-        bars.set_bars(detector, step.number < 2 * past.short, rules.crowd_nats)
+        _set_bars(column, step)
         if was_open and incident.state == OPEN and not incident.has_bars:
             incidents.keep_bars(incident, detector)
 
 
 @inlined
-def _weigh(
-    column: Column, past: Past, step: Step, slow: Slow, rules: Rules, scratch: np.ndarray
-) -> tuple[float, float]:
+def _is_same_incident(incident: Incident, is_back: bool, is_sudden: bool) -> bool:
+    """Of an alarming step. A sudden one overtakes a slow incident, which has no reference for it."""
+    if is_sudden and incident.cause >= DEPARTURE:
+        return False
+    return incident.state == OPEN or (incident.state in (RECOVERED, MUTED) and not is_back)
+
+
+@inlined
+def _weigh(column: Column, step: Step, slow: Slow) -> tuple[float, float]:
     """Take in a value that had a forecast. Return its excess, and that of its error alone."""
-    detector, incident, cell, value = column.detector, column.incident, column.cell, step.value
-    error, usual_error = abs(value - step.expected), detector.usual[ERROR]
-    noise = error / abs(step.deviation) / ERRORS_A_HALF_BAND if step.deviation else usual_error
-    noise = min(noise, MOST_NOISE * usual_error) if usual_error else noise
+    incident, trigger, usual_error = column.incident, column.rules.trigger, column.detector.usual[ERROR]
+    noise = _noise(step, usual_error)
     band = old_band = incidents.band_around(step.expected, noise, column.min_change)
-    if detector.seen <= bars.SETTLING:
+    if column.detector.seen <= bars.SETTLING:
         _note(column, band)
         return 0.0, 0.0
 
-    ordinary, state, is_back = ORDINARY_ERRORS * usual_error, incident.state, False
-    full_error = error
-    if error > ordinary:  # A step that moves as usual is no anomaly: the forecast echoes one.
-        error = median(ordinary, abs(value - detector.previous - usual_change(past, step.number)), error)
-    if cell.stop:
-        rhythm.add(cell, value, error, state == OPEN)
-    has_reference = state in (OPEN, RECOVERED, MUTED)
-    if has_reference:
-        old_band, is_back = _compare_with_before(column, past, step)
-    if error <= cell.usual_leap or (has_reference and incidents.is_within(incident, value, old_band)):
-        error = min(error, ordinary)
-
-    deviation = step.deviation if error > WILD_FORECAST_SHARE * full_error else 0.0
-    found = bars.watch(detector, value, error, deviation, column.min_change)
-    has_jumped = error > incidents.BAND_ERRORS * usual_error
-    found = _excused(column, past, step, found, noise, is_back or (state == OPEN and not has_jumped))
-    slow = Slow(0.0, 0) if state == OPEN or step.is_first_day else slow
-    excess, cause = _cause(found, slow, has_jumped)
+    state = incident.state
+    is_back = fits_reference = False
+    if state in (OPEN, RECOVERED, MUTED):
+        old_band, is_back = _compare_with_before(column, step)
+        fits_reference = incidents.is_within(incident, step.value, old_band)
+    found, has_jumped = _watch(column, step, fits_reference)
+    found = _excused(column, step, found, noise, is_back or (state == OPEN and not has_jumped))
+    excess, cause = _cause(found, Slow(0.0, 0) if state == OPEN or step.is_first_day else slow, has_jumped)
     if state == MUTED and not is_back:
-        excess = max(excess, RESUMED_EXCESS * rules.trigger)
-    is_alarming, is_sudden = excess >= rules.trigger, found.error >= rules.trigger
+        excess = max(excess, RESUMED_EXCESS * trigger)
+    is_alarming, is_sudden = excess >= trigger, found.error >= trigger
     if is_sudden and incident.cause == STUCK:  # It has moved, but not back.
         incident.cause = JUMP
-    overtakes_slow_one = is_sudden and incident.cause >= DEPARTURE
+    if state == ACCEPTED and not is_sudden:  # The bars are still getting used to the new level.
+        excess = found.error
 
-    if state in (RECOVERED, MUTED) and is_alarming and not is_back:
+    if excess >= trigger and _is_same_incident(incident, is_back, is_sudden):
         incidents.reopen(incident)
-    elif overtakes_slow_one or (is_alarming and state != OPEN and (state != ACCEPTED or is_sudden)):
-        _begin_incident(column, past, step, cause, max(noise, usual_error), scratch)
-        old_band, _ = _compare_with_before(column, past, step)
-    elif state == MUTED:
-        incident.state = RECOVERED
+    elif excess >= trigger:
+        _begin_incident(column, step, cause, max(noise, usual_error))
+        old_band, _ = _compare_with_before(column, step)
     elif state != CALM:
-        _go_on(column, past, step, (is_back or state != OPEN) and not is_alarming, rules)
+        _go_on(column, step, (is_back or state != OPEN) and not is_alarming)
     _note(column, old_band if incident.state == OPEN else band)
-    _close_full_block(column, past, step, is_alarming, state == OPEN, rules)
+    _close_full_block(column, step, is_alarming, state == OPEN)
     return excess, found.error
 
 
 @inlined
-def judge(column: Column, past: Past, step: Step, slow: Slow, rules: Rules, scratch: np.ndarray) -> Finding:
+def judge(column: Column, step: Step, slow: Slow) -> Finding:
     """Take in a step, whose value or forecast may be missing."""
-    detector, nats, excess, sudden = column.detector, 0.0, 0.0, 0.0
+    detector = column.detector
     if np.isnan(step.value):
         detector.missed += 1
         return Finding(np.nan, 0.0, 0.0)
     detector.has_negative |= step.value < 0
+    nats = excess = sudden = 0.0
     if not np.isnan(step.deviation):
         nats = surprises.number_surprise(detector, min(abs(step.deviation), LARGEST))
         detector.seen += 1
-        excess, sudden = _weigh(column, past, step, slow, rules, scratch)
+        excess, sudden = _weigh(column, step, slow)
     if detector.seen <= bars.SETTLING:
         detector.centre = median(detector.centre, detector.previous, step.value)
     detector.previous, detector.missed = step.value, 0

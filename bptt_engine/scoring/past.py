@@ -7,8 +7,11 @@ import numpy as np
 from bptt_engine.jit import inlined, inner_per_row
 
 SMALLEST, LARGEST = 1e-30, 1e30  # Sums and inverses must fit float32.
-STEP_SIDE, STEP_SEARCH, STEP_SHARE = 6, 48, 0.7
-"""A step lies between two means of so many values, within so many, and makes up this share of their whole change."""
+STEP_SIDE = 6
+"""A step in the level lies between two means of so many values."""
+STEP_SEARCH = 48
+STEP_SHARE = 0.7
+"""It makes up this share of the whole change in the last `STEP_SEARCH` values."""
 
 
 class Past(NamedTuple):
@@ -47,12 +50,21 @@ def usual_change(past: Past, step: int) -> float:
     return median(_change(past, step - season), _change(past, step - 2 * season), _change(past, step - 3 * season))
 
 
+@inner_per_row
+def mean_before(past: Past, stop: int, steps: int, least_values: int) -> float:
+    """Of so many steps. NaN if too few of them have a value."""
+    total, count = 0.0, 0
+    for step in range(stop - steps, stop):
+        value = value_at(past, step)
+        if not np.isnan(value):
+            total += value
+            count += 1
+    return total / count if count >= least_values else np.nan
+
+
 @inlined
 def _short_mean(past: Past, stop: int) -> float:
-    total = 0.0
-    for step in range(stop - STEP_SIDE, stop):
-        total += value_at(past, step)
-    return total / STEP_SIDE
+    return mean_before(past, stop, STEP_SIDE, STEP_SIDE // 2)
 
 
 @inner_per_row

@@ -4,7 +4,7 @@ What has come twice at a time of day is *usual* then, and raises no alarm. A cel
 from all that the same time in earlier weeks suggests.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from bptt_engine.jit import inlined, inner_per_row
 from bptt_engine.scoring.past import LARGEST, SMALLEST, median, sorted_median
 from bptt_engine.state.rhythms import CELLS_A_DAY, RING_CELLS
 
-DAY, WEEK = CELLS_A_DAY, 7 * CELLS_A_DAY
+HOUR, DAY, WEEK = CELLS_A_DAY // 24, CELLS_A_DAY, 7 * CELLS_A_DAY
 LIKE_DAYS = (1, 2, 3, 4, 5, 6, 7, 14)
 """The days back that say what is usual."""
 USUAL_MARGIN = 0.25
@@ -20,6 +20,8 @@ USUAL_MARGIN = 0.25
 EARLY_DAYS = 3
 """Until a week is known, departures are taken from so many last days. They raise no alarm, but set the first bar."""
 BAR_DAYS, LEAST_BAR_DAYS = 14, 3
+UNJUDGED_CELLS = 2 * HOUR
+"""The newest may be the start of what is to be judged, so they set no bar."""
 TYPICAL_PEAKS, SECOND_PEAKS, USUAL_ERRORS = 5.0, 2.0, 1.5
 """A departure's bar: so many times the median and the second highest of the days' largest, and the usual error."""
 ROUNDING = 1e-6
@@ -29,6 +31,13 @@ FIRST_LAP = 2**15
 
 OpenCell = Any
 """One record of an array of `OPEN_CELL`."""
+
+
+class Ring(NamedTuple):
+    cells: np.ndarray
+    changed: np.ndarray
+    is_live: bool
+    """If not, as in the steps that lead up to a rebuild, a cell only takes the place of an older one."""
 
 
 @inlined
@@ -77,7 +86,7 @@ def knows_day(cell: OpenCell) -> bool:
 @inner_per_row
 def begin(cell: OpenCell, cells: np.ndarray, number: int, stop: int) -> None:
     """Open a cell, and look up what is usual for it. A day speaks with this cell and its two neighbours."""
-    lowest = low = np.inf
+    lowest = low = np.inf  # Of each pair, the second is the runner-up.
     highest = high = -np.inf
     largest = leap = 0.0
     still_days = 0
@@ -93,11 +102,10 @@ def begin(cell: OpenCell, cells: np.ndarray, number: int, stop: int) -> None:
         largest, leap = max(largest, day_leap), median(largest, day_leap, leap)
         still_days += is_still
     margin = USUAL_MARGIN * (high - low) + ROUNDING * abs(high) if low <= high else 0.0
-    cell.usual_low, cell.usual_high = (
-        max(low - margin, (1 - USUAL_MARGIN) * low) if low >= 0 else low - margin,
-        high + margin,
-    )
-    cell.usual_leap, cell.usually_still = (1 + USUAL_MARGIN) * leap, still_days > 1
+    cell.usual_low = low - (min(margin, USUAL_MARGIN * low) if low >= 0 else margin)
+    cell.usual_high = high + margin
+    cell.usual_leap = (1 + USUAL_MARGIN) * leap
+    cell.usually_still = still_days > 1
     cell.number, cell.stop = number, stop
     cell.total = cell.count = cell.leap = 0.0
     cell.in_incident = False
@@ -158,8 +166,8 @@ def _lasting(first: float, second: float) -> float:
 
 @inner_per_row
 def _departure_bar(cells: np.ndarray, number: int, peaks: np.ndarray) -> float:
-    """From the days before the last two hours, which may be the start of what is to be judged."""
-    days, newest = 0, number - DAY // 12
+    """From each recent day of which half is known."""
+    days, newest = 0, number - UNJUDGED_CELLS
     for day in range(BAR_DAYS):
         peak, count, previous = 0.0, 0, np.nan
         for earlier in range(newest - (day + 1) * DAY, newest - day * DAY):
@@ -176,24 +184,20 @@ def _departure_bar(cells: np.ndarray, number: int, peaks: np.ndarray) -> float:
 
 
 @inner_per_row
-def close(
-    cell: OpenCell, cells: np.ndarray, changed: np.ndarray, replaces: bool, least: float, scratch: np.ndarray
-) -> float:
-    """Put the open cell into the ring, and return the excess of its departure, which must be at least `least`.
-
-    Unless it `replaces`, it only takes the place of an older one.
-    """
-    number, previous, cell.departure = cell.number, cell.departure, 0.0
+def close(cell: OpenCell, ring: Ring, least: float, scratch: np.ndarray) -> float:
+    """Put the open cell into the ring, and return the excess of its departure, which must be at least `least`."""
+    cells, number, previous = ring.cells, cell.number, cell.departure
+    cell.departure = 0.0
     if not cell.count:
         return 0.0
     mean = cell.total / cell.count
     weekly = _weekly_departure(cells, number, mean)
     stored = cells[number % RING_CELLS]
-    if replaces or stored.lap < _lap(number):
+    if ring.is_live or stored.lap < _lap(number):
         stored.low, stored.high, stored.mean, stored.leap = cell.low, cell.high, mean, cell.leap
         stored.departure = _daily_departure(cells, number, mean) if np.isnan(weekly) else weekly
         stored.lap, stored.in_incident = _lap(number), cell.in_incident
-        changed[number % RING_CELLS] = True
+        ring.changed[number % RING_CELLS] = True
     if np.isnan(weekly):
         return 0.0
     cell.departure = median(-LARGEST, weekly, LARGEST)
@@ -211,4 +215,4 @@ def day_level(cells: np.ndarray, number: int) -> float:
         if _is_known(cells, earlier):
             total += cells[earlier % RING_CELLS].mean
             count += 1
-    return total / count if count >= DAY - DAY // 24 else np.nan
+    return total / count if count >= DAY - HOUR else np.nan

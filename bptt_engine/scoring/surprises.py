@@ -9,10 +9,22 @@ TAILS = (0.4, 0.05, 0.01)
 TAIL_NATS = tuple(-np.log(TAILS))
 FIRST_PACE, PACE_HALVED_AFTER, LEAST_PACE = 0.16, 150, 0.025
 """How fast those estimates move: at first, and in the end."""
-FIRST_EDGE_A_NAT, LEAST_EDGE, EDGES_APART, FAR_BEYOND_EDGE = 0.6, 1e-3, 1.05, 100
+FIRST_EDGE_A_NAT = 0.6
+"""Where they start, in halves of the forecast's band."""
+LEAST_EDGE = 1e-3
+EDGES_APART = 1.05
+FAR_BEYOND_EDGE = 100
+"""An error of so many times an estimate doubles it."""
 
-LEAST_CATEGORY_NATS, CATEGORY_SPREADS = 7.0, 7.0
-CATEGORY_WARM_UP, CATEGORY_MEMORY, NOVEL_AFTER = 256, 5000, 500
+LEAST_CATEGORY_NATS = 7.0
+CATEGORY_SPREADS = 7.0
+"""The bar of categories lies so many standard deviations above their mean surprise."""
+CATEGORY_WARM_UP = 256
+CATEGORY_MEMORY = 5000
+YOUNG_CATEGORY_PACE = 4
+"""Until that many events have come, the mean moves so many times as fast as that of all."""
+NOVEL_AFTER = 500
+"""A new label alarms after so many events without one."""
 
 
 @inlined
@@ -43,7 +55,8 @@ def category_excess(usual: np.void, nats: float, novel: bool, pace: float, crowd
     usual["count"] += 1
     usual["since_novel"] = 0 if novel else usual["since_novel"] + 1
     warm = usual["count"] > CATEGORY_WARM_UP
-    rate = max(4 / (usual["count"] + 3), 1 / CATEGORY_MEMORY) * (pace if warm else 1)
+    young_rate = YOUNG_CATEGORY_PACE / (usual["count"] - 1 + YOUNG_CATEGORY_PACE)
+    rate = max(young_rate, 1 / CATEGORY_MEMORY) * (pace if warm else 1)
     distance = min(nats, bar) - usual["mean"]
     usual["mean"] += rate * distance
     usual["variance"] = (1 - rate) * (usual["variance"] + rate * distance**2)

@@ -15,6 +15,8 @@ COARSEST_INTERVAL = WEEK // 4096
 FIRST_STEP = 256
 """A short stream needs no week, which would take more room than all its steps."""
 NO_PLACE = -1
+SPARE_SHARE = 0.25
+"""The array of all rings grows by at least this share."""
 
 
 def has_rhythm(clocks: np.ndarray, steps: np.ndarray) -> np.ndarray:
@@ -57,7 +59,7 @@ class Rhythms:
         if (short := count - len(self._free)) <= 0:
             return
         old = len(self.cells)
-        size = old + max(short, old // 4)
+        size = old + max(short, int(SPARE_SHARE * old))
         cells, changed = np.zeros((size, *self.cells.shape[1:]), CELL), np.zeros((size, RING_CELLS), bool)
         cells[:old], changed[:old] = self.cells, self.changed
         self.cells, self.changed = cells, changed
@@ -66,7 +68,8 @@ class Rhythms:
     def release(self, slots: np.ndarray) -> None:
         """What was not exported is lost."""
         for slot in self._places.keys() & slots.tolist():
-            self._free.append(place := self._places.pop(slot))
+            place = self._places.pop(slot)
+            self._free.append(place)
             self.changed[place] = False
             self._unstored.discard(slot)
 

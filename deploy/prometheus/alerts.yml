@@ -13,6 +13,7 @@ groups:
 
       - alert: BpttStreamSilent
         # A series that has just come out of a mute gets time to be heard of again.
+        # One whose sequence has ended has an infinite interval.
         expr: >-
           time() - bptt_stream_last_event_timestamp_seconds > 600
           unless time() - bptt_stream_last_event_timestamp_seconds < 3 * bptt_stream_interval_seconds

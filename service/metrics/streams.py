@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from math import isnan
 from typing import NamedTuple
 
 import msgspec
@@ -13,6 +13,7 @@ from bptt_engine.intervals import SECOND
 from bptt_engine.mutes import muted_at
 from bptt_engine.results import Results
 from bptt_engine.state.layout import Layout
+from workers.store.files import labels_file
 from workers.store.model import Model
 
 PREFIX = "bptt_stream_"
@@ -24,16 +25,16 @@ GAUGES = {
     "anomaly_score": "The column's score at the newest step.",
     "incident_open": "1 while the column is in an incident.",
     "last_event_timestamp_seconds": "The time of the stream's newest event.",
-    "interval_seconds": "The time between the stream's steps.",
+    "interval_seconds": "The time between the stream's steps; infinite once its sequence has ended.",
     "muted": "1 while a mute covers the stream.",
 }
 OMITTED = "bptt_stream_columns_omitted"
 OWN_LABELS = ("model", "stream", "column")
 COLUMNS_AT_ONCE = 2048
 
-_QUOTED = r'"(?:(?!…,)[^"\\]|\\.)*"'
+_QUOTED = r'"(?:[^"\\]|\\.)*"'
 _LABEL = re.compile(rf"[{{,]({_QUOTED}|\w+)=({_QUOTED})(?=[,}}])")
-"""One that is whole, in a name as remote write spells it."""
+"""One that is whole, in a label set as remote write spells it."""
 _ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
@@ -43,14 +44,15 @@ class _Column(NamedTuple):
     model: str
     stream: str
     name: str
+    label_set: str
     values: list[float]
     """Of the `GAUGES`; NaN for one that it lacks."""
 
 
-def series_labels(stream: str) -> dict[str, str]:
-    """Those that a stream's name spells. As in Prometheus, one whose name is taken gets the prefix `exported_`."""
+def series_labels(label_set: str) -> dict[str, str]:
+    """Those that the text spells. As in Prometheus, one whose name is taken gets the prefix `exported_`."""
     labels: dict[str, str] = {}
-    for spelled_name, spelled_value in _LABEL.findall(stream) if stream.startswith("{") else ():
+    for spelled_name, spelled_value in _LABEL.findall(label_set) if label_set.startswith("{") else ():
         try:
             name = msgspec.json.decode(spelled_name) if spelled_name.startswith('"') else spelled_name
             value = msgspec.json.decode(spelled_value)
@@ -71,14 +73,22 @@ def _gauges(results: Results, slots: np.ndarray) -> np.ndarray:
     return np.stack(np.broadcast_arrays(standings.actual, *band, standings.scores, standings.in_incident, *times), 2)
 
 
-def _blocks(model: Model, now: float) -> Iterator[tuple[list[str], list[str], np.ndarray]]:
-    """Streams, columns, and (streams, columns, gauges)."""
-    columns, first_slot = [model.spec.columns[position] for position in Layout(model.spec).predicted], 0
-    while streams := model.streams_from(first_slot, max(1, COLUMNS_AT_ONCE // max(1, len(columns)))):
-        names, values = list(streams), np.empty((len(streams), len(columns), len(GAUGES)))
+def _label_sets(model: Model, streams: dict[str, int]) -> list[str]:
+    """A stream's name spells its labels, unless it was shortened."""
+    shortened = [name for name in streams if name.startswith("{") and not name.endswith("}")]
+    files = model.files.read([(labels_file(streams[name]), 0, None) for name in shortened]) if shortened else []
+    stored = dict(zip(shortened, map(bytes.decode, files), strict=True))
+    return [stored.get(name, name) for name in streams]
+
+
+def _blocks(model: Model, columns: int, now: float) -> Iterator[tuple[dict[str, int], np.ndarray]]:
+    """Some streams' slots by name, and (streams, columns, gauges)."""
+    first_slot = 0
+    while streams := model.streams_from(first_slot, max(1, COLUMNS_AT_ONCE // max(1, columns))):
+        values = np.empty((len(streams), columns, len(GAUGES)))
         values[..., :-1] = model.gather(np.array(list(streams.values())), _gauges)
-        values[..., -1] = muted_at(model.spec, names, round(now * SECOND))[:, None]
-        yield names, columns, values
+        values[..., -1] = muted_at(model.spec, list(streams), round(now * SECOND))[:, None]
+        yield streams, values
         first_slot = max(streams.values()) + 1
 
 
@@ -89,13 +99,17 @@ def _choose(models: Iterable[Model], most: int, now: float) -> tuple[list[_Colum
     counts: dict[str, int] = {}
     for model in models:
         counts[model.name] = 0
-        for streams, columns, values in _blocks(model, now):
+        columns = [model.spec.columns[position] for position in Layout(model.spec).predicted]
+        for streams, values in _blocks(model, len(columns), now):
             counts[model.name] += len(streams) * len(columns)
+            names, label_sets = list(streams), _label_sets(model, streams)
             is_open = values[..., list(GAUGES).index("incident_open")] > 0
             for chosen, places in ((urgent, np.argwhere(is_open)), (calm, np.argwhere(~is_open))):
-                for row, index in places[: most - len(chosen)].tolist():
-                    chosen.append(_Column(model.name, streams[row], columns[index], values[row, index].tolist()))
-    return list(islice([*urgent, *calm], most)), counts
+                chosen.extend(
+                    _Column(model.name, names[row], columns[index], label_sets[row], values[row, index].tolist())
+                    for row, index in places[: most - len(chosen)].tolist()
+                )
+    return (urgent + calm)[:most], counts
 
 
 def _spell(labels: dict[str, str]) -> str:
@@ -109,12 +123,12 @@ def _heading(name: str, meaning: str) -> str:
 def render(models: Iterable[Model], most_columns: int, now: float) -> bytes:
     """The text format. A column's labels are spelled once for all its gauges, which a library would not do."""
     columns, omitted = _choose(models, most_columns, now)
-    labels = [_spell(dict(zip(OWN_LABELS, each[:3], strict=True)) | series_labels(each.stream)) for each in columns]
+    labels = [_spell(dict(zip(OWN_LABELS, each[:3], strict=True)) | series_labels(each.label_set)) for each in columns]
     lines = []
     for index, (name, meaning) in enumerate(GAUGES.items()):
         lines.append(_heading(PREFIX + name, meaning))
         for spelled, column in zip(labels, columns, strict=True):
-            if (value := column.values[index]) == value:
+            if not isnan(value := column.values[index]):
                 lines.append(f"{PREFIX}{name}{spelled} {floatToGoString(value)}\n")
     for column in columns:
         omitted[column.model] -= 1

@@ -3,11 +3,13 @@
 import time
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from bptt_engine.errors import ConflictError, DataError
 from bptt_engine.events import Events
+from bptt_engine.intervals import MINUTE
 from bptt_engine.spec import ModelSpec
 from bptt_engine.tables.formats.prometheus import RATE, VALUE
 from service.ingest.appending import admit_events, append_events
@@ -19,10 +21,14 @@ from workers.store import samples as stored
 from workers.store.draft import Draft
 from workers.store.roster import NO_SLOT
 
+LABELS_RENEWED = 10 * MINUTE
+"""Long label sets are stored anew this often, since a stream may have begun without them, as by a backfill."""
+
 
 @dataclass(frozen=True)
 class AddSamples:
     samples: Samples
+    label_sets: dict[str, str]
     default_spec: ModelSpec
     max_series: int
 
@@ -33,8 +39,8 @@ class AddSamples:
             is_guessed = column is None and self.default_spec.targets is None
             guess = metric_types.Guess(made_at=int(time.time())) if is_guessed else None
         elif (guess := metric_types.open_guess(draft)) and (column := metric_types.declared_column(draft)):
-            samples = guesses.begin_anew(draft, guess, column, self.samples)
-            return self._queue(draft, draft.existing_spec(), samples)
+            spec = spec.model_copy(update=_column_settings(self.default_spec, column))
+            return self._queue(draft, spec, guesses.begin_anew(draft, guess, spec, self.samples))
         refusals = self._queue(draft, spec, self.samples)
         if guess and draft.pending.accepted:
             metric_types.keep_batch(draft, guess, guesses.pack(self.samples))
@@ -59,14 +65,23 @@ class AddSamples:
         wanted[new[:room]] = True
         if wanted.any():
             is_new_model = not draft.roster.count
+            periods = last["time"] // LABELS_RENEWED
             events, backwards = advance(events, last, is_counter=is_counter)
             older += backwards
             refusals += _append(draft, spec, names, events, last, np.flatnonzero(wanted))
+            if self.label_sets:
+                self._keep_labels(draft, names, np.flatnonzero(last["time"] // LABELS_RENEWED != periods))
             if is_new_model and draft.spec:
                 stored.confirm(draft)
         if older and draft.spec:
             draft.count_rows(0, {"out_of_order": older})
         return refusals
+
+    def _keep_labels(self, draft: Draft, names: list[str], chosen: np.ndarray) -> None:
+        shortened = [names[index] for index in chosen.tolist() if names[index] in self.label_sets]
+        slots = draft.roster.find(shortened)
+        if len(existing := np.flatnonzero(slots != NO_SLOT)):
+            stored.write_labels(draft, slots[existing], [self.label_sets[shortened[at]] for at in existing.tolist()])
 
     def _why_full(self, draft: Draft, spec: ModelSpec) -> str:
         most_streams = draft.limits.max_streams * spec.shards
@@ -108,8 +123,19 @@ def _settled_spec(draft: Draft, default_spec: ModelSpec, column: str) -> ModelSp
     return spec
 
 
+def _column_settings(spec: ModelSpec, column: str) -> dict[str, Any]:
+    """One spec serves gauges and counters, so it may have settings for the column of the other kind."""
+    other = VALUE if column == RATE else RATE
+    return {
+        "targets": [column],
+        "bounds": {name: bounds for name, bounds in spec.bounds.items() if name != other},
+        "min_change": {name: change for name, change in spec.min_change.items() if name != other},
+    }
+
+
 @lru_cache(maxsize=64)
-def _settle(spec_json: str, target: str) -> ModelSpec:
-    fields = ModelSpec.model_validate_json(spec_json).model_dump()
-    defaults = {"targets": [target], "categorical": [], "time_column": "time"}
+def _settle(spec_json: str, column: str) -> ModelSpec:
+    spec = ModelSpec.model_validate_json(spec_json)
+    fields = spec.model_dump() | (_column_settings(spec, column) if spec.targets is None else {})
+    defaults = {"categorical": [], "time_column": "time"}
     return ModelSpec.parse(fields | {name: value for name, value in defaults.items() if fields[name] is None})

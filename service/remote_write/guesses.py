@@ -5,6 +5,7 @@ import msgspec
 import numpy as np
 
 from bptt_engine.events import Events
+from bptt_engine.spec import ModelSpec
 from service.remote_write.wire import Samples
 from workers.store import metric_types
 from workers.store.draft import Draft
@@ -26,12 +27,12 @@ def _unpack(batch: bytes) -> Samples:
     return Samples(names, Events(counts, np.zeros(len(names), bool), values[:, None], times))
 
 
-def begin_anew(draft: Draft, guess: metric_types.Guess, column: str, newest: Samples) -> Samples:
-    """Empty the model and rename its column. Return its streams' kept samples, together with the newest."""
+def begin_anew(draft: Draft, guess: metric_types.Guess, spec: ModelSpec, newest: Samples) -> Samples:
+    """Empty the model and give it this spec. Return its streams' kept samples, together with the newest."""
     kept = Samples.joined([_unpack(batch) for batch in metric_types.kept_batches(draft, guess)])
     slots = draft.roster.find(kept.names)
     if draft.roster.count:
         draft.drop_streams(np.sort(draft.stored.slots()))
-    draft.log_patch(draft.existing_spec().model_copy(update={"targets": [column]}))
+    draft.log_patch(spec)
     metric_types.close_guess(draft, guess)
     return Samples.joined([kept.of(np.flatnonzero(slots != NO_SLOT)), newest])

@@ -23,6 +23,8 @@ MAX_REQUEST_BYTES = 32 * 2**20
 MAX_REQUEST_SAMPLES = 500_000
 MOST_AHEAD = 10 * MINUTE
 """As in Prometheus itself."""
+MOST_LABEL_CHARACTERS = 4096
+"""Of one series. The shortest labels are kept first."""
 _COLUMNS_OF_TYPES = {1: RATE, 2: VALUE}
 """By the numbers that metadata gives counters and gauges."""
 
@@ -117,6 +119,8 @@ class Decoded(NamedTuple):
     refusals: list[Refusal]
     columns: dict[str, str]
     """Of the metrics that the request declares to be of another type than their names suggest."""
+    label_sets: dict[str, str]
+    """By name, those of the streams whose names are shortened."""
 
 
 def guessed_column(metric: str) -> str:
@@ -126,12 +130,16 @@ def guessed_column(metric: str) -> str:
 def decode(body: bytes, max_decoded_bytes: int) -> Decoded:
     request = _parse(body, min(max_decoded_bytes, MAX_REQUEST_BYTES))
     metrics: defaultdict[str, _Metric] = defaultdict(_Metric)
-    refusals, known, latest_ms, total = [], _Labels(), (time.time_ns() // 1000 + MOST_AHEAD) // MILLISECOND, 0
+    refusals: list[Refusal] = []
+    label_sets: dict[str, str] = {}
+    known, total = _Labels(), 0
+    latest_ms = (time.time_ns() // 1000 + MOST_AHEAD) // MILLISECOND
     for packed in request.timeseries:
         try:
             series = TimeSeries.FromString(packed)
             samples = series.samples
-            if (total := total + (len(samples) or 1)) > MAX_REQUEST_SAMPLES:
+            total += len(samples) or 1
+            if total > MAX_REQUEST_SAMPLES:
                 raise TooLargeError(
                     f"A request has at most {MAX_REQUEST_SAMPLES:,} samples: lower max_samples_per_send."
                 )
@@ -154,11 +162,15 @@ def decode(body: bytes, max_decoded_bytes: int) -> Decoded:
         except DataError as error:
             refusals.append(Refusal(1, str(error)))
         else:
-            metric, stream = metrics[name], stream_name(sorted(filter(None, labels.values())))
+            spelled = sorted(filter(None, labels.values()))
+            metric, stream = metrics[name], stream_name(spelled)
+            if not stream.endswith("}"):
+                label_sets[stream] = f"{{{','.join(sorted(spelled, key=len))}}}"[:MOST_LABEL_CHARACTERS]
             metric.owners += [metric.streams.setdefault(stream, len(metric.streams))] * len(times)
             metric.times += times
             metric.values += [sample.value for sample in samples]
-    return Decoded({name: metric.grouped() for name, metric in metrics.items()}, refusals, _misleading(request))
+    grouped = {name: metric.grouped() for name, metric in metrics.items()}
+    return Decoded(grouped, refusals, _misleading(request), label_sets)
 
 
 def _misleading(request: Any) -> dict[str, str]:

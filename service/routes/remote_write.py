@@ -10,7 +10,7 @@ from service.bodies import read_body
 from service.gateway import Gateway, GatewayDependency
 from service.problems import problem
 from service.remote_write.feed import AddSamples
-from service.remote_write.wire import Refusal, Samples, decode
+from service.remote_write.wire import Decoded, Refusal, Samples, decode
 from workers.store import metric_types
 from workers.store.errors import BacklogFullError, StoreFullError
 from workers.store.model import parse_spec
@@ -34,9 +34,9 @@ async def remote_write(request: Request, gateway: GatewayDependency) -> Response
             f"This route takes remote write 1.0: {MEDIA_TYPE} in snappy. In Prometheus, leave protobuf_message out."
         )
     body = await read_body(request, gateway.settings.max_body_bytes)
-    metrics, refusals = await asyncio.to_thread(_decode_within_cap, gateway, body)
+    metrics, refusals, _, label_sets = await asyncio.to_thread(_decode_within_cap, gateway, body)
     try:
-        for found in await asyncio.gather(*(_store(gateway, *metric) for metric in metrics.items())):
+        for found in await asyncio.gather(*(_store(gateway, *metric, label_sets) for metric in metrics.items())):
             refusals += found
     except (BacklogFullError, StoreFullError) as error:
         return problem(503, str(error))
@@ -47,9 +47,9 @@ async def remote_write(request: Request, gateway: GatewayDependency) -> Response
     return problem(400, f"Refused {count:,} series, and stored any others. {' '.join(reasons)}")
 
 
-def _decode_within_cap(gateway: Gateway, body: bytes) -> tuple[dict[str, Samples], list[Refusal]]:
+def _decode_within_cap(gateway: Gateway, body: bytes) -> Decoded:
     settings = gateway.settings
-    metrics, refusals, columns = decode(body, settings.max_decoded_bytes)
+    metrics, refusals, columns, _ = decoded = decode(body, settings.max_decoded_bytes)
     if columns:
         metric_types.declare(gateway.catalog, columns)
     places = enlist(gateway.catalog.client, list(metrics), settings.remote_write_max_models)
@@ -60,14 +60,15 @@ def _decode_within_cap(gateway: Gateway, body: bytes) -> tuple[dict[str, Samples
             "write_relabel_configs."
         )
         refusals.append(Refusal(sum(len(metrics.pop(name).names) for name in surplus), reason))
-    return metrics, refusals
+    return decoded
 
 
-async def _store(gateway: Gateway, model: str, samples: Samples) -> list[Refusal]:
+async def _store(gateway: Gateway, model: str, samples: Samples, label_sets: dict[str, str]) -> list[Refusal]:
     settings = gateway.settings
     spec = parse_spec(settings.remote_write_spec.encode())
+    change = AddSamples(samples, label_sets, spec, settings.remote_write_max_series)
     try:
-        return await gateway.ingest.change(model, AddSamples(samples, spec, settings.remote_write_max_series))
+        return await gateway.ingest.change(model, change)
     except (BacklogFullError, StoreFullError):
         raise
     except BpttError as error:

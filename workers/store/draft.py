@@ -20,11 +20,12 @@ from bptt_engine.spec import ModelSpec
 from bptt_engine.state.layout import WEIGHTS_FILE
 from bptt_engine.state.storage import Changes, RecordFile
 from bptt_engine.state.vocabulary import Vocabulary
+from bptt_engine.tables.formats.prometheus import RATE, VALUE
 from bptt_engine.timeline.admission import DropReason
 from workers.store import charges, entries
 from workers.store.connection import Commands
 from workers.store.entries import Head, Kind, Piece
-from workers.store.files import BIRTHS, CATEGORIES_FILE, LAST_SEEN, Files, ledger_file
+from workers.store.files import BIRTHS, CATEGORIES_FILE, LAST_SEEN, Files, labels_file, ledger_file
 from workers.store.keys import EXPIRING, Keys
 from workers.store.ledgers import Ledgers
 from workers.store.model import Model, parse_spec, unknown_model
@@ -183,6 +184,8 @@ class Draft:
         self.ledgers.clear(slots)
         if self.existing_spec().expire_after_seconds:
             self.note_seen(slots, 0)
+        if self.existing_spec().columns in ([RATE], [VALUE]):
+            self.pending.commands.change_files(self.keys, Changes(deletes=list(map(labels_file, slots.tolist()))))
         self._log_order("drop", slots=slots)
 
     def note_seen(self, slots: np.ndarray, moment: float | np.ndarray) -> None:

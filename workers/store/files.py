@@ -24,6 +24,11 @@ CATEGORIES_FILE = "store/categories"
 """The gateways' `Vocabulary`. In a model with several shards, each engine's own is the start of it."""
 
 
+def labels_file(slot: int) -> str:
+    """The whole label set of a remote-written series whose stream's name had to be shortened."""
+    return f"store/labels/{slot}"
+
+
 def ledger_file(spec: ModelSpec) -> RecordFile:
     """What admission knows of each stream of a settled model."""
     return RecordFile("store/ledgers", ledger_dtype(spec))

@@ -1,4 +1,4 @@
-"""What remote write must remember: which models are its own, and each series' last sample."""
+"""What remote write must remember: which models are its own, each series' last sample, and long label sets."""
 
 import numpy as np
 import redis
@@ -6,6 +6,7 @@ import redis
 from bptt_engine.state.storage import Changes, RecordFile
 from workers.store.connection import run_script
 from workers.store.draft import Draft
+from workers.store.files import labels_file
 from workers.store.roster import NO_SLOT
 
 ENLISTED = "bptt:remote_write"
@@ -39,3 +40,10 @@ def read_last(draft: Draft, slots: np.ndarray) -> np.ndarray:
 
 def write_last(draft: Draft, slots: np.ndarray, last: np.ndarray) -> None:
     draft.pending.commands.change_files(draft.keys, Changes(writes=_LAST_SAMPLES.writes(slots, last)))
+
+
+def write_labels(draft: Draft, slots: np.ndarray, label_sets: list[str]) -> None:
+    changes = Changes()
+    for slot, labels in zip(slots.tolist(), label_sets, strict=True):
+        changes.replace(labels_file(slot), labels.encode())
+    draft.pending.commands.change_files(draft.keys, changes)

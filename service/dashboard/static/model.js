@@ -71,7 +71,8 @@ function showMutes(mutes) {
   const described = ({ from, to, streams }) =>
     element("li", "", `${moment(from)} to ${moment(to)}: ${streams?.join(", ") ?? "all streams"}`);
   byId("mutes").hidden = !mutes.length;
-  fill("mute-count", facts(`${count(mutes.length)} ${mutes.length > 1 ? "mutes" : "mute"}`, current && `${current} in force`));
+  const total = `${count(mutes.length)} ${mutes.length > 1 ? "mutes" : "mute"}`;
+  fill("mute-count", facts(total, current && `${current} in force`));
   fill("mute-list", ...mutes.map(described).reverse());
 }
 

@@ -40,5 +40,6 @@ function streamRow({ name, skill, incident_open: isInIncident, last_event: lastE
       ? element("span", "hint", lastEvent ? moment(lastEvent) : "no time")
       : element("span", "hint", "skill ", element("span", skillTone(skill), signed(skill)));
   const mark = isInIncident ? [element("span", "badge bad", "incident")] : [];
-  return row({ model: place.model, stream: name }, name === place.stream, element("span", "line", nameOf(name), ...mark, figure));
+  const line = element("span", "line", nameOf(name), ...mark, figure);
+  return row({ model: place.model, stream: name }, name === place.stream, line);
 }
