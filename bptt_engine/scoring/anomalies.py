@@ -208,8 +208,8 @@ def _judge_number(work: _Work, place: _Place) -> Finding:
         slow = numbers.follow_leaks(column, step, is_fine, slow)
         work.out.edited[lane] = True
     expected, deviation = steps.predictions.expected[at, index], steps.predictions.deviation[at, index]
-    is_first_day = clock.unit == MICROSECONDS and step < DAY // clock.size
-    return numbers.judge(column, numbers.Step(step, value_at(past, step), expected, deviation, is_first_day), slow)
+    day = step // max(DAY // clock.size, 1) if clock.unit == MICROSECONDS else numbers.UNKNOWN_DAYS
+    return numbers.judge(column, numbers.Step(step, value_at(past, step), expected, deviation, day), slow)
 
 
 @inlined

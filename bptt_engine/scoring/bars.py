@@ -41,6 +41,8 @@ SPIKE_TIMES, REBOUND_STEPS = 2.0, 8
 """An error of so many times the highest keeps its block open for so many steps."""
 SETTLING, WARM_UP = 16, 100
 """Values that only place the centre, and values before the first alarm."""
+START_STEPS, WILD_START = 300, 20.0
+"""Within a stream's first so many steps, warm-up begins again if the record distance is so many times a block's."""
 CAUTIOUS_STEPS = 60
 """Bars are higher by this number over that of the values seen."""
 EARLY_SEASONS, EARLY_CAUTION = 2, 2.0
@@ -55,7 +57,7 @@ LIGHT_TAIL, TAIL_POWER, HEAVIEST = 1.35, 1.5, 1.7
 by up to so many times, bars for single steps rise by a power of that. These were fitted on generated noise."""
 SHIFT_CLIP = 0.6
 """A step counts towards a shift with at most this share of the record distance, so that a lone spike makes none."""
-RESTING_STEPS, CLUSTER_STEPS = 9, 7
+RESTING_STEPS, CLUSTER_STEPS = 9, 4
 """A column that has twice kept still for so long has its events in clusters: so many in a row are no unrest."""
 
 Detector = Any
@@ -125,6 +127,32 @@ def clear_block(detector: Detector) -> None:
     for signal in range(SIGNALS):
         detector.peak[signal] = detector.total[signal] = 0
     detector.length = detector.extension = detector.in_incident = detector.beyond = 0
+
+
+@inlined
+def spread(detector: Detector) -> float:
+    """About how far the block's values lie from their own mean. NaN if they have kept still."""
+    peak, total = detector.peak, detector.total
+    if peak[STUCK] ** 2 > detector.length / 2:
+        return np.nan
+    return max(peak[HIGH], peak[LOW]) - abs(total[HIGH] - total[LOW]) / detector.length
+
+
+@inlined
+def start_again(detector: Detector) -> None:
+    """The highest peaks stay, so that spikes which do recur are soon known again."""
+    for signal in range(SIGNALS):
+        detector.record[signal] = detector.usual[signal] = detector.inverse_bar[signal] = 0
+    detector.shift = detector.unrest = detector.bias = detector.seen = detector.blocks = 0
+
+
+@inlined
+def scale(detector: Detector, factor: float) -> None:
+    for signal in (ERROR, HIGH, LOW, SHIFT, UNREST):
+        detector.highest[signal] *= factor
+        detector.record[signal] *= factor
+        detector.usual[signal] *= factor
+    detector.unrest *= np.sqrt(factor)
 
 
 @inner_per_row

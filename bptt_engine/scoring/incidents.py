@@ -24,6 +24,11 @@ LEAST_AGE = 12
 """Steps before which no new level is accepted, however long they are."""
 LEAD_STEPS = 64
 """An incident that began without a jump is taken to have been under way for so long."""
+LONGEST_ECHO = 2 * LEAD_STEPS
+"""After a recovery's quiet time, a reference serves for as long as its incident lasted, up to so many steps.
+A new one would be fitted to that incident."""
+UNKNOWN_DAY_SECONDS, UNKNOWN_DAY_TIMES = 3600, 2.0
+"""While a column's day is unknown, it may have risen or fallen so many times over after such a time."""
 ANCHOR_STEPS = 5
 """A jump's reference starts from the median of so many steps."""
 FIT_SAMPLES, FITTED_STEPS = 31, 2560
@@ -190,6 +195,16 @@ def reference_band(incident: Incident, past: Past, step: int, cell: rhythm.OpenC
 
 
 @inlined
+def widened_for_unknown_day(incident: Incident, band: Band) -> Band:
+    """Only on the side away from the incident, and by no more than its size."""
+    lower, expected, upper = band
+    times = UNKNOWN_DAY_TIMES ** min(incident.seconds / UNKNOWN_DAY_SECONDS, 1.0)
+    if incident.reach > 0:
+        return Band(min(lower, expected - min(incident.reach, abs(expected) * (1 - 1 / times))), expected, upper)
+    return Band(lower, expected, max(upper, expected + min(-incident.reach, abs(expected) * (times - 1))))
+
+
+@inlined
 def is_within(incident: Incident, value: float, band: Band) -> bool:
     """A value that overshoots the band only to ordinary ones counts too."""
     side = np.sign(incident.reach)
@@ -228,7 +243,9 @@ def go_on(incident: Incident, is_calm: bool, accept_after_seconds: float) -> Non
     """Take in a step that has a value. An incident that has ended is forgotten after a quiet while."""
     incident.calm_steps = incident.calm_steps + 1 if is_calm else 0
     if incident.state != OPEN:
-        incident.state = CALM if incident.calm_steps >= QUIET_STEPS else incident.state
+        echo = min(incident.age - incident.calm_steps, LONGEST_ECHO) if incident.state == RECOVERED else 0
+        if incident.calm_steps >= QUIET_STEPS + echo:
+            incident.state = CALM
     elif incident.calm_steps >= RECOVERY_STEPS:
         incident.state = RECOVERED
     elif not is_calm and incident.age >= LEAST_AGE and incident.seconds >= accept_after_seconds:

@@ -4,9 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bptt_engine.intervals import WEEK
 from bptt_engine.jit import inlined, inner_per_row
 from bptt_engine.scoring import bars, incidents, leaks, rhythm, surprises
-from bptt_engine.scoring.bars import ERROR, Detector, Excesses
+from bptt_engine.scoring.bars import ERROR, HIGH, LOW, Detector, Excesses
 from bptt_engine.scoring.incidents import DEPARTURE, JUMP, LEAK, SLIDE, STUCK, UNREST, Band, Incident
 from bptt_engine.scoring.past import LARGEST, SMALLEST, Past, has_stepped, median, usual_change
 from bptt_engine.state.rhythms import CELL_TIME
@@ -29,8 +30,15 @@ NOTABLE_EXCESS = 0.5
 """On a stream's first day, a level with this excess must have come at once."""
 FIRST_DAY_CAUTION = 2.0
 """And unrest must be so many times as great."""
+UNKNOWN_DAYS = 2
+"""A stream's day is known once it has come so often."""
+FINEST_WEEKLY_INTERVAL = WEEK // 4096
+"""At any longer one the forecaster has the week as a season, and so expects what is usual by itself."""
 SLOW_RETURN = 0.5
 """A slow incident is over once it is within this share of how far it had gone when it alarmed."""
+MOST_RESCALING, RESCALING_MARGIN = 4.0, 2.0
+"""A new level takes the old bars, scaled as its errors are, unless those have grown so many times.
+Scaling down leaves such a margin."""
 RESUMED_EXCESS = 1.5
 """That of an incident that has outlasted a mute, as a multiple of what alarms."""
 
@@ -62,8 +70,8 @@ class Step(NamedTuple):
     value: float
     expected: float
     deviation: float
-    is_first_day: bool
-    """Then a morning cannot be told from a slide."""
+    day: int
+    """The stream's, from zero. On the first, a morning cannot be told from a slide."""
 
 
 class Finding(NamedTuple):
@@ -103,6 +111,8 @@ def turn_cell(column: Column, ring: rhythm.Ring, clock: Any, zone: Zone, step: i
     if cell.stop and abs(number - cell.number - 1 - (step - cell.stop) * clock.size // CELL_TIME) > 1:
         cell.quiet_until = number + rhythm.DAY + 1  # The wall clock has jumped, and the series may not have.
     rhythm.begin(cell, ring.cells, number, step - (into - CELL_TIME) // clock.size)
+    if clock.size > FINEST_WEEKLY_INTERVAL:
+        rhythm.excuse_nothing(cell)
     return found
 
 
@@ -142,6 +152,8 @@ def _compare_with_before(column: Column, step: Step) -> tuple[Band, bool]:
     incident = column.incident
     if incident.cause < DEPARTURE:
         band = incidents.reference_band(incident, column.past, step.number, column.cell, column.min_change)
+        if step.day < UNKNOWN_DAYS:
+            band = incidents.widened_for_unknown_day(incident, band)
         return band, incidents.is_back(incident, column.detector, step.value, band)
     offset = _slow_offset(column)
     band = incidents.band_around(step.expected - offset, incident.noise, column.min_change)
@@ -165,8 +177,26 @@ def _set_bars(column: Column, step: Step) -> None:
     bars.set_bars(column.detector, step.number < bars.EARLY_SEASONS * column.past.short, column.rules.crowd_nats)
 
 
+@inlined
+def _accept(column: Column, step: Step, expected: float) -> None:
+    """Take an incident's level as the normal one. Bars that span the way to it would hide the next slide."""
+    incident, detector = column.incident, column.detector
+    growth = detector.unrest**2 / incident.usual[bars.UNREST]
+    is_new = not -incident.record[LOW] <= (step.value - incident.centre) / bars.MARGIN <= incident.record[HIGH]
+    if incident.has_bars and incident.cause == JUMP and is_new and growth < MOST_RESCALING:
+        factor = median(growth, 1.0, RESCALING_MARGIN * growth)
+        incidents.restore_bars(incident, detector)
+        bars.scale(detector, factor)
+        detector.centre = step.value - factor * (expected - detector.centre)
+    else:
+        bars.move_to(detector, step.value)
+    column.cell.quiet_until = column.cell.number + rhythm.DAY
+    for index in range(len(column.leaks)):
+        leaks.accept(column.leaks[index])
+
+
 @inner_per_row
-def _go_on(column: Column, step: Step, is_calm: bool) -> None:
+def _go_on(column: Column, step: Step, is_calm: bool, old_band: Band) -> None:
     """Take in a step that raises no alarm."""
     incident, detector, before = column.incident, column.detector, column.incident.state
     if before == MUTED:
@@ -176,15 +206,11 @@ def _go_on(column: Column, step: Step, is_calm: bool) -> None:
     if before not in (OPEN, MUTED) or incident.state == OPEN:
         return
     incidents.restore_tails(incident, detector)
-    if incident.state == RECOVERED:
-        if incident.has_bars:
-            incidents.restore_bars(incident, detector)
-        _set_bars(column, step)
-    else:
-        bars.move_to(detector, step.value)
-        column.cell.quiet_until = column.cell.number + rhythm.DAY
-        for index in range(len(column.leaks)):
-            leaks.accept(column.leaks[index])
+    if incident.state == ACCEPTED:
+        _accept(column, step, old_band.expected)
+    elif incident.has_bars:
+        incidents.restore_bars(incident, detector)
+    _set_bars(column, step)
 
 
 @inlined
@@ -217,11 +243,11 @@ def _excused(column: Column, step: Step, found: Excesses, noise: float, is_known
     detector, cell = column.detector, column.cell
     is_usual = rhythm.is_usual(cell, step.value)
     may_be_morning = (
-        step.is_first_day
+        step.day == 0
         and found.level > NOTABLE_EXCESS
         and not has_stepped(column.past, step.number, ORDINARY_ERRORS * detector.usual[ERROR])
     )
-    unrest = found.unrest / FIRST_DAY_CAUTION if step.is_first_day else found.unrest
+    unrest = found.unrest / FIRST_DAY_CAUTION if step.day == 0 else found.unrest
     return Excesses(
         min(found.error, abs(step.value - step.expected) / (LEAST_NOISES * noise + SMALLEST)),
         0.0 if is_known or LEAP_ERRORS * detector.unrest**2 < cell.usual_leap else unrest,
@@ -251,11 +277,16 @@ def _watch(column: Column, step: Step, fits_reference: bool) -> tuple[Excesses, 
 def _close_full_block(column: Column, step: Step, is_alarming: bool, was_open: bool) -> None:
     """The bars go on learning in an incident, so that a second fault shows. Those of its first block are put by."""
     detector, incident = column.detector, column.incident
-    if bars.is_block_full(detector, is_alarming and not (was_open and incident.age > bars.QUIET_STEPS)):
-        bars.close_block(detector)
-        _set_bars(column, step)
-        if was_open and incident.state == OPEN and not incident.has_bars:
-            incidents.keep_bars(incident, detector)
+    if not bars.is_block_full(detector, is_alarming and not (was_open and incident.age > bars.QUIET_STEPS)):
+        return
+    spread = bars.spread(detector)
+    bars.close_block(detector)
+    is_starting = step.number < bars.START_STEPS and incident.state == CALM
+    if is_starting and max(detector.record[HIGH], detector.record[LOW]) > bars.WILD_START * spread:
+        bars.start_again(detector)  # As after a program's start, or sentinels: they would hide all that follows.
+    _set_bars(column, step)
+    if was_open and incident.state == OPEN and not incident.has_bars:
+        incidents.keep_bars(incident, detector)
 
 
 @inlined
@@ -283,7 +314,7 @@ def _weigh(column: Column, step: Step, slow: Slow) -> tuple[float, float]:
         fits_reference = incidents.is_within(incident, step.value, old_band)
     found, has_jumped = _watch(column, step, fits_reference)
     found = _excused(column, step, found, noise, is_back or (state == OPEN and not has_jumped))
-    excess, cause = _cause(found, Slow(0.0, 0) if state == OPEN or step.is_first_day else slow, has_jumped)
+    excess, cause = _cause(found, Slow(0.0, 0) if state == OPEN or step.day == 0 else slow, has_jumped)
     if state == MUTED and not is_back:
         excess = max(excess, RESUMED_EXCESS * trigger)
     is_alarming, is_sudden = excess >= trigger, found.error >= trigger
@@ -298,7 +329,7 @@ def _weigh(column: Column, step: Step, slow: Slow) -> tuple[float, float]:
         _begin_incident(column, step, cause, max(noise, usual_error))
         old_band, _ = _compare_with_before(column, step)
     elif state != CALM:
-        _go_on(column, step, (is_back or state != OPEN) and not is_alarming)
+        _go_on(column, step, (is_back or state != OPEN) and not is_alarming, old_band)
     _note(column, old_band if incident.state == OPEN else band)
     _close_full_block(column, step, is_alarming, state == OPEN)
     return excess, found.error

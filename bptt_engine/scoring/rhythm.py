@@ -112,6 +112,11 @@ def begin(cell: OpenCell, cells: np.ndarray, number: int, stop: int) -> None:
 
 
 @inlined
+def excuse_nothing(cell: OpenCell) -> None:
+    cell.usual_low, cell.usual_high, cell.usual_leap = np.inf, -np.inf, 0.0
+
+
+@inlined
 def _nearer(best: float, mean: float, low: float, high: float) -> float:
     """The lesser of a distance, which may be NaN, and that of the mean from a range."""
     distance = mean - median(low, mean, high)

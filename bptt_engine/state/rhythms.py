@@ -1,8 +1,8 @@
-"""The recent days and weeks of streams too fine-grained for their history to hold them."""
+"""The recent days and weeks of fine-grained streams."""
 
 import numpy as np
 
-from bptt_engine.intervals import DAY, MICROSECONDS, MINUTE, WEEK
+from bptt_engine.intervals import DAY, MICROSECONDS, MINUTE
 from bptt_engine.state.storage import Changes, Storage
 from bptt_engine.state.watching import CELL, rhythm_file
 
@@ -10,8 +10,8 @@ CELL_TIME = 15 * MINUTE
 CELLS_A_DAY = DAY // CELL_TIME
 RING_CELLS = 17 * CELLS_A_DAY
 """Two weeks, and the days before them."""
-COARSEST_INTERVAL = WEEK // 4096
-"""At any longer one, the forecaster has the week as a season."""
+COARSEST_INTERVAL = 5 * MINUTE
+"""Monitoring data comes at this one or finer. Fleets of slower meters would pay much room for little."""
 FIRST_STEP = 256
 """A short stream needs no week, which would take more room than all its steps."""
 NO_PLACE = -1

@@ -20,7 +20,7 @@ tests:
           - exp_labels: {model: ill, stream: s, host: a, severity: critical}
             exp_annotations: {summary: ill of s is away from what was expected.}
 
-  - name: silence, unlike that of a slow or a muted stream, and streams that are left out
+  - name: silence, unlike that of a slow, an ended or a muted stream, and streams that are left out
     interval: 1m
     input_series:
       - {series: 'bptt_stream_last_event_timestamp_seconds{model="ill"}', values: 0+60x5 300x20}
@@ -28,6 +28,8 @@ tests:
       - {series: 'bptt_stream_last_event_timestamp_seconds{model="well"}', values: 0+60x25}
       - {series: 'bptt_stream_last_event_timestamp_seconds{model="hourly"}', values: 0x25}
       - {series: 'bptt_stream_interval_seconds{model="hourly"}', values: 3600x25}
+      - {series: 'bptt_stream_last_event_timestamp_seconds{model="ended"}', values: 0x25}
+      - {series: 'bptt_stream_interval_seconds{model="ended"}', values: Inf+0x25}
       - {series: 'bptt_stream_last_event_timestamp_seconds{model="drained"}', values: 0x25}
       - {series: 'bptt_stream_muted{model="drained"}', values: 1x17 0x7}
       - {series: 'bptt_stream_columns_omitted{model="ill"}', values: 0x7 3x17}

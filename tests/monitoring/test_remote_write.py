@@ -163,6 +163,16 @@ def test_metadata_overrules_what_a_name_suggests(service):
     assert dropped(service.http, "rw_worker_count") == {}
 
 
+def test_one_spec_has_settings_for_gauges_and_for_counters(redis_url):
+    with serving(redis_url, remote_write_spec='{"min_change": {"value": 5, "rate": 0.1}}') as http:
+        names = ("level", "requests_total", "octets")
+        for first in (0, 1):
+            ok(write(http, *(series(name, scraped([1], first)) for name in names)), 204)
+            declare(http, "octets", COUNTER)
+        found = [http.read(name)["spec"]["min_change"] for name in names]
+    assert found == [{"value": 5}, {"rate": 0.1}, {"rate": 0.1}]
+
+
 def test_a_guess_stands_once_its_model_has_other_events(service):
     ok(write(service.http, series("rw_used_count", scraped([0, 10]))), 204)
     ok(service.http.post("/v1/models/rw_used_count/streams/own/events", json={"time": 1_700_000_000, "rate": 7}), 202)

@@ -16,9 +16,10 @@ from bptt_engine.tables.formats.prometheus import spelled_label, stream_name
 from service.cli.main import app
 from service.metrics.streams import series_labels
 from tests.engine.scoring.watching import MONDAY, QUICK, moment, noise, timed
-from tests.monitoring.prometheus import promtool
+from tests.monitoring.prometheus import promtool, series, write
 from tests.service.harness import ok, refused, serving
 from tests.workers.harness import training
+from workers.store import connect
 
 ODD = '{column="x",host="a\\"\\\\b\\n",job="node"}'
 STREAMS = {"calm": 300, "early": 250, ODD: 300, "down": 300}
@@ -49,7 +50,7 @@ def test_a_scrape_has_each_streams_band_incident_and_own_labels(client, redis_ur
     assert [found["incident_open", stream].value for stream in STREAMS] == [0, 0, 0, 1]
     for stream, steps in STREAMS.items():
         lower, expected, upper = (found[name, stream].value for name in ("lower", "expected", "upper"))
-        assert 30 < lower < expected < upper < 70
+        assert 30 < lower < expected < 52 < upper < (70 if stream != "down" else 110)
         newest = client.scores("m", stream, limit=1)
         assert [found["actual", stream].value] == newest["columns"]["y"]["actual"]
         assert [found["anomaly_score", stream].value] == pytest.approx(newest["anomaly_score"], abs=1e-4)
@@ -117,11 +118,27 @@ def test_models_without_results_are_scraped_and_unknown_ones_refused(http):
     refused(http.post("/v1/models/empty/mutes", json={"start": moment(0)}), 422, "start")
 
 
-@given(st.dictionaries(st.text("abc", min_size=1, max_size=3), st.text(min_size=1, max_size=150)))
-def test_a_streams_name_gives_back_its_labels_or_those_that_it_has_whole(labels):
-    name = stream_name(sorted(spelled_label(*label) for label in labels.items()))
-    found = series_labels(name)
-    assert found == labels if name.endswith("}") else found.items() <= labels.items()
+@pytest.mark.parametrize("client", [1], indirect=True)
+def test_no_event_is_due_after_the_end_of_a_sequence(client):
+    client.send("m", "early", timed([50.0], STREAMS["early"]), end_sequence=True, wait=True)
+    assert gauges(client.stream_metrics("m"))["interval_seconds", "early"].value == np.inf
+
+
+def test_a_series_whose_name_is_shortened_keeps_all_its_labels_until_it_is_deleted(http, redis_url):
+    labels = {name: f"{name}…,{'x' * 60}" for name in ("container", "image", "instance", "node", "pod")}
+    ok(write(http, series("memory", [(1_700_000_000_000, 1.0)], **labels)), 204)
+    (stream,) = (each["name"] for each in http.read("memory/streams")["streams"])
+    found = gauges(http.get("/metrics/streams").text)["incident_open", stream]
+    assert found.labels == {"model": "memory", "stream": stream, "column": "value"} | labels
+    with connect(redis_url) as store:
+        assert store.keys("*store/labels/*")
+        ok(http.post("/v1/models/memory/delete-streams", json={"names": [stream]}))
+        assert not store.keys("*store/labels/*")
+
+
+@given(st.dictionaries(st.text("abc", min_size=1, max_size=3), st.text(min_size=1, max_size=8), max_size=4))
+def test_a_streams_name_gives_back_its_labels(labels):
+    assert series_labels(stream_name(sorted(spelled_label(*label) for label in labels.items()))) == labels
 
 
 @pytest.mark.parametrize(

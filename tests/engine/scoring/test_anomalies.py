@@ -122,6 +122,15 @@ def test_a_wild_value_does_not_blind_the_detector(step):
     assert alarms(values) == [step] * (step > bars.WARM_UP) + [1500, 1800]
 
 
+@pytest.mark.parametrize(
+    "start",
+    [3000 * np.exp(-STEPS / 25) * abs(noise(1)), 5000 * (STEPS < 70), 1e9 * np.isin(STEPS, [30, 80])],
+    ids=["dying down", "another level", "two sentinels"],
+)
+def test_a_wild_start_neither_alarms_nor_blinds_the_detector(start):
+    assert alarms(100 + noise() + start + 20 * (STEPS == 1500)) == [1500]
+
+
 def test_the_largest_floats_and_holes_leave_scores_finite():
     values = wave()
     values[[600, 601, 624, 625]], values[700:900] = [1.7e308, -1.7e308] * 2, np.nan

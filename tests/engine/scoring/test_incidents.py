@@ -65,6 +65,39 @@ def test_a_stuck_value_is_an_incident_until_it_moves():
     assert 2000 < began < 2060 and ended == 2400
 
 
+def test_a_count_that_stood_at_zero_recovers_though_it_often_repeats_itself():
+    counts = np.random.default_rng(0).poisson(0.7, 3000).astype(float)
+    began, ended = courses(fed(with_outages(counts[:2600], (2000, 2400))))[-1]
+    assert 2000 < began < 2100 and 2400 <= ended < 2410
+
+
+def test_an_outages_echo_in_the_forecast_is_no_incident():
+    steps = np.arange(6500)
+    sawtooth = 200 + 10.0 * (steps % 37) + noise(0, len(steps))
+    assert courses(fed(with_outages(sawtooth, (6000, 6300)))) == [(6000, 6300)]
+
+
+def test_an_outage_on_a_first_morning_ends_though_the_day_has_gone_on():
+    model, traffic = watcher(), 200 + 150 * np.sin(STEPS[:2000] * np.pi / 2880 - 2) + 12 * noise()
+    model.observe("s", timed(with_outages(traffic, (1500, 1900)), seconds=15))
+    assert courses(model) == [(1500, 1900)]
+
+
+@pytest.mark.parametrize("old", [SHAPES["flat"] + 1000, 100 * SHAPES["flat"]], ids=["moved", "shrunk"])
+def test_an_accepted_level_hides_no_later_slide(old):
+    values = np.where(STEPS < 800, old, SHAPES["flat"])
+    values[2500:2800] += np.minimum(np.arange(300), 60)
+    first, (began, ended) = courses(fed(values, accept_after_seconds=600 * 60))
+    assert first == (800, 1400) and 2500 < began < 2540 and 2800 <= ended < 2820
+
+
+def test_an_anomaly_is_listed_as_open_only_while_its_stream_is_in_an_incident():
+    model, streams = watcher(accept_after_seconds=1), list("abcdefgh")
+    for seed, stream in enumerate(streams):
+        model.observe(stream, timed(np.r_[noise(seed, 400), 30 + (1 + seed) * noise(seed, 600).cumsum()]))
+    assert all(model.status(each)["incident_open"] == (courses(model, each)[-1][1] is None) for each in streams)
+
+
 @pytest.mark.parametrize("fault", ["stuck", "leak"])
 def test_an_incident_that_turns_into_an_outage_stays_open(fault):
     values = SHAPES["seasonal"] + 0.02 * np.maximum(STEPS - 1800, 0) if fault == "leak" else SHAPES["flat"].copy()

@@ -78,6 +78,16 @@ def test_a_mute_ends_an_incident_and_what_outlasts_the_mute_alarms_again():
     assert courses(model) == [(390, 450), (700, 800)]
 
 
+def test_an_outage_that_is_mended_under_a_mute_hides_no_later_slide():
+    model, values = watcher(), 100 + noise(0, 2400)
+    values[500:1100] = 0
+    values[2000:2200] -= np.minimum(np.arange(200) / 2, 30)
+    model.mute(moment(1000), moment(1120))
+    model.observe("s", timed(values))
+    first, (began, ended) = courses(model)
+    assert first == (500, 1000) and 2000 < began < 2040 and 2200 <= ended < 2220
+
+
 def test_a_late_row_for_a_muted_step_is_kept_and_stays_muted():
     model = watcher(interval="1m", aggregate="sum")
     model.mute(moment(400), moment(430))

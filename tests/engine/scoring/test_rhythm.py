@@ -55,6 +55,13 @@ def test_a_weekday_with_weekend_traffic_is_an_incident_until_the_evening(model):
     assert 5 < began < 8 and 16 < ended < 20
 
 
+def test_a_stream_at_five_minutes_has_its_week_too():
+    model, steps = Learner(QUICK | {"timezone": "Europe/Berlin"}), np.arange(0, len(STEPS), 300 / SECONDS)
+    model.observe("s", timed(office(steps, np.where(steps < DAYS * DAY, 1, 0.25)), seconds=300))
+    began, ended = (step / 12 - DAYS * 24 for step in courses(model)[-1])
+    assert 5 < began < 9 and 16 < ended < 20
+
+
 def test_an_outage_from_noon_into_the_night_ends_at_the_nights_level(model):
     values = office(STEPS[-DAY:])
     values[330:660] = 0
