@@ -31,7 +31,7 @@ def cpu_seconds(service: Service) -> Counter[str]:
 
 
 def events_a_second(shards: int, streams: int, steps: int, steps_a_body: int) -> float:
-    """Default streams. Each trainer computes on one thread."""
+    """Default streams. Each trainer computes on one thread. Live events are waited for, so that each is committed."""
     values, rates = daily_cycles(streams, steps), []
     bodies = arrow_bodies(values, steps_a_body)
     with tempfile.TemporaryDirectory() as folder, pool(folder, shards) as service, Client(service.url) as client:
@@ -40,7 +40,7 @@ def events_a_second(shards: int, streams: int, steps: int, steps_a_body: int) ->
         upload_seconds(service, "m", bodies[:1])
         before = cpu_seconds(service)
         for part in np.array_split(np.arange(1, len(bodies)), ROUNDS):
-            seconds = upload_seconds(service, "m", [bodies[index] for index in part])
+            seconds = upload_seconds(service, "m", [bodies[index] for index in part], wait_for_each=steps_a_body == 1)
             rates.append(len(part) * streams * steps_a_body / seconds)
         spent = cpu_seconds(service) - before
     events = (len(bodies) - 1) * streams * steps_a_body
@@ -50,7 +50,7 @@ def events_a_second(shards: int, streams: int, steps: int, steps_a_body: int) ->
 
 
 def speed() -> None:
-    for name, shape in {"backfill": (2048, 1280, 128), "live": (16_000, 145, 1)}.items():
+    for name, shape in {"backfill": (2048, 1280, 128), "live": (16_000, 100, 1)}.items():
         print(f"{name}, {shape[0]:,} streams:")
         one, two = (events_a_second(shards, *shape) for shards in (1, 2))
         print(f"  two shards over one: {two / one:.2f}")

@@ -93,7 +93,7 @@ class Rerun:
     ) -> None:
         self._model, self._cache, self.scratch = model, cache, cache.scratch(layout or cache.layout)
         uncounted = msgspec.structs.replace(progress)
-        scorer = Scorer(model, self.scratch, uncounted, Report(), keep, checker, listener)
+        scorer = Scorer(model, self.scratch, uncounted, Report(), keep=keep, checker=checker, listener=listener)
         self.judge = scorer.judge
         self._advance = Advance(model, self.scratch, uncounted, scorer, learning)
 

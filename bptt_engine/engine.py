@@ -54,7 +54,7 @@ from bptt_engine.training.loop import TrainingLoop
 from bptt_engine.training.model import Model
 
 DEFAULT_CACHE_BYTES = 2**30
-EXPORT_BYTES = 16 * 2**20
+EXPORT_BYTES, LEAST_WORTHWHILE_BYTES = 16 * 2**20, 2 * 2**20
 MOST_ROWS_AT_ONCE = 2**18
 MOVED_STEPS_AT_ONCE = 2048
 
@@ -99,8 +99,15 @@ class Engine:
         self._alarms = Alarms(self._cache, storage)
         self._training = TrainingLoop(self.model, self._progress, self.report, storage)
         self._checker = Checker(self.model, self._cache, self.report, outcomes)
-        keep, listener = self._keep_new_steps, Listener(self._note_turns)
-        scorer = Scorer(self.model, self._cache, self._progress, self.report, keep, self._checker, listener)
+        scorer = Scorer(
+            self.model,
+            self._cache,
+            self._progress,
+            self.report,
+            keep=self._keep_new_steps,
+            checker=self._checker,
+            listener=Listener(self._note_turns),
+        )
         self._advance = Advance(self.model, self._cache, self._progress, scorer, self._training)
         self._rebuild: Rebuild | None = None
         self._epochs: Epochs | None = None
@@ -371,9 +378,18 @@ class Engine:
             raise DeviceError(f"The device {device} failed: {error}") from error
 
     @property
+    def _unexported_bytes(self) -> int:
+        """Beside the weights."""
+        return self._cache.unexported_bytes + self._plans.unexported_bytes + self._training.unexported_bytes
+
+    @property
     def needs_export(self) -> bool:
-        unexported = self._cache.unexported_bytes + self._plans.unexported_bytes + self._training.unexported_bytes
-        return self._cache.over_budget or unexported > EXPORT_BYTES
+        return self._cache.over_budget or self._unexported_bytes > EXPORT_BYTES
+
+    @property
+    def is_worth_exporting(self) -> bool:
+        """Whether enough has changed to make up for writing the weights once more."""
+        return self._unexported_bytes > max(LEAST_WORTHWHILE_BYTES, self.model.nbytes)
 
     @property
     def cached_bytes(self) -> int:

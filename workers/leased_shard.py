@@ -57,6 +57,8 @@ class LeasedShard:
         self._clock_check = ClockCheck(self._log)
         self._commit_timer = CommitTimer()
         self._underway: _Underway | None = None
+        self._finished_its_streams = False
+        """Whether the last slice did."""
         self._stale_since = time.monotonic()
         self._takes_up_stale = self._merges_while_idle = self._waits_for_siblings = False
 
@@ -230,8 +232,12 @@ class LeasedShard:
             self._engine.close()
         elif careful or self._backlog.has_answers:
             self.commit()
-        elif self._engine.open().needs_export or self._commit_timer.is_due:
+        elif self._engine.open().needs_export or self._commit_timer.is_due or self._can_commit_ahead():
             self.commit(in_background=True)
+
+    def _can_commit_ahead(self) -> bool:
+        """Streams that are done will not change again soon, so Redis can store them while the next ones are run."""
+        return self._finished_its_streams and bool(self._backlog) and self._engine.open().is_worth_exporting
 
     def _merge(self) -> None:
         with self._suspects.blameless():
@@ -274,7 +280,7 @@ class LeasedShard:
         underway.spent_seconds += time.monotonic() - started
         if is_paused:
             return None
-        self._underway = None
+        self._underway, self._finished_its_streams = None, bool(taken.finished.all())
         self._backlog.pace.record(taken.events.counts, taken.steps, underway.spent_seconds, underway.allowed_seconds)
         # Entries stay open until their rebuilds are done: a request waits for those, and a crash resumes them.
         self._backlog.count_as_processed(taken, keep_open=self._engine.is_rebuilding)

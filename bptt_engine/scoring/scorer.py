@@ -33,6 +33,7 @@ class Scorer:
         cache: StreamCache,
         progress: Progress,
         report: Report,
+        *,
         keep: Callable[[np.ndarray, Runs], None],
         checker: Checker | None = None,
         listener: Listener | None = None,

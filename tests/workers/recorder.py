@@ -16,7 +16,7 @@ CLOCKS = RecordFile("clocks", CLOCK)
 
 
 class Recorder:
-    needs_export = rebuilding = has_stale_streams = False
+    needs_export = is_worth_exporting = rebuilding = has_stale_streams = False
     cached_bytes, streams_at_once = 0, 10_000
 
     def __init__(self, spec, storage):

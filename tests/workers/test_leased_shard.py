@@ -1,11 +1,14 @@
 """What a trainer makes of the real engine's rebuilds and of its device's errors."""
 
+from unittest import mock
+
 import pytest
 
 from bptt_engine.engine import Engine
 from bptt_engine.errors import DeviceError
 from bptt_engine.results import Results
 from tests.workers.world import World, hourly
+from workers.commit_timer import CommitTimer
 from workers.pace import REBUILT_STEPS_AT_ONCE
 from workers.store.progress import Fate, fates
 from workers.suspects import STRIKES
@@ -76,3 +79,13 @@ def test_a_failing_device_sets_no_entry_aside(redis_url):
     world.drain()
     state = world.store.catalog.state("m")
     assert (failures, state.set_aside, state.events_processed) == ([], [], 20)
+
+
+def test_a_wide_request_is_stored_while_it_runs_and_answered_at_its_end(redis_url):
+    world, streams = World(redis_url, {"learning": False}), 6000
+    ticket, stored = world.send({f"s{n}": hourly(0, 1) for n in range(streams)}, awaited=True), []
+    with mock.patch.object(CommitTimer, "is_due", False):
+        while fates(world.store.client, [ticket]) == [Fate.PENDING]:
+            stored.append(world.store.catalog.state("m").events_processed)
+            world.work(0.001)
+    assert 0 < max(stored) < streams == world.store.catalog.state("m").events_processed
