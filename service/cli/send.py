@@ -25,6 +25,7 @@ from bptt_engine.tables.columns import Reading, read_events
 from bptt_engine.tables.formats import read_blocks
 from bptt_engine.tables.ordering import sorted_for_upload
 from bptt_engine.tables.table import CELL_BYTES
+from bptt_engine.timeline.admission import WHY_DROPPED
 from service.cli.terminal import CommandError, printable
 from service.cli.uploads import Upload, UploadRecord
 
@@ -98,10 +99,23 @@ def run(
         _say(_describe(source))
         with _progress() as progress:
             with _created(client, model, source.spec) if existing is None else contextlib.nullcontext():
+                before = client.status(model)
                 receipt, skipped = _upload(client, delivery, source, again, progress)
-            if wait:
-                _watch(client, model, progress)
+            after = _watch(client, model, progress) if wait else before
     _report(delivery, source, receipt, skipped)
+    _check_used(before, after)
+
+
+def _check_used(before: dict[str, Any], after: dict[str, Any]) -> None:
+    """Only a trainer finds these out, so no receipt has them. They may be those of another sender."""
+    if len(after["set_aside"]) > len(before["set_aside"]):
+        raise CommandError(f"Some events crashed the trainer and were set aside: see `bptt status {after['name']}`.")
+    if unmatched := _without_steps(after) - _without_steps(before):
+        raise CommandError(f"The model has meanwhile dropped {unmatched:,} rows. {WHY_DROPPED['no_step']}")
+
+
+def _without_steps(status: dict[str, Any]) -> int:
+    return sum(dropped["events"] for dropped in status["dropped"] if dropped["reason"] == "no_step")
 
 
 def _report(delivery: Delivery, source: Source, receipt: Receipt, skipped: int) -> None:
@@ -270,7 +284,8 @@ def _upload(client: Client, delivery: Delivery, source: Source, again: bool, pro
     return receipt, skipped
 
 
-def _watch(client: Client, model: str, progress: Progress) -> None:
+def _watch(client: Client, model: str, progress: Progress) -> dict[str, Any]:
+    """Return the status once the events are processed."""
     first, hint_at = client.status(model), time.monotonic() + TRAINER_HINT_SECONDS
     task = progress.add_task("Learning", total=first["backlog"])
 
@@ -281,8 +296,7 @@ def _watch(client: Client, model: str, progress: Progress) -> None:
             hint_at = math.inf
             _say("The events are stored, but no trainer has taken them yet. Ctrl-C stops the waiting only.")
 
-    if client.wait(model, show)["set_aside"]:
-        _say(f"Some events of this model crashed its trainer and were set aside: see `bptt status {model}`.")
+    return client.wait(model, show)
 
 
 class _FirstOfEachKind(logging.Handler):

@@ -152,6 +152,13 @@ def test_skipped_lines_are_told_and_dropped_rows_fail_the_command(command, model
     assert all(words in error for words in ("lines 1 to 2", "line 6", "One row had no use.", "1 of the rows could not"))
 
 
+def test_a_label_that_finds_no_step_fails_the_command(command, client, model, tmp_path):
+    client.create(model, targets=[], covariates=["x"], outcomes=["y"], time_column="time", interval="event")
+    client.send(model, "s", {"time": ["2024-01-02", "2024-01-03"], "x": [1, 2]}, wait=True)
+    (tmp_path / "s.csv").write_text("time,y\n2024-01-01,5\n2024-01-02,6\n")
+    assert "dropped 1 rows. They are labels" in command("send", tmp_path / "s.csv", "--model", model, code=1).err
+
+
 def test_a_saved_range_answer_is_sent(command, client, model, tmp_path):
     (tmp_path / "answer.json").write_text(json.dumps(range_answer("jobs_total", *map(str, range(0, 400, 20)))))
     command("send", tmp_path / "answer.json", "--model", model)
