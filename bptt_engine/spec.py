@@ -29,6 +29,8 @@ MAX_SHARDS = 64
 MAX_RTRL_ELMAN_SIZE = 64
 MAX_LIVE_BACKPROP_STEPS = 2048
 """Every replay pool has room for a window this long."""
+MOST_AUTO_WINDOWS = 8
+"""How far `"backprop_steps": "auto"` may reach."""
 MAX_MUTES, MAX_MUTED_NAMES = 500, 2000
 MAX_BATCH_ACTIVATIONS = 2**27
 BUILT_IN_CELLS = ("lstm", "gru", "elman", "lru", "reservoir")
@@ -161,7 +163,9 @@ class TrainingSpec(Settings):
         """The most steps that one backward pass can cover."""
         if self.method == "full":
             return self.max_sequence_steps
-        return 8 * self.window_steps if self.backprop_steps == "auto" else self.backprop_steps or self.window_steps
+        if self.backprop_steps == "auto":
+            return MOST_AUTO_WINDOWS * self.window_steps
+        return self.backprop_steps or self.window_steps
 
 
 class Mute(Settings):
