@@ -248,11 +248,13 @@ class Client:
             self._request("DELETE", f"{_path(model)}/snapshots/{_segment(snapshot)}")
 
     def restore(self, model: str, snapshot: str | bytes) -> None:
-        """Roll back to a snapshot, given by its id or as downloaded."""
+        """Roll back to a snapshot, given by its id or as downloaded. It returns once that is done."""
         body: dict[str, Any] = {"json": {"snapshot": snapshot}}
         if isinstance(snapshot, bytes):
             body = {"content": snapshot, "headers": {"content-type": "application/octet-stream"}}
-        self._request("POST", f"{_path(model)}/restore", repeatable=False, **body)
+        answer = self._request("POST", f"{_path(model)}/restore", repeatable=False, **body)
+        if answer.status_code == httpx.codes.ACCEPTED:  # It is queued behind a backlog.
+            self.wait(model)
 
     def _put_in_time_order(self, path: str, table: Table) -> None:
         """The service sorts each request, and would take a part that is older than the one before it for late rows."""

@@ -18,11 +18,12 @@ def under_another(known: Thresholds, streams: np.ndarray, threshold: float, firs
 
 
 def hold_from(known: Thresholds, stream: int, step: int, threshold: float) -> None:
-    """When all places are taken, the oldest threshold's steps go to the next."""
+    """When all places are taken, the two oldest thresholds become the higher of them, which makes no new alarm."""
     first, values = known.first[stream], known.values[stream]
     earlier = (values > 0) & (first < step)
     new_first, new_values = np.append(first[earlier], step), np.append(values[earlier], threshold)
     if len(new_first) > len(first):
+        new_values[1] = new_values[:2].max()
         new_first, new_values = np.delete(new_first, 1), new_values[1:]
     first[:] = values[:] = 0
     first[-len(new_first) :], values[-len(new_values) :] = new_first, new_values

@@ -96,7 +96,7 @@ async def create_model(model: ModelName, request: Request, gateway: GatewayDepen
     openapi_extra=answers.takes({"application/json": {"type": "object"}}),
 )
 async def change_model(model: ModelName, request: Request, gateway: GatewayDependency) -> Response:
-    """Change a live model. The change applies to the events accepted after it."""
+    """Change a live model. The change applies to all later events. Some fields, such as `bounds`, reach queued ones."""
     await gateway.ingest.change(model, PatchSpec(await read_document(request)))
     return await answer_with_status(gateway, model)
 

@@ -190,6 +190,13 @@ def test_a_full_queue_can_be_outwaited(monkeypatch):
         answering(*answers)[0].send("m", "s", {"y": 1})
 
 
+def test_a_restore_behind_a_backlog_is_waited_for():
+    statuses = [httpx.Response(200, json={"newest_entry": 3, "oldest_waiting_entry": entry}) for entry in (3, None)]
+    client, requests = answering(httpx.Response(202, json={}), *statuses)
+    client.restore("m", "newest")
+    assert [request.method for request in requests] == ["POST", "GET", "GET"]
+
+
 @pytest.mark.parametrize("url", ["http://127.0.0.1/some/path", "http://127.0.0.1/some/path/"])
 def test_a_proxy_keeps_its_path_and_its_refusal_is_explained(url):
     client, requests = answering(httpx.Response(413, html="<h1>Too large"), url=url)
