@@ -208,8 +208,12 @@ def _judge_number(work: _Work, place: _Place) -> Finding:
         slow = numbers.follow_leaks(column, step, is_fine, slow)
         work.out.edited[lane] = True
     expected, deviation = steps.predictions.expected[at, index], steps.predictions.deviation[at, index]
-    day = step // max(DAY // clock.size, 1) if clock.unit == MICROSECONDS else numbers.UNKNOWN_DAYS
-    return numbers.judge(column, numbers.Step(step, value_at(past, step), expected, deviation, day), slow)
+    day, is_new_time = numbers.UNKNOWN_DAYS, False
+    if clock.unit == MICROSECONDS:
+        steps_a_day = max(DAY // clock.size, 1)
+        day = step // steps_a_day
+        is_new_time = day < numbers.UNKNOWN_DAYS and step < steps_a_day + FIRST_STEP
+    return numbers.judge(column, numbers.Step(step, value_at(past, step), expected, deviation, day, is_new_time), slow)
 
 
 @inlined

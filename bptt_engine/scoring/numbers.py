@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bptt_engine.intervals import WEEK
+from bptt_engine.intervals import DAY, WEEK
 from bptt_engine.jit import inlined, inner_per_row
 from bptt_engine.scoring import bars, incidents, leaks, rhythm, surprises
 from bptt_engine.scoring.bars import ERROR, HIGH, LOW, Detector, Excesses
@@ -27,9 +27,7 @@ LEAP_ERRORS = 3.0
 WILD_FORECAST_SHARE = 0.01
 """If no more of an error is left without an excuse, the forecast is at fault, and its side counts for nothing."""
 NOTABLE_EXCESS = 0.5
-"""On a stream's first day, a level with this excess must have come at once."""
-FIRST_DAY_CAUTION = 2.0
-"""And unrest must be so many times as great."""
+"""At a new time of day, a level with this excess must have come at once."""
 UNKNOWN_DAYS = 2
 """A stream's day is known once it has come so often."""
 FINEST_WEEKLY_INTERVAL = WEEK // 4096
@@ -71,7 +69,9 @@ class Step(NamedTuple):
     expected: float
     deviation: float
     day: int
-    """The stream's, from zero. On the first, a morning cannot be told from a slide."""
+    """The stream's, from zero."""
+    is_new_time: bool
+    """At a time of day that its rhythm has not seen, a morning cannot be told from a slide, nor from unrest."""
 
 
 class Finding(NamedTuple):
@@ -110,7 +110,8 @@ def turn_cell(column: Column, ring: rhythm.Ring, clock: Any, zone: Zone, step: i
     number, into = divmod(time + offset_at(zone, time), CELL_TIME)
     if cell.stop and abs(number - cell.number - 1 - (step - cell.stop) * clock.size // CELL_TIME) > 1:
         cell.quiet_until = number + rhythm.DAY + 1  # The wall clock has jumped, and the series may not have.
-    rhythm.begin(cell, ring.cells, number, step - (into - CELL_TIME) // clock.size)
+    is_young = step * clock.size < UNKNOWN_DAYS * DAY
+    rhythm.begin(cell, ring.cells, number, step - (into - CELL_TIME) // clock.size, is_young)
     if clock.size > FINEST_WEEKLY_INTERVAL:
         rhythm.excuse_nothing(cell)
     return found
@@ -230,11 +231,12 @@ def _note(column: Column, band: Band) -> None:
 
 
 @inlined
-def _noise(step: Step, usual_error: float) -> float:
+def _noise(column: Column, step: Step) -> float:
+    usual_error = column.detector.usual[ERROR]
     if not step.deviation:
         return usual_error
     noise = abs(step.value - step.expected) / abs(step.deviation) / ERRORS_A_HALF_BAND
-    return min(noise, MOST_NOISE * usual_error) if usual_error else noise
+    return min(noise, MOST_NOISE * usual_error) if usual_error and not step.is_new_time else noise
 
 
 @inlined
@@ -242,15 +244,13 @@ def _excused(column: Column, step: Step, found: Excesses, noise: float, is_known
     """Without what is usual for the time of day, part of an incident, or no surprise to the forecaster."""
     detector, cell = column.detector, column.cell
     is_usual = rhythm.is_usual(cell, step.value)
+    least_step = ORDINARY_ERRORS * max(detector.usual[ERROR], noise)
     may_be_morning = (
-        step.day == 0
-        and found.level > NOTABLE_EXCESS
-        and not has_stepped(column.past, step.number, ORDINARY_ERRORS * detector.usual[ERROR])
+        step.is_new_time and found.level > NOTABLE_EXCESS and not has_stepped(column.past, step.number, least_step)
     )
-    unrest = found.unrest / FIRST_DAY_CAUTION if step.day == 0 else found.unrest
     return Excesses(
         min(found.error, abs(step.value - step.expected) / (LEAST_NOISES * noise + SMALLEST)),
-        0.0 if is_known or LEAP_ERRORS * detector.unrest**2 < cell.usual_leap else unrest,
+        0.0 if is_known or step.is_new_time or LEAP_ERRORS * detector.unrest**2 < cell.usual_leap else found.unrest,
         0.0 if is_known or is_usual or may_be_morning else found.level,
         0.0 if is_known or (is_usual and cell.usually_still) else found.stuck,
     )
@@ -301,7 +301,7 @@ def _is_same_incident(incident: Incident, is_back: bool, is_sudden: bool) -> boo
 def _weigh(column: Column, step: Step, slow: Slow) -> tuple[float, float]:
     """Take in a value that had a forecast. Return its excess, and that of its error alone."""
     incident, trigger, usual_error = column.incident, column.rules.trigger, column.detector.usual[ERROR]
-    noise = _noise(step, usual_error)
+    noise = _noise(column, step)
     band = old_band = incidents.band_around(step.expected, noise, column.min_change)
     if column.detector.seen <= bars.SETTLING:
         _note(column, band)
@@ -314,7 +314,7 @@ def _weigh(column: Column, step: Step, slow: Slow) -> tuple[float, float]:
         fits_reference = incidents.is_within(incident, step.value, old_band)
     found, has_jumped = _watch(column, step, fits_reference)
     found = _excused(column, step, found, noise, is_back or (state == OPEN and not has_jumped))
-    excess, cause = _cause(found, Slow(0.0, 0) if state == OPEN or step.day == 0 else slow, has_jumped)
+    excess, cause = _cause(found, Slow(0.0, 0) if state == OPEN or step.is_new_time else slow, has_jumped)
     if state == MUTED and not is_back:
         excess = max(excess, RESUMED_EXCESS * trigger)
     is_alarming, is_sudden = excess >= trigger, found.error >= trigger

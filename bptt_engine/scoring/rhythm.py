@@ -84,12 +84,12 @@ def knows_day(cell: OpenCell) -> bool:
 
 
 @inner_per_row
-def begin(cell: OpenCell, cells: np.ndarray, number: int, stop: int) -> None:
+def begin(cell: OpenCell, cells: np.ndarray, number: int, stop: int, is_young: bool) -> None:
     """Open a cell, and look up what is usual for it. A day speaks with this cell and its two neighbours."""
     lowest = low = np.inf  # Of each pair, the second is the runner-up.
     highest = high = -np.inf
     largest = leap = 0.0
-    still_days = 0
+    still_days, was_calm = 0, True
     for days in LIKE_DAYS:
         day_low, day_high, day_leap, is_still = np.inf, -np.inf, 0.0, False
         for like in range(number - days * DAY - 1, number - days * DAY + 2):
@@ -97,10 +97,13 @@ def begin(cell: OpenCell, cells: np.ndarray, number: int, stop: int) -> None:
                 known = cells[like % RING_CELLS]
                 day_low, day_high = min(day_low, known.low), max(day_high, known.high)
                 day_leap, is_still = max(day_leap, known.leap), is_still or known.low == known.high
+                was_calm &= not known.in_incident
         lowest, low = min(lowest, day_low), median(lowest, day_low, low)
         highest, high = max(highest, day_high), median(highest, day_high, high)
         largest, leap = max(largest, day_leap), median(largest, day_leap, leap)
         still_days += is_still
+    if is_young and was_calm:  # Its only day counts, unless that alarmed.
+        low, high, leap = lowest, highest, largest
     margin = USUAL_MARGIN * (high - low) + ROUNDING * abs(high) if low <= high else 0.0
     cell.usual_low = low - (min(margin, USUAL_MARGIN * low) if low >= 0 else margin)
     cell.usual_high = high + margin

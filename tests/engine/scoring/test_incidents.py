@@ -100,7 +100,7 @@ def test_an_anomaly_is_listed_as_open_only_while_its_stream_is_in_an_incident():
 
 @pytest.mark.parametrize("fault", ["stuck", "leak"])
 def test_an_incident_that_turns_into_an_outage_stays_open(fault):
-    values = SHAPES["seasonal"] + 0.02 * np.maximum(STEPS - 1800, 0) if fault == "leak" else SHAPES["flat"].copy()
+    values = SHAPES["seasonal"] + 0.05 * np.maximum(STEPS - 1800, 0) if fault == "leak" else SHAPES["flat"].copy()
     values[1800 : 2700 * (fault == "stuck")], values[2700:] = 100, 0
     found = courses(fed(values))
     assert 1800 < found[0][0] < 2700 and found[-1] == (2700, None)

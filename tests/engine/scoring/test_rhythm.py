@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bptt_engine import Learner
-from tests.engine.scoring.watching import QUICK, courses, moment, noise, timed
+from tests.engine.scoring.watching import QUICK, courses, moment, noise, timed, watcher
 
 SECONDS, DAY = 120, 720
 DAYS = 16
@@ -37,6 +37,17 @@ def on_last_day(model, values):
     model.observe("s", timed(values, DAYS * DAY, SECONDS))
     found = [course for course in courses(model) if course[0] >= DAYS * DAY]
     return [tuple(step and step / DAY * 24 - DAYS * 24 for step in course) for course in found]
+
+
+@pytest.mark.parametrize("noise_share", [0.01, 0.05])
+def test_a_new_streams_first_mornings_open_no_incident_but_its_outage_does(noise_share):
+    hours = (np.arange(3 * 1440) / 60 + 22) % 24
+    day = 100 / (1 + np.exp(2 * (8 - hours))) / (1 + np.exp(2 * (hours - 18)))
+    values, model = (20 + day) * (1 + noise_share * noise(1, len(day))), watcher()
+    model.observe("calm", timed(values))
+    values[840:900] = 0
+    model.observe("failing", timed(values))
+    assert (courses(model, "calm"), courses(model, "failing")) == ([], [(840, 900)])
 
 
 def test_a_nightly_job_and_the_weekends_are_usual_after_three_days(model):
