@@ -4,6 +4,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Sequence
+from datetime import date
 from functools import lru_cache
 from typing import Any
 
@@ -20,6 +21,8 @@ def _folded(name: str) -> str:
 
 def shown(value: object) -> str:
     """A user's value, short enough for a message."""
+    if isinstance(value, date):
+        return value.isoformat()
     text = repr(value[:80] if isinstance(value, str | list) else value)
     return text if len(text) <= 64 else text[:60] + "..."
 
