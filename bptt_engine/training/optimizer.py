@@ -145,7 +145,7 @@ class Optimizer:
         before = self._weights.clone()
         # Curvature does not carry over to another batch.
         search = torch.optim.LBFGS([self._learned], max_iter=LBFGS_ITERATIONS, line_search_fn="strong_wolfe")
-        search.step(lambda: self._backward(again()))  # type: ignore[arg-type, return-value]
+        search.step(lambda: self._backward(again()))
         if not self._weights.isfinite().all():
             self._weights.copy_(before)
 
