@@ -60,7 +60,7 @@ class Load:
                 client.send(model, None, rows)
             for row in rows:
                 sent[row["stream"]].append(row["y"])
-            time.sleep(rng.uniform(0.02, 0.2))
+            time.sleep(rng.uniform(0.02, 0.5))
 
     def _feed_late(self, client, model, streams):
         """A row of each request is held back until the next."""
@@ -74,7 +74,7 @@ class Load:
                 held.append(own.pop(rng.randrange(1, len(own) - 1)))
                 rows += own
             client.send(model, None, late + rows)
-            time.sleep(rng.uniform(0.1, 0.4))
+            time.sleep(rng.uniform(0.2, 0.8))
         client.send(model, None, held)
 
     def assert_consumed_once(self, client):

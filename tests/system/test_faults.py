@@ -28,9 +28,9 @@ def plan(rng):
 
 def wait_until_healed(service, client, workers):
     """Until the pool is whole, and each model has processed events that it was sent after this call."""
-    for model in ("lone", "fleet", LATE):
-        mark = client.status(model)["events_accepted"]
-        wait_until(lambda model=model, mark=mark: client.status(model)["events_processed"] > mark, HEALING_SECONDS)
+    marks = {model: client.status(model)["events_accepted"] for model in ("lone", "fleet", LATE)}
+    for model in marks:
+        wait_until(lambda name=model: client.status(name)["events_processed"] > marks[name], HEALING_SECONDS, pause=0.2)
     wait_until(lambda: len(service.find("trainer")) == workers, HEALING_SECONDS)
 
 
