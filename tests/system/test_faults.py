@@ -17,12 +17,13 @@ from tests.support.service import Service, is_running
 # Each of these costs a whole start. A short run has the last; other tests kill the supervisor and lose a raylet.
 RESTARTING = ["kill_supervisor", "kill_everything", "kill_pool", "kill_raylet", "kill_gcs"]
 SHORT_RUN = sorted(set(FAULTS) - set(RESTARTING[:-1]))
+CHEAP_FAULT_WEIGHT = 6
 HEALING_SECONDS = 120
 
 
 def plan(rng):
     if count := int(os.environ.get("BPTT_TEST_FAULTS", 0)):
-        return rng.choices(list(FAULTS), [1 if name in RESTARTING else 3 for name in FAULTS], k=count)
+        return rng.choices(list(FAULTS), [1 if name in RESTARTING else CHEAP_FAULT_WEIGHT for name in FAULTS], k=count)
     return rng.sample(SHORT_RUN, len(SHORT_RUN))
 
 
