@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import tempfile
@@ -20,11 +21,16 @@ def pytest_configure(config):
     put_on_path()
     # The tests' own Redis keeps no journal. This is for gateways in this process; commands do not inherit it.
     os.environ["BPTT_ACCEPT_DATA_LOSS"] = "true"
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Spinning threads would take the other processes' cores.
 
 
 def pytest_collection_modifyitems(items):
     """The longest go first, so that no process is left alone with one at the end."""
     items.sort(key=lambda item: item.path.parent.name != "system")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks all of torch, and all the tests.
 
 
 @pytest.hookimpl(tryfirst=True)

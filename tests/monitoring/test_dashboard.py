@@ -185,7 +185,7 @@ def test_every_stream_and_anomaly_can_be_reached_worst_first(page, http, fleet):
         names = [each[field] for each in http.read(f"fleet/{kind}", sort=sort)[kind]]
         assert 50 < len(names) <= 100
         expect(page.locator(f"#{kind} .name")).to_have_text(names[:50])
-        page.get_by_role("button", name=f"Next {kind}").click()
+        page.get_by_role("button", name=f"Next {kind}").press("Enter")  # Charts that load can move it under a click.
         expect(page.locator(f"#{kind} .name")).to_have_text(names[50:])
         expect(page.get_by_role("button", name=f"Next {kind}")).to_be_disabled()
 

@@ -7,6 +7,7 @@ from bptt_client import Client
 from bptt_engine.costs import weight_bytes
 from bptt_engine.spec import MAX_CATEGORIES, ModelSpec
 from bptt_engine.state.snapshot import Snapshot
+from bptt_engine.state.storage import RECORD_FILE_BYTES
 from tests.service.harness import ok, refused, serving
 from tests.support.processes import wait_until
 from tests.support.series import wave
@@ -102,7 +103,9 @@ def test_the_reserved_room_is_what_redis_then_takes(http, store, body):
     with training(store.url, make_engine=None, lease_seconds=4):
         wait_until(lambda: not store.client.exists("bptt:pending"), 200)
     keys = store.client.scan_iter("bptt:*:file:*", count=10_000)
-    assert 0.6 * charge < sum(map(store.client.memory_usage, keys)) < 1.25 * charge, (charge, used(store) - before)
+    slack = 2 * RECORD_FILE_BYTES  # Redis doubles a string that grows, as the last file of each replay ring does.
+    taken = sum(map(store.client.memory_usage, keys))
+    assert 0.6 * charge < taken < 1.25 * charge + slack, (charge, used(store) - before)
     assert not store.client.exists("bptt:reserved")
 
 

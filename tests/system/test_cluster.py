@@ -80,7 +80,6 @@ def test_models_leave_a_node_that_is_cut_off_and_return_with_it(tmp_path):
             await_trainers(url, 2, API_TOKEN)
         for model in MODELS:
             clients[0].create(model, **LIGHT)
-            clients[0].create(f"{model}-twin", **LIGHT)
 
         def trainers():
             return {model["trainer"] for model in clients[0].models()} - {None, ""}
@@ -107,6 +106,7 @@ def test_models_leave_a_node_that_is_cut_off_and_return_with_it(tmp_path):
 
         load.assert_consumed_once(clients[1])
         for model in MODELS:
+            clients[0].create(f"{model}-twin", **LIGHT)
             clients[0].send(f"{model}-twin", "s", {"y": load.sent[model]["s"]}, wait=True)
             assert_twins(clients[1], model, f"{model}-twin")
         assert not any("secret" in command.log for command in commands)

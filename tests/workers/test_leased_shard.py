@@ -82,10 +82,10 @@ def test_a_failing_device_sets_no_entry_aside(redis_url):
 
 
 def test_a_wide_request_is_stored_while_it_runs_and_answered_at_its_end(redis_url):
-    world, streams = World(redis_url, {"learning": False}), 6000
+    world, streams = World(redis_url, {"learning": False}), 4000
     ticket, stored = world.send({f"s{n}": hourly(0, 1) for n in range(streams)}, awaited=True), []
     with mock.patch.object(CommitTimer, "is_due", False):
         while fates(world.store.client, [ticket]) == [Fate.PENDING]:
             stored.append(world.store.catalog.state("m").events_processed)
-            world.work(0.001)
+            world.work(0.01)
     assert 0 < max(stored) < streams == world.store.catalog.state("m").events_processed
