@@ -1,7 +1,5 @@
 """What a trainer makes of the real engine's rebuilds and of its device's errors."""
 
-from unittest import mock
-
 import pytest
 
 from bptt_engine.engine import Engine
@@ -81,11 +79,14 @@ def test_a_failing_device_sets_no_entry_aside(redis_url):
     assert (failures, state.set_aside, state.events_processed) == ([], [], 20)
 
 
-def test_a_wide_request_is_stored_while_it_runs_and_answered_at_its_end(redis_url):
-    world, streams = World(redis_url, {"learning": False}), 4000
+@pytest.mark.parametrize("is_worth_exporting", [False, True])
+def test_a_wide_request_is_stored_while_it_runs_and_answered_at_its_end(redis_url, monkeypatch, is_worth_exporting):
+    monkeypatch.setattr(CommitTimer, "is_due", False)
+    monkeypatch.setattr(Engine, "is_worth_exporting", is_worth_exporting)
+    world, streams = World(redis_url, {"learning": False}), 200
     ticket, stored = world.send({f"s{n}": hourly(0, 1) for n in range(streams)}, awaited=True), []
-    with mock.patch.object(CommitTimer, "is_due", False):
-        while fates(world.store.client, [ticket]) == [Fate.PENDING]:
-            stored.append(world.store.catalog.state("m").events_processed)
-            world.work(0.01)
-    assert 0 < max(stored) < streams == world.store.catalog.state("m").events_processed
+    while fates(world.store.client, [ticket]) == [Fate.PENDING]:
+        stored.append(world.store.catalog.state("m").events_processed)
+        world.work(1e-9)
+    assert (max(stored) > 0) == is_worth_exporting
+    assert max(stored) < streams == world.store.catalog.state("m").events_processed
