@@ -37,9 +37,11 @@ export class PagedList {
 
     let typing;
     for (const control of controls) {
-      byId(control).addEventListener("input", () => {
+      byId(control).addEventListener("input", ({ target }) => {
         clearTimeout(typing);
-        typing = setTimeout(followAll, TYPING_PAUSE_MILLISECONDS);
+        // A choice holds at once, or it would undo a turn of the page that follows it.
+        if (target.type === "search") typing = setTimeout(followAll, TYPING_PAUSE_MILLISECONDS);
+        else followAll();
       });
     }
   }
