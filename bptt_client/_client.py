@@ -15,7 +15,15 @@ from urllib.parse import quote
 import httpx
 
 from bptt_client._bodies import SAMPLE_ROWS, Body, Table
-from bptt_client._errors import BpttError, DataError, NotFoundError, UnavailableError, error_from, error_from_fault
+from bptt_client._errors import (
+    BpttError,
+    ConflictError,
+    DataError,
+    NotFoundError,
+    UnavailableError,
+    error_from,
+    error_from_fault,
+)
 from bptt_client._results import Forecast, Receipt, Scores
 
 if TYPE_CHECKING:
@@ -253,8 +261,12 @@ class Client:
         if isinstance(snapshot, bytes):
             body = {"content": snapshot, "headers": {"content-type": "application/octet-stream"}}
         answer = self._request("POST", f"{_path(model)}/restore", repeatable=False, **body)
-        if answer.status_code == httpx.codes.ACCEPTED:  # It is queued behind a backlog.
-            self.wait(model)
+        if answer.status_code != httpx.codes.ACCEPTED:
+            return
+        before = answer.json()["set_aside"]  # It is queued behind a backlog.
+        for entry in self.wait(model)["set_aside"]:
+            if entry["kind"] == "restore" and entry not in before:
+                raise ConflictError(f"The trainer could not use this snapshot: {entry['error']}")
 
     def _put_in_time_order(self, path: str, table: Table) -> None:
         """The service sorts each request, and would take a part that is older than the one before it for late rows."""

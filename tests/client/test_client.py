@@ -190,11 +190,16 @@ def test_a_full_queue_can_be_outwaited(monkeypatch):
         answering(*answers)[0].send("m", "s", {"y": 1})
 
 
-def test_a_restore_behind_a_backlog_is_waited_for():
-    statuses = [httpx.Response(200, json={"newest_entry": 3, "oldest_waiting_entry": entry}) for entry in (3, None)]
-    client, requests = answering(httpx.Response(202, json={}), *statuses)
+def test_a_restore_behind_a_backlog_is_waited_for_and_its_failure_is_raised():
+    def status(code, oldest, *set_aside):
+        return httpx.Response(code, json={"newest_entry": 3, "oldest_waiting_entry": oldest, "set_aside": set_aside})
+
+    earlier, own = ({"entry": entry, "kind": "restore", "events": 0, "error": f"bad {entry}"} for entry in (1, 3))
+    client, requests = answering(status(202, 2, earlier), status(200, 3, earlier), status(200, None, earlier))
     client.restore("m", "newest")
     assert [request.method for request in requests] == ["POST", "GET", "GET"]
+    with pytest.raises(ConflictError, match="bad 3"):
+        answering(status(202, 2, earlier), status(200, None, earlier, own))[0].restore("m", "newest")
 
 
 @pytest.mark.parametrize("url", ["http://127.0.0.1/some/path", "http://127.0.0.1/some/path/"])
