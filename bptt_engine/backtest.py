@@ -102,7 +102,7 @@ def backtest(
     spec, table = sorted_for_upload(data, spec)
     history_steps = min(MAX_HISTORY_STEPS, LEAST_HISTORY_STEPS + HISTORY_STEPS_A_ROW * len(table))
     spec = spec.model_copy(update={"quantiles": sorted({*spec.quantiles, *BAND}), "history_steps": history_steps})
-    forecasting, is_many = _has_forecasts(spec), _has_stream_column(spec, table)
+    forecasting, is_many = bool(spec.numeric_targets), _has_stream_column(spec, table)
     streams = table[spec.stream_column] if is_many else pl.repeat(LONE_STREAM, len(table), eager=True)
     if not forecasting and spec.time_column is None:  # One after another, so that early ones teach later ones.
         _, first_rows, members = np.unique(streams.rank("dense").to_numpy(), return_index=True, return_inverse=True)
@@ -122,15 +122,11 @@ def _has_stream_column(spec: ModelSpec, table: pl.DataFrame) -> bool:
     return spec.stream_column in table.columns and spec.stream_column not in spec.columns
 
 
-def _has_forecasts(spec: ModelSpec) -> bool:
-    return bool(set(spec.targets or []) - set(spec.categorical or []))
-
-
 def _replay(
     spec: ModelSpec, table: pl.DataFrame, streams: pl.Series, on_progress: Callable[[int, int], None]
 ) -> dict[str, Track]:
     """Feed the table to a learner, and follow the streams that are checked."""
-    forecasting, only_stream = _has_forecasts(spec), None if _has_stream_column(spec, table) else LONE_STREAM
+    forecasting, only_stream = bool(spec.numeric_targets), None if _has_stream_column(spec, table) else LONE_STREAM
     finishing, warm_up = streams.is_last_distinct().to_numpy(), int(WARM_UP_SHARE * len(table))
     checked = streams[warm_up:].unique(maintain_order=True)[: MOST_STREAMS if forecasting else MOST_SEQUENCES]
     forecasts: dict[str, list[dict[str, Any]]] = {name: [] for name in checked}

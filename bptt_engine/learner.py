@@ -118,18 +118,14 @@ class Learner:
         self.spec = reading.spec
         self._slots |= added
         del self._free_slots[max(0, len(self._free_slots) - len(added)) :]
-        unmatched = self._unmatched_rows
+        unmatched = self._report.rows_unmatched
         self._process(slots, ledgers, admitted)
-        if unmatched := self._unmatched_rows - unmatched:  # Unlike a gateway, the library has seen the outcome.
+        if unmatched := self._report.rows_unmatched - unmatched:  # Unlike a gateway, the library has seen the outcome.
             receipt["dropped"] += unmatched
             receipt.setdefault("notes", []).append(note_dropped("no_step", unmatched))
         if epochs > 1:
             self._repeat(slots[admitted.repeated(self.spec)], epochs - 1)
         return receipt
-
-    @property
-    def _unmatched_rows(self) -> int:
-        return self._report.labels_unmatched + self._report.plans_unmatched
 
     def _process(self, slots: np.ndarray, ledgers: np.ndarray, admitted: Admission) -> None:
         window, engine = self.spec.training.window_steps, self._engine

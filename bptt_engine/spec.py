@@ -310,7 +310,7 @@ class ModelSpec(Settings):
 
     @model_validator(mode="after")
     def _forecasts_can_use_their_settings(self) -> Self:
-        numeric = None if self.targets is None else set(self.targets) - set(self.categorical or [])
+        numeric = None if self.targets is None else set(self.numeric_targets)
         for name, (low, high) in self.bounds.items():
             if numeric is not None and name not in numeric:
                 raise ValueError(f"bounds are for numeric targets, and {name!r} is none: leave it out")
@@ -457,6 +457,11 @@ class ModelSpec(Settings):
     def columns(self) -> list[str]:
         """The value columns, in the order that arrays hold them."""
         return [*(self.targets or []), *self.all_covariates, *self.outcomes]
+
+    @property
+    def numeric_targets(self) -> list[str]:
+        """The columns that the forecaster predicts."""
+        return [name for name in self.targets or [] if name not in (self.categorical or [])]
 
     @property
     def all_covariates(self) -> list[str]:

@@ -70,7 +70,7 @@ def _no_update(found: Symptoms) -> Finding | None:
     elif spec.training.method == "full":
         advice = "Method 'full' learns a sequence once it has ended. Send its last events with end_sequence=true."
     else:
-        has_forecasts = spec.targets is None or set(spec.targets) - set(spec.categorical or [])
+        has_forecasts = spec.targets is None or spec.numeric_targets
         needed = spec.training.window_steps + (spec.horizon if has_forecasts else 0)
         advice = f"Training begins once a stream has {needed:,} steps, or its sequence ends."
     return Finding("healthy", advice)

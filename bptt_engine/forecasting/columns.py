@@ -34,8 +34,7 @@ class Columns(NamedTuple):
         def flags(names: list[str], chosen: list[str]) -> np.ndarray:
             return np.array([name in chosen for name in names], np.bool_)
 
-        categorical, ahead = spec.categorical or [], spec.future_covariates
-        targets = [name for name in spec.targets or [] if name not in categorical]
+        targets, categorical, ahead = spec.numeric_targets, spec.categorical or [], spec.future_covariates
         numbers = targets + [name for name in spec.covariates + ahead if name not in categorical]
         numbers = numbers if len(numbers) > 1 else []
         labels = [name for name in spec.covariates + ahead if name in categorical]

@@ -367,8 +367,7 @@ def _ring_steps(spec: ModelSpec, forecasts: bool) -> int:
 
 def kept_steps(spec: ModelSpec) -> int:
     """How many of a stream's newest steps stay in its history."""
-    forecasts = any(name not in (spec.categorical or []) for name in spec.targets or [])
-    return max(spec.history_steps, _ring_steps(spec, forecasts))
+    return max(spec.history_steps, _ring_steps(spec, bool(spec.numeric_targets)))
 
 
 class Layout:

@@ -116,8 +116,7 @@ class Report(msgspec.Struct):
         if tallies := [report.tally_sums for report in shards if report.tally_sums]:
             pooled.note_quality(np.sum(tallies, axis=0), decay=0, horizon=spec.horizon)
         if measures := [report.measures for report in shards if report.measures]:
-            has_forecasts = not set(spec.targets or []) <= set(spec.categorical or [])
-            pooled.note_measures(pool_measures(measures), has_forecasts=has_forecasts)
+            pooled.note_measures(pool_measures(measures), has_forecasts=bool(spec.numeric_targets))
         return pooled
 
     def encode(self) -> bytes:
@@ -163,6 +162,11 @@ class Report(msgspec.Struct):
         if not has_forecasts and (naive := float(measures["naive"].sum())) > 0:
             self.error_by_horizon = [float(measures["own"].sum()) / naive]
             self.skill = 1 - self.error_by_horizon[0]
+
+    @property
+    def rows_unmatched(self) -> int:
+        """Labels and plans that found no step. Only the engine can tell."""
+        return self.labels_unmatched + self.plans_unmatched
 
     @property
     def status(self) -> str:

@@ -54,7 +54,7 @@ def read_state(reply: list[Any]) -> ModelState:
     reports = [msgspec.json.decode(text, type=SetAside) for text in set_aside[1::2]]
     by_reason = {reason: int(count or 0) for reason, count in zip(WHY_DROPPED, dropped, strict=True)}
     report = Report.pooled(list(map(Report.decode, stored_reports)), spec)
-    by_reason["no_step"] = report.labels_unmatched + report.plans_unmatched  # Only the engine can tell.
+    by_reason["no_step"] = report.rows_unmatched
     return ModelState(
         name.decode(),
         spec,
