@@ -65,6 +65,8 @@ class Appetite(NamedTuple):
     """More than this in one update are spread over several, which learns faster."""
     youth_boost: int = 4
     """A new model takes so many times the updates, or a few hundred steps would barely train it."""
+    mature_share: float = 1.0
+    """Of its replay, what a network still needs once it has had many updates."""
 
 
 class Task(ABC):

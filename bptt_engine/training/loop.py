@@ -177,8 +177,8 @@ class TrainingLoop:
         labelled_share = task.labelled_share(fresh.excerpts)
         crowd = max(1, round(self._crowd * labelled_share))
         auto_rate = task.replay_rate(crowd) if model.method.can_replay else 0
-        rate = schedule.replay_rate(model.spec, min(auto_rate, most_replay))
         age = branch.optimizer.updates // model.spec.shards + 1  # Updates that are taken side by side teach less.
+        rate = schedule.replay_rate(model.spec, min(auto_rate, most_replay), age, task.appetite)
         new = schedule.Fresh(lanes, int(fresh.excerpts.lengths.sum()), labelled_share)
         plan = schedule.plan_updates(model.spec, new, rate, age, task.appetite)
         if update:
@@ -230,7 +230,8 @@ class TrainingLoop:
     def _look(self, branch: Branch, batch: Batch) -> tuple[Carried, np.ndarray]:
         """What `_update` returns, without the update."""
         network, method = branch.optimizer.network, self._model.method
-        window, carried = branch.task.window(batch.excerpts, self._model.device), self._carried(batch)
+        steps_alone = batch.excerpts._replace(origins=batch.excerpts.origins[:, :0])  # Origins move no state.
+        window, carried = branch.task.window(steps_alone, self._model.device), self._carried(batch)
         with self._seeded(branch):
             loss, final = unroll(network, window, carried.state, method.recompute_steps)
             return method.carry(network, window, carried, final, batch.strides), loss.targets

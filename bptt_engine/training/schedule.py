@@ -16,6 +16,8 @@ PLENTY_LANES, PLENTY_STEPS = 32, 512
 """A batch this large needs no boost, which would only learn the sequences' first windows by heart."""
 LEAST_AUTO_RATE = 0.5
 """Below this, a model has so many lanes that the fresh ones give variety enough."""
+FULL_REPLAY_UPDATES = 64
+"""After so many updates, replay falls towards a task's `mature_share`."""
 MOST_ACTIVATIONS = 2**24
 """Steps times width in one pass: long sequences are learned in smaller batches."""
 
@@ -35,11 +37,13 @@ class Plan(NamedTuple):
     """The first has the fresh windows too."""
 
 
-def replay_rate(spec: ModelSpec, auto_rate: float) -> float:
+def replay_rate(spec: ModelSpec, auto_rate: float, updates_so_far: int, appetite: Appetite) -> float:
     """Past windows for each fresh one."""
     if spec.training.replay != "auto":
         return spec.training.replay
-    return auto_rate if auto_rate >= LEAST_AUTO_RATE else 0
+    if auto_rate < LEAST_AUTO_RATE:
+        return 0
+    return auto_rate * min(1, max(appetite.mature_share, FULL_REPLAY_UPDATES / updates_so_far))
 
 
 def plan_updates(spec: ModelSpec, fresh: Fresh, rate: float, updates_so_far: int, appetite: Appetite) -> Plan:

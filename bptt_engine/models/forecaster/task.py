@@ -28,6 +28,8 @@ from bptt_engine.state.cache import Cached, StreamCache, by_lane
 from bptt_engine.state.layout import Layout, Progress, Trackers
 
 REPLAYED_IN_ALL = 16
+MATURE_SHARE = 1 / 4
+"""On long public series, more replay gained nothing on average. The effects of plans are slower to learn."""
 MOST_ORIGINS = 32
 THINNED_LANES, MOST_THINNING = 16, 4
 """With more lanes, updates are larger and more, so each window needs fewer origins. Fewer lanes need all of theirs."""
@@ -41,11 +43,13 @@ class ForecasterTask(Task):
     name = "series"
     margin = 0
     feature_type = np.dtype("f4")
-    appetite = Appetite(REPLAYED_IN_ALL, youth_boost=1)  # It is trained already, and its updates are dear.
 
     def __init__(self, spec: ModelSpec, layout: Layout, stats: ColumnStats) -> None:
         super().__init__(spec, layout, stats)
         self.lanes, self._columns = layout.lanes, Columns.of(spec)
+        # It is trained already, and its updates are dear.
+        mature_share = 1 if spec.future_covariates else MATURE_SHARE
+        self.appetite = Appetite(REPLAYED_IN_ALL, youth_boost=1, mature_share=mature_share)
         self._packing = Packing(self._columns)
         self.width, self.origin_type = self._packing.width, self._packing.origin
         steps = spec.training.max_sequence_steps if spec.training.method == "full" else spec.training.window_steps

@@ -20,8 +20,15 @@ def test_a_lone_lane_spreads_its_replay_over_updates_and_a_young_model_takes_mor
 
 
 def test_a_crowd_replays_only_if_told_to():
-    assert (replay_rate(AUTO, 0.4), replay_rate(FIXED, 0.4)) == (0, 3)
+    assert [replay_rate(spec, 0.4, 1, Appetite()) for spec in (AUTO, FIXED)] == [0, 3]
     assert plan_updates(AUTO, Fresh(32), 0, updates_so_far=0, appetite=Appetite()) == Plan(replayed=0, updates=1)
+
+
+def test_replay_falls_with_age_to_a_tasks_share_unless_it_is_given():
+    ages, sparing = (1, 64, 128, 256, 10**6), Appetite(mature_share=1 / 4)
+    assert [replay_rate(AUTO, 16, age, sparing) for age in ages] == [16, 16, 8, 4, 4]
+    assert {replay_rate(AUTO, 16, age, Appetite()) for age in ages} == {16}
+    assert {replay_rate(FIXED, 16, age, sparing) for age in ages} == {3}
 
 
 @given(st.integers(1, 1024), st.integers(0, 256))
