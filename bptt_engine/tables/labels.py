@@ -45,13 +45,19 @@ def read_streams(table: Table, name: str) -> tuple[np.ndarray | None, list[str]]
     column = table.columns[name]
     if isinstance(column, list) and _are_tidy_names(column) and len(set(column)) == len(column):
         return None, column
-    codes, texts = _coded(table, name)
-    if not _are_tidy_names(texts):
-        texts = list(map(_stream_name, texts))
-    codes, names = _merged(codes, texts)
+    codes, names = _coded_streams(table, name)
     if codes.min() < 0:
         raise table.refusal(name, int(codes.argmin()), f"but {_NAME_RULE}.")
     return codes, names
+
+
+def count_streams(table: Table, name: str) -> int:
+    return len(_coded_streams(table, name)[1])
+
+
+def _coded_streams(table: Table, name: str) -> tuple[np.ndarray, list[str]]:
+    codes, texts = _coded(table, name)
+    return _merged(codes, texts if _are_tidy_names(texts) else list(map(_stream_name, texts)))
 
 
 def check_stream_name(name: str) -> None:

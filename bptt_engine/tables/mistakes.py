@@ -11,6 +11,7 @@ import polars as pl
 from bptt_engine.errors import DataError
 from bptt_engine.intervals import DAY, HOUR, MINUTE, SECOND
 from bptt_engine.spec import ModelSpec
+from bptt_engine.tables.labels import count_streams
 from bptt_engine.tables.profiles import Profile
 from bptt_engine.tables.spellings import look_like_dates, tidied
 from bptt_engine.tables.table import Table
@@ -26,6 +27,8 @@ _PERIOD_NAME = (
     r"|^(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t?ember|ober)?(?:[- ]\d\d)?$"
 )
 _NUMBERED_PERIOD = r"^(?:(?:d|day|he?|hour|hr|wk|week|month)[ _]?\d+|[1-9]\d?)$"
+_WHOLE_ROW = r"\d.*\s.*\d.*\s.*\d|\d[-/.:]\d\d?z?[,;\t] ?-?\d"
+"""Three numbers between spaces, or a time and then a separator."""
 _LEAST_NUMBERED_PERIODS = 12
 _CLOSE_SPELLING = 0.75
 _LEAST_SPLIT, _LEAST_SHARE_OF_TIMES = 1.3, 0.25
@@ -69,12 +72,12 @@ def check_time_runs_down(names: list[str]) -> None:
 
 def check_cells_are_split(target: Profile) -> None:
     table = target.table
-    if len(table.columns) == 1 and table.lines is not None and target.mostly(r"\d.*\s.*\d.*\s.*\d"):
+    if len(table.columns) == 1 and table.lines is not None and target.mostly(_WHOLE_ROW):
         raise table.refusal(
             target.name,
             0,
-            "which seems to be a whole row. Separate the cells with commas, under one header line. "
-            f"If each line is a category, create the model with {setting(targets=[target.name])}.",
+            "which seems to be a whole row. Separate the cells with commas alone, under one header line, and quote "
+            f"no whole line. If each line is a category, create the model with {setting(targets=[target.name])}.",
         )
 
 
@@ -88,14 +91,14 @@ class SeriesCheck:
     streams: np.ndarray | None
 
     def by_label(self, name: str) -> None:
-        if self.table.text(name).str.strip_chars().drop_nulls().n_unique() > 1:
+        if count_streams(self.table, name) > 1:
             raise self._refusal(name)
 
     def by_name(self, unused: list[str]) -> None:
         """Series whose times never coincide, or that have none, show only in what their column is called."""
         for name in unused:
             is_named = _SERIES_NAME.fullmatch(folded(name)) and not self.table.is_nested(name)
-            if is_named and 2 <= self.table.text(name).drop_nulls().n_unique() <= len(self.table) / 2:
+            if is_named and 2 <= count_streams(self.table, name) <= len(self.table) / 2:
                 raise self._refusal(name, " If they are one series, create the model with targets.")
 
     def by_time(self, sorted_times: np.ndarray, candidates: list[str]) -> None:

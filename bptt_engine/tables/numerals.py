@@ -20,12 +20,18 @@ TRUTH = "true/false"
 SWITCHES = ("on/off", "yes/no")
 """Words for 1 and 0. In a numeric column they may as well mean that there is no reading, so they count as a unit."""
 _PLAIN_SIGNS = {"\N{MINUS SIGN}": "-", "\N{EN DASH}": "-", "\N{RIGHT SINGLE QUOTATION MARK}": "'"}
+CURRENCIES = r"(?:CHF|EUR|USD|GBP|CAD|AUD|SEK|NOK|DKK|PLN|INR|JPY|Fr\.|Rs\.?|kr\.?)\s"
+"""Those that stand before a number. Any letters would also take codes such as `ERR 5`."""
 _ADORNED = (
-    r"^(?P<open>\(?)(?P<sign>[-+]?) ?(?P<prefix>(?:[A-Z]{0,2}\p{Sc})?) ?(?P<inner_sign>[-+]?)"
+    rf"^(?P<sign>\(?[-+]?) ?(?P<prefix>(?:[A-Z]{{0,2}}\p{{Sc}}|{CURRENCIES})?) *(?P<inner_sign>[-+(]?)"
     r"(?P<digits>[.,]?[0-9]+(?:[.,][0-9]+|[ '][0-9]{3})*[.,]?(?:[eE][-+]?[0-9]+)?)(?P<trailing_sign>-?)"
-    r" ?(?P<suffix>(?:[\p{L}\p{Sc}%°‰][\p{L}\p{Sc}%°/]{0,11}[23]?)?)(?P<close>\)?)$"
+    r" ?(?P<suffix>(?:[\p{L}\p{Sc}%°‰][\p{L}\p{Sc}%°/]{0,11}[23.]?)?)(?P<close>\)?)$"
 )
+_ACCOUNTING_ZERO = r"^\p{Sc} *-$|^- *\p{Sc}$"
+_MULTIPLIERS = ("k", "K", "M", "B", "G", "Mil", "Bil", "Mio", "Mio.", "bn")
 _EITHER_WAY = r"^[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}$"
+_LEAST_TELLING_WHOLE = 10
+_HALFWAY_TO_1000 = 1000**0.5
 # With each decimal mark: the other mark, which then groups thousands (or, as in India, lakhs).
 _GROUPING = {".": ",", ",": "."}
 _WELL_FORMED = {
@@ -137,25 +143,33 @@ def _dissected(text: pl.Series, spec: ModelSpec) -> tuple[pl.Series, pl.Series, 
     """Each cell's digits with their marks, or null if it is no number; each cell's sign; and the column's unit."""
     if text.str.contains(r"^-?[0-9][0-9.,]*$").all():
         return text.str.strip_prefix("-"), 1.0 - 2.0 * text.str.starts_with("-"), ""
-    parts = text.str.normalize("NFKC").str.replace_many(_PLAIN_SIGNS).str.extract_groups(_ADORNED).struct.unnest()
-    negations = (parts["open"] + parts["sign"] + parts["inner_sign"] + parts["trailing_sign"]).str.count_matches("[-(]")
-    units = parts["prefix"] + parts["suffix"]
+    text = text.str.normalize("NFKC").str.replace_many(_PLAIN_SIGNS).str.replace(_ACCOUNTING_ZERO, "0")
+    parts = text.str.extract_groups(_ADORNED).struct.unnest()
+    signs = parts["sign"] + parts["inner_sign"] + parts["trailing_sign"] + parts["close"]
+    negations = signs.str.count_matches("[-(]")
+    units = parts["prefix"].str.strip_chars() + parts["suffix"]
     given, unit = units.filter(units != ""), ""
     # A letter after one number in many is a slip of the hand, not a unit.
     if len(given) and (2 * len(given) > units.count() or given[0] in spec.units.values()):
         unit = given[0]
-    is_faulty = (negations > 1) | ((parts["open"] == "") != (parts["close"] == "")) | ~units.is_in(["", unit])
+    # Beside 1.2 K, a bare 950 is on another scale.
+    has_unit = (units == unit) | ((units == "") & (unit not in _MULTIPLIERS))
+    is_faulty = (negations > 1) | (signs.str.count_matches("[()]") == 1) | ~has_unit
     return _without(parts["digits"], is_faulty), 1.0 - 2.0 * negations, unit
 
 
 def _likely_mark(with_point: np.ndarray, with_comma: np.ndarray, usual_mark: str | None) -> str | None:
-    has_points, has_commas = (abs(with_point) < abs(with_comma)).any(), (abs(with_point) > abs(with_comma)).any()
-    if usual_mark and not has_commas:
-        return "."
-    # Beside 955 and 987, 1,020 is a count: whoever writes three decimals does not drop them from whole numbers.
-    if has_points != has_commas and np.count_nonzero((with_point == with_comma) & (abs(with_point) >= 10)) > 1:
-        return "," if has_points else "."
-    return None
+    """Beside 955 and 987, 1,020 is a count: whoever writes three decimals does not drop them from whole numbers."""
+    with_point, with_comma = abs(with_point), abs(with_comma)
+    pointed, has_commas = with_point[with_point < with_comma], (with_point > with_comma).any()
+    wholes = with_point[(with_point == with_comma) & (with_point >= _LEAST_TELLING_WHOLE)]
+    if has_commas:
+        return "." if len(wholes) > 1 and not len(pointed) else None
+    # Programs do write 12 beside 12.125, so points also have to fit the others' size.
+    points_group = len(wholes) > 1 and len(pointed) > 0 and np.median(wholes) > _HALFWAY_TO_1000 * np.median(pointed)
+    if usual_mark:
+        return None if points_group else "."
+    return "," if points_group else None
 
 
 def only_mark(marks: Iterable[str | None]) -> str | None:

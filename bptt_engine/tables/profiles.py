@@ -17,18 +17,22 @@ from bptt_engine.tables.words import folded
 from bptt_engine.tables.zones import is_named_zone
 
 _SAMPLE_ROWS = 64
-_STEADY_SHARE = 0.9
+STEADY_SHARE = 0.9
 _LEAST_ROW_NUMBERS = 20
 _TIME_NAME = (
     r"[_@#]? ?((unix|epoch|utc|local|event|start|observation) ?)?"
     r"(t|ts|ds|dt|time|date|date ?time|time ?stamp|epoch|unix|datum|zeit|zeitstempel|uhrzeit|fecha|hora|heure|période)"
     r"(,? ?((utc|gmt)(?!.?offset).*|local|s|ms|us|ns|millis|\(.*\)|\[.*\]))?"
 )
-_HINT_OF_TIME = r".*(time|dat[eu]|zeit|epoch|yyyymm|stamp).*|column 1|ms|millis|seconds"
+_HINT_OF_TIME = r".*(time|dat[eu]|zeit|epoch|yyyymm|stamp|unix).*|.*ed ?at|column 1|ms|millis|seconds"
 _LONG_MOMENT = r"^(?:1[2-9]\d{8}(?:\d{3}){0,3}(?:\.\d+)?|(?:19|20)\d\d[01]\d[0-3]\d(?:\d\d){0,3})$"
 """An epoch since 2008, or a date in digits alone."""
-_VERSION = r"^(?:\d+\.){2}\d\d$"
+_VERSION = r"^\d\.\d\d?\.\d\d$"
 """Such as 1.2.10, which is spelled like a date."""
+_QUANTITY = r"^[<>] ?\d[\d.,]*$|^-?[\d.,']*\d[.,]\d+ ?\p{L}{1,4}$"
+"""Unreadable, such as <0.5 or a number in another unit."""
+_FEW_CATEGORIES = 8
+"""So few quantities, such as sizes or bands of age, are categories."""
 # The names of each part of a time, and its largest value: HR is also a heart rate.
 PARTS = (
     ("year|yr|yyyy|jahr|año|année", 2100),
@@ -57,6 +61,10 @@ class Profile:
     spec: ModelSpec
 
     @cached_property
+    def is_nested(self) -> bool:
+        return self.table.is_nested(self.name)
+
+    @cached_property
     def numerals(self) -> Numerals:
         return scan(self.table, self.name, self.spec, seeks_mark=True)
 
@@ -78,7 +86,7 @@ class Profile:
         return text.filter(text != "")
 
     def mostly(self, pattern: str) -> bool:
-        return self.kind != "nested" and 2 * self.sample.str.contains(pattern).sum() > len(self.sample)
+        return not self.is_nested and 2 * self.sample.str.contains(pattern).sum() > len(self.sample)
 
     def is_named(self, pattern: str) -> bool:
         """A capital T is a temperature, and no name of a time."""
@@ -88,7 +96,7 @@ class Profile:
     def kind(self) -> str:
         """`numbers`, `true or false`, `text`, `dates`, `nested` or `empty`. Some bad cells leave numbers numbers."""
         column = self.table.columns[self.name]
-        if self.table.is_nested(self.name):
+        if self.is_nested:
             return "nested"
         if holds_typed_times(column):
             return "dates"
@@ -102,24 +110,38 @@ class Profile:
         if self.numerals.unit in (TRUTH, *SWITCHES):
             return "true or false"
         readable = np.count_nonzero(~np.isnan(self.numerals.values))
-        if readable < len(self.numerals.unreadable) or self._holds_codes():
+        if self._holds_codes() or (readable < len(self.numerals.unreadable) and not self._holds_quantities()):
             return "text"
-        return "numbers" if readable else "empty"
+        return "numbers" if readable or len(self.numerals.unreadable) else "empty"
+
+    def _holds_quantities(self) -> bool:
+        return self.mostly(_QUANTITY) and self.variety > _FEW_CATEGORIES
+
+    def _holds_versions(self) -> bool:
+        return self.mostly(_VERSION) and self.variety <= max(1, len(self.table) / 2)
 
     def _holds_codes(self) -> bool:
         """Whether the digits spell a name, as 007 and 5G do."""
-        pattern = r"^\s*(?:0[0-9]+|[0-9]\p{L})\s*$" if self.numerals.unit else r"^\s*0[0-9]+\s*$"
-        has_marks = self.numerals.mark or self.numerals.with_comma is not None
-        return not has_marks and bool(self.text.str.contains(pattern).any())
+        if self.numerals.mark or self.numerals.with_comma is not None:
+            return False
+        if self.numerals.unit and self.sample.str.contains(r"^[0-9]\p{L}$").all():
+            return True
+        return bool(self.text.str.contains(r"^\s*0[0-9]+\s*$").any())
 
     @cached_property
     def holds_dates(self) -> bool:
         if self.kind != "numbers" or not len(self.finite):
-            return self.kind == "dates" and (self.is_named_like_time or self.is_first or not self.mostly(_VERSION))
-        if self.is_named_like_time or self.is_named("day|month|period|year month"):
+            return self.kind == "dates" and (self.is_named_like_time or self.is_first or not self._holds_versions())
+        if self.is_named_like_time or self.is_named("day|week|month|(time )?period|year month"):
             return numeric_time_format(self.finite, self.name) is not None
-        runs = self.is_named(_HINT_OF_TIME) and self.finite.min() < self.finite.max() and self.is_steady
-        return runs and len(self.table.columns) > 1 and self.mostly(_LONG_MOMENT)
+        return self.is_named(_HINT_OF_TIME) and self.runs_like_epochs
+
+    @property
+    def runs_like_epochs(self) -> bool:
+        """So may a large counter."""
+        if len(self.table.columns) == 1 or self.kind != "numbers" or not self.mostly(_LONG_MOMENT):
+            return False
+        return len(np.unique(self.finite)) > 1 and self.is_steady
 
     @cached_property
     def holds_zones(self) -> bool:
@@ -140,7 +162,7 @@ class Profile:
     def is_steady(self) -> bool:
         """Whether its numbers mostly run one way."""
         earlier, later = self.finite[:-1], self.finite[1:]
-        return bool(max((later >= earlier).sum(), (later <= earlier).sum()) >= _STEADY_SHARE * len(later))
+        return bool(max((later >= earlier).sum(), (later <= earlier).sum()) >= STEADY_SHARE * len(later))
 
     @property
     def is_first(self) -> bool:

@@ -129,6 +129,8 @@ def _choose_targets(spec: ModelSpec, free: list[Profile], declared: list[Profile
     texts = of_kind("text", "true or false")
     candidates = [text for text in texts if not text.is_named_id] or texts or of_kind("numbers") or of_kind("empty")
     varying = [column for column in candidates if column.variety > 1]
+    if of_kind("nested") and not varying and len(free[0].table) >= _FEW_ROWS:
+        candidates = []  # A name on every row is no target: the values are in the nested columns.
     if len(candidates) == 1 or len(varying) == 1:
         mistakes.check_cells_are_split((varying or candidates)[0])
         return varying or candidates

@@ -36,21 +36,22 @@ _ZONE_HOURS = {
 }
 
 MONTH_NAME = "(?:" + "|".join(name for name in _MONTHS if not name.isdigit()) + ")"
+ZONE_NAME = "(?:" + "|".join(_ZONE_HOURS) + ")"
 _FIRST_SHORT_YEAR = 69  # As in POSIX, 69 is 1969 and 68 is 2068.
-_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
+_WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? |(?:[a-z]+tag|mittwoch|mo|di|mi|do|fr|sa|so)\.?,? )?"
 _DAY = r"(?P<day>[0-9]{1,2})(?:st|nd|rd|th)?"
 _YEAR, _SHORT_YEAR = r"(?P<year>[0-9]{4})", r"(?P<year>[0-9]{4}|[0-9]{2})"
 _JOIN = r"(?:[-/.] ?| )"
 _TIME = (
     r"(?P<hour>[0-9]{1,2})(?:[:.h]?(?P<minute>[0-5][0-9])(?:[:.]?(?P<second>[0-5][0-9]|60)"
-    r"(?:[.,](?P<fraction>[0-9]{1,6})[0-9]*)?)?)?(?: ?(?P<half>[ap])\.? ?m\.?)?"
+    r"(?:[.,](?P<fraction>[0-9]{1,6})[0-9]*)?)?)?(?: ?(?P<half>[ap])\.? ?m\.?| uhr)?"
 )
 _ZONE = (
-    rf" ?(?P<zone>{'|'.join(_ZONE_HOURS)})?"
+    rf" ?(?P<zone>{ZONE_NAME})?"
     r"(?:(?P<sign>[-+])(?P<zone_hours>1[0-4]|0?[0-9])(?::?(?P<zone_minutes>[0-5][0-9]))?"
     r"(?: ?\(?[a-z ]+\)?|\[[a-z_/]+\])?)?"
 )
-_CLOCK = rf"(?:(?:[t_]|,? (?:at |- )?){_TIME}{_ZONE})?"
+_CLOCK = rf"(?:(?:[t_]|,? (?:at |- |@ )?){_TIME}{_ZONE})?"
 # A span of time is read as its start.
 SPAN_JOINT = r"(?:-|\u2013|to|bis)"
 _SPAN_END = rf"(?: {SPAN_JOINT} [0-9][-0-9:./ t]*(?:[ap]m)?)?"
@@ -60,7 +61,7 @@ _ONE_READING = (
     rf"{_YEAR}年{_MONTH_NUMBER}月{_DAY}日{_CLOCK}",
     rf"{_YEAR}(?P<month>[0-9]{{2}})(?P<day>[0-9]{{2}})(?:[t_ :-]?{_TIME}{_ZONE})?",
     rf"{_DAY}{_JOIN}?(?P<month>{MONTH_NAME})[.,]?{_JOIN}?{_SHORT_YEAR}{_CLOCK}",
-    rf"{_DAY}/(?P<month>{MONTH_NAME})/{_YEAR}:{_TIME}{_ZONE}",
+    rf"{_DAY}/?(?P<month>{MONTH_NAME})/?{_YEAR}:{_TIME}{_ZONE}",
     rf"(?P<month>{MONTH_NAME})\.?{_JOIN}{_DAY},?{_JOIN}{_SHORT_YEAR}{_CLOCK}",
     rf"(?P<month>{MONTH_NAME}) {_DAY} {_TIME}{_ZONE} {_YEAR}",
     rf"{_YEAR}(?:[-/ ]| ?m)(?P<month>[0-9]{{1,2}}|{MONTH_NAME})",

@@ -3,10 +3,11 @@
 import re
 from itertools import takewhile
 
+import numpy as np
 import polars as pl
 
 from bptt_engine.errors import DataError
-from bptt_engine.tables.profiles import FISCAL_NAME, PARTS, Profile
+from bptt_engine.tables.profiles import FISCAL_NAME, PARTS, STEADY_SHARE, Profile
 from bptt_engine.tables.spellings import MONTH_NAME
 from bptt_engine.tables.words import listed, setting, shown
 
@@ -21,11 +22,18 @@ _FINER_PART = (
     r"(week|wk|kw|doy|day ?of ?year|period|interval|hours?|he|time|zeit|uhrzeit|hora|heure)(\W| ending| of .*| \(.*)?"
 )
 _HINT_OF_DATE = (
-    r"^\D{0,12}(?:19|20)\d\d(?:[-/. ]*[wq]\d|[-/.]\d{1,3}(?:\D|$))"
-    r"|^\D{0,12}(?:\d\d?[-/. ]+){1,2}(?:19|20)\d\d(?:\D|$)"
+    r"^\D{0,12}(?:19|20)\d\d(?:[-/. ]*[wq]\d|[-/.\p{Lo}] ?\d{1,3}(?:\D|$))"
+    r"|^\D{0,12}\d\d?[-/. ]+(?:\d\d?[-/. ]+|(?:de )?\p{L}{3,12}[-/., ]+(?:de )?)?(?:19|20)\d\d(?:\D|$)"
     r"|^\D{0,12}\d\d?[-/.]\d\d?(?:[-/.]\d\d)?\.?,? +\d\d?:\d\d"
     rf"|^(?:\D{{0,12}}\d\d?[-. ]+{MONTH_NAME}\b|{MONTH_NAME}[-.' ]+\d|/date\()"
 )
+_DATE_AS_DECIMAL = r"^(?:[0-3]\d\.[01]\d\.?|\d\d?\.(?:19|20)\d\d|(?:19|20)\d\d\.\d+)$"
+"""Such as 24.12, 12.2024 or 2024.12."""
+_YEAR = r"^[12][0-9]{3}(\.0)?$"
+_RECENT_YEAR = r"^(19|20)[0-9]{2}(\.0)?$"
+_LEAST_ROWS_FOR_PATTERN = 16
+_ROUND_STEP = 5
+"""A clock is read at multiples of this many units, where ids count by one and counters by anything."""
 _TWO_YEARS = re.compile(r"^(?:19|20)(\d\d) ?[-/\u2013] ?(?:19|20)?(\d\d)(?: ?q[1-4])?$")
 _AS_STEPS = f"To make each row a step instead, create the model with {setting(interval='event')}."
 
@@ -34,26 +42,73 @@ def find_time_columns(free: list[Profile], stream: Profile | None, notes: list[s
     parts = [next((column for column in free if column.part == part), None) for part in range(len(PARTS))]
     year, _, day, *clock_parts = parts
     clocks = list(filter(_holds_times_of_day, free))
-    dates = [[column] for column in free if column.holds_dates and not _counts_fiscal_years(column)]
+    dated = [column for column in free if column.holds_dates]
+    dates = [[column] for column in dated if not (_counts_fiscal_years(column) or _counts_weeks(column))]
     options = [date if _has_clock(date) else date + (_clock_of(date, free) or _leading(clock_parts)) for date in dates]
     options = [option for option in options if not any(option[0] in other[1:] for other in options)]
+    from_parts = _leading(parts) if year and year.mostly(_YEAR) else []
+    if _varies(from_parts) and not any(map(_varies, options)):
+        options = []  # They give the day of the export, or the like.
     if options:
         found = _choose(options, stream, notes) if options[1:] else options[0]
     else:
-        found = _leading(parts) if year and year.mostly(r"^[12][0-9]{3}(\.0)?$") else []
-        found += _clock_of(found, free) if found[-1:] == [day] else []
+        found = from_parts + (_clock_of(from_parts, free) if from_parts[-1:] == [day] else [])
+    has_days = bool(options) or day in found
+    if free and not has_days:
+        _check_no_unnamed_times(free, clocks[:1] or _leading(clock_parts))
     for column in free:
         if not found:
             check_is_not_fiscal(column)
-        if not options and not (found and day) and column not in clocks and _hints_at_dates(column):
+        if not has_days and column not in clocks and _hints_at_dates(column):
             if column.spec.time_format:
                 return [column]
-            raise _not_understood(column, may_fit_pattern=column.kind == "text")
+            raise _not_understood(column, may_fit_pattern=not column.is_nested)
         if found and not column.spec.aggregate and _divides_steps(column, found, stream):
             raise _not_understood(column, may_fit_pattern=False)
-    if clocks and not found:
-        notes.append(f"Column {shown(clocks[0].name)} has times of day but no dates, so each row is a step.")
+    numbers = (column for column in free if column.kind == "numbers")
+    if not found and (undated := clocks or [column for column in numbers if column.why_no_target == "elapsed time"]):
+        notes.append(f"Column {shown(undated[0].name)} has no dates that are understood, so each row is a step.")
     return found
+
+
+def _unnamed_parts(free: list[Profile], clock: Option) -> Option:
+    """Under names such as `MM`, or in any language, a year and a month show in how they count together."""
+
+    def counts_to(column: Profile, largest: int) -> bool:
+        return column.kind == "numbers" and bool(np.isin(column.numerals.values, range(1, largest + 1)).all())
+
+    for year, month, day in zip(free, free[1:], free[2:], strict=False):
+        if year.kind == "numbers" and year.mostly(_RECENT_YEAR) and month.part is None and counts_to(month, 12):
+            steps = np.diff(12 * year.numerals.values + month.numerals.values)
+            date = [year, month, day, *clock] if np.median(steps) == 0 and counts_to(day, 31) else [year, month]
+            if max(np.isin(steps, (0, way)).mean() for way in (1, -1)) >= STEADY_SHARE and _varies(date[1:3]):
+                return date
+    return []
+
+
+def _unnamed_epochs(free: list[Profile]) -> Option:
+    for column in free:
+        if column.runs_like_epochs:
+            steps = np.diff(np.unique(column.finite))
+            usual = np.median(steps)
+            if usual % _ROUND_STEP == 0 and np.mean(steps == usual) >= STEADY_SHARE:
+                return [column]
+    return []
+
+
+def _check_no_unnamed_times(free: list[Profile], clock: Option) -> None:
+    if len(free[0].table) >= _LEAST_ROWS_FOR_PATTERN and (
+        found := _unnamed_parts(free, clock) or _unnamed_epochs(free)
+    ):
+        names = [column.name for column in found]
+        raise DataError(
+            f"The numbers in {listed(names)} could be the rows' times. If they are, create the model with "
+            f"{setting(time_column=names)}. {_AS_STEPS}"
+        )
+
+
+def _varies(option: Option) -> bool:
+    return any(column.variety > 1 for column in option)
 
 
 def _leading(parts: list[Profile | None]) -> Option:
@@ -94,7 +149,7 @@ def _choose(options: list[Option], stream: Profile | None, notes: list[str]) -> 
 
     def merits(option: Option) -> tuple[bool, ...]:
         return (
-            any(column.variety > 1 for column in option),
+            _varies(option),
             _has_clock(option) or _distinct(option, stream) > max(1, _COARSE_SHARE * finest),
             option[0].is_named_time or option[0].is_named("day|month|period"),
             option[0].is_named(_START),
@@ -124,6 +179,11 @@ def _counts_fiscal_years(column: Profile) -> bool:
     return len(column.sample) > 0 and all(pair and (int(pair[1]) + 1) % 100 == int(pair[2]) for pair in years)
 
 
+def _counts_weeks(column: Profile) -> bool:
+    """Under that name, 2024-03 is not March."""
+    return column.is_named(r".*(week|woche|wk)|kw") and column.mostly(r"^(?:19|20)\d\d[-/]?[0-5]\d$")
+
+
 def check_is_not_fiscal(column: Profile) -> None:
     if _counts_fiscal_years(column):
         could_be_months = column.sample.str.contains(r"^\d{4}[-/](?:0[1-9]|1[0-2])$").all()
@@ -135,6 +195,9 @@ def check_is_not_fiscal(column: Profile) -> None:
 def _hints_at_dates(column: Profile) -> bool:
     if column.kind == "nested":
         return bool(re.search(r"\b1\d{9}|\d{4}-\d\d-\d\d", str(column.table.columns[column.name][0])))
+    is_named_date = column.is_named("|".join(["date|datum|fecha", *(names for names, _ in PARTS[:3])]))
+    if _counts_weeks(column) or (is_named_date and column.mostly(_DATE_AS_DECIMAL)):
+        return True
     if column.kind != "text" or column.is_named_id:
         return False
     # In a column of its own, it is likelier the line of a log.

@@ -34,6 +34,8 @@ _DATE_IN_DIGITS = re.compile(
     rf"|(?:19[7-9]|20\d)\d{_MONTH}[0-3]\d[0-2]\d"  # Years before 1970 are left to the epoch seconds of 2030.
     rf"|(?:19|20)\d\d{_MONTH}[0-3]\d[0-2]\d(?:[0-5]\d){{1,2}}"
 )
+_ELAPSED_NAME = re.compile(r"(t|ts|time|timestamp) ?([(\[].*|s|ms|us|ns|millis)?")
+"""Under such a name, 2024 is not a year."""
 _LEAST_FULLNESS, _CLEAR_LEAD = 0.2, 4
 """An order of day and month wins if it fills this share of a grid, and this many times the share of the next."""
 _UNTIL = rf"\s?{SPAN_JOINT}\s?"
@@ -198,9 +200,7 @@ def numeric_time_format(numbers: np.ndarray, name: str) -> str | None:
     """How finite numbers spell times, by their size. Small ones only count or measure, and get None."""
     middle, are_whole = float(np.quantile(numbers, 0.5, method="lower")), (numbers == np.rint(numbers)).all()
     if are_whole and _DATE_IN_DIGITS.fullmatch(digits := str(int(middle))):
-        return (
-            "iso8601" if len(digits) > len("YYYYMM") or folded(name) not in ("t", "time", "ts", "timestamp") else None
-        )
+        return None if len(digits) <= len("YYYYMM") and _ELAPSED_NAME.fullmatch(folded(name)) else "iso8601"
     if _SERIAL_OF_1955 <= middle < _SERIAL_OF_2064:
         # Elapsed seconds may be as large, but they begin small, and their fractions are no minutes of a day.
         are_minutes = numbers.min() >= _SERIAL_OF_1955 and not np.any(np.rint(numbers % 1 * DAY / SECOND) % 60)

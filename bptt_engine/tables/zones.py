@@ -8,20 +8,21 @@ import polars as pl
 
 from bptt_engine.errors import DataError
 from bptt_engine.intervals import DAY, HOUR, MINUTE
+from bptt_engine.tables.spellings import ZONE_NAME
 from bptt_engine.tables.words import folded, setting, shown
 from bptt_engine.timeline.clock import zone_table
 
-_OFFSET_CELL = r"^(?:(?:utc|gmt)?[-+](?:1[0-4]|0?\d|(?:1[0-4]|0\d):?[034][05])|z|utc|gmt|[ce]es?t|[emp][sd]t)$"
+_OFFSET_CELL = rf"^(?:(?:utc|gmt)?[-+](?:1[0-4]|0?\d|(?:1[0-4]|0\d):?[034][05])|{ZONE_NAME})$"
 """Minutes and seconds are left out: their writers do not agree on the sign."""
 _MOST_TIME_COLUMNS = 6
 _OFFSET = re.compile(r"(?<![a-z])(?:utc|gmt|\((?=[-+]\d\d:))(?![a-z])(?: ?([-+\u2212]) ?(\d\d?)(?::?(\d\d))?)?")
 _REGION = re.compile(r"\b(?:Africa|America|Asia|Atlantic|Australia|Europe|Indian|Pacific|US)/[A-Z][\w/-]{2,40}")
 _ABBREVIATION = re.compile(r"(?<![A-Za-z])(?:[CE]ES?T|MES?Z|(?:[CEMP]|AE)[SD]T|[BIJ]ST)(?![A-Za-z])")
-_ZONE_NAME = re.compile(r"((utc|gmt|tz|time) ?)?offset|(utc|gmt) ?offset.*|.*(time ?zone|zeitzone).*|tz( cd)?")
+_ZONE_COLUMN = re.compile(r"((utc|gmt|tz|time) ?)?offset|(utc|gmt) ?offset.*|.*(time ?zone|zeitzone).*|tz( cd)?")
 
 
 def is_named_zone(name: str) -> bool:
-    return bool(_ZONE_NAME.fullmatch(folded(name)))
+    return bool(_ZONE_COLUMN.fullmatch(folded(name)))
 
 
 def offset_in_name(name: str) -> int | None:
@@ -58,9 +59,8 @@ def check_zone_column(name: str, cells: pl.Series, time_columns: list[str]) -> N
     if zones.str.contains(r"(?i)^\s*(?:z|(?:etc/)?(?:utc|gmt))?[-+0:.\s]*$").all():
         return
     if as_offsets(zones).null_count() or len(time_columns) == _MOST_TIME_COLUMNS:
-        fix = (
-            f"their zone, as in {setting(timezone=zones[0] if zones[0] in available_timezones() else 'Europe/Berlin')}"
-        )
+        example = zones[0] if zones[0] in available_timezones() else "Europe/Berlin"
+        fix = f"their zone, as in {setting(timezone=example)}"
     else:
         fix = setting(time_column=[*time_columns, name])
     raise DataError(

@@ -14,7 +14,7 @@ from bptt_engine.tables.table import TEXT_TYPES, Table, check_bytes, check_size,
 from bptt_engine.tables.words import shown
 
 _FILE_MAGIC = b"ARROW1\0\0"
-_PARQUET_BATCH_ROWS = 1024
+_CODED_BATCH_ROWS, _PLAIN_BATCH_ROWS = 2**20, 1024
 _BATCH_BYTES = 4096
 _DICTIONARY_ALLOWANCE = 4
 """A dictionary counts once for each batch, as the work on it does."""
@@ -47,10 +47,10 @@ def read_parquet(body: bytes, max_bytes: int) -> Table:
 
         try:
             # Text stays coded, or one long value repeated would fill the memory.
-            table = read([leaf.path for leaf in flat if leaf.physical_type == "BYTE_ARRAY"], 2**20)
+            table = read([leaf.path for leaf in flat if leaf.physical_type == "BYTE_ARRAY"], _CODED_BATCH_ROWS)
         except (OSError, NotImplementedError):
             # Delta-encoded text cannot be read that way.
-            table = read([], _PARQUET_BATCH_ROWS)
+            table = read([], _PLAIN_BATCH_ROWS)
         # Lists may hold any number of values, so they stay unread; they still show among the ignored columns.
         for field in metadata.schema.to_arrow_schema():
             table.columns.setdefault(field.name, [{"type": "nested"}] * table.height)

@@ -4,10 +4,10 @@ from bptt_engine.errors import DataError, UnknownFormatError
 from bptt_engine.tables.formats.arrow import read_arrow, read_parquet
 from bptt_engine.tables.formats.delimited import Delimited
 from bptt_engine.tables.formats.documents import read_json, read_json_lines
-from bptt_engine.tables.formats.transport import Inflater, encoding_of, media_format, to_text
+from bptt_engine.tables.formats.transport import Inflater, media_format, to_text
 from bptt_engine.tables.table import Table, check_bytes
 
-_SHOWN_BYTES = 4096
+_HEAD_BYTES = 64
 
 
 def decode(body: bytes, content_type: str, *, encoding: str | None = None, max_decoded_bytes: int) -> Table:
@@ -32,8 +32,8 @@ def decode_as(name: str, body: bytes, charset: str | None, max_bytes: int) -> Ta
 
 
 def can_be_cut(text: bytes) -> bool:
-    """Whether the byte of a line feed ends a line."""
-    return not encoding_of(text[:_SHOWN_BYTES]).lower().startswith(("utf-16", "utf-32"))
+    """Whether the byte of a line feed ends a line. In UTF-16, it is half a character."""
+    return b"\0" not in text[:_HEAD_BYTES]
 
 
 class BatchDecoder:

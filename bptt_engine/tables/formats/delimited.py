@@ -20,6 +20,7 @@ _NO_SEPARATOR = "\x1f"
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _TOP_COMMENTS = re.compile(rf'(?:[ \t]*+(?:"?(?:{COMMENT.pattern}|sep=)[^\r\n]*+)?(?:\r\n?|\n))*+')
 _ONE_VALUE = re.compile(r"\d{1,3}( \d{3})+([.,]\d+)?|\S+ \d\d?:\S+")
+_MARKUP_START = re.compile(r"\s*<(?:!doctype html|html|\?xml|table)[\s>]", re.IGNORECASE)
 _HEAD_CHARACTERS = 1 << 20
 _FEW_CHARACTERS = 4096
 """Up to here, arrays would be the main cost."""
@@ -58,6 +59,8 @@ class Delimited:
         """Find the layout, if enough of the text has come, and give what is left to read."""
         if JSON_START.match(text):
             raise DataError("The body is JSON, but its Content-Type says CSV. Send Content-Type: application/json.")
+        if _MARKUP_START.match(text):
+            raise DataError("The body is HTML or XML, perhaps a page to sign in. Export the table as CSV.")
         self._comments = next(_TOP_COMMENTS.finditer(text))[0]
         head = "".join(line[0] for line in islice(_LINE.finditer(text, len(self._comments)), HEAD_LINES))
         self._separator, rows = _find_separator(head[:_HEAD_CHARACTERS], 1 + len(_LINE.findall(self._comments)))

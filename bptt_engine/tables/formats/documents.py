@@ -11,7 +11,7 @@ from bptt_engine.tables.formats.transport import to_text
 from bptt_engine.tables.table import Table, check_bytes, from_columns, from_rows
 from bptt_engine.tables.words import shown
 
-JSON_START = re.compile(r'\W?\s*+(?:(?://|#|```).*+\s*+)*+(?:\{\s*["}]|\[\s*(?:[\[{\]]|[-\d.]+\s*,))')
+JSON_START = re.compile(r'\s*+(?:(?://|#|```).*+\s*+)*+(?:\{\s*["\'}]|\[\s*(?:[\[{\]]|[-\d.]+\s*,))')
 """Valid or not: read as CSV, its lines would pass for categories."""
 END_OF_ROW = re.compile(r"\}(?=[ \t]*[\r\n]\s*\{)")
 """No single document has this."""
@@ -34,7 +34,8 @@ def read_json(body: bytes, charset: str | None, max_bytes: int) -> Table:
         return from_rows(document, max_bytes)
     if "status" in document and is_prometheus_answer(document):
         return read_range_answer(document, max_bytes)
-    for key, value in document.items():
+    # From the end, since a schema or other details come before the rows.
+    for key, value in reversed(document.items()):
         if (inner := _path_to_rows(value)) is None:
             continue
         if len(document) == 1 and type(value) is list:

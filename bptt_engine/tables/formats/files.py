@@ -16,7 +16,7 @@ from bptt_engine.errors import DataError, TooLargeError
 from bptt_engine.tables.formats.bodies import BatchDecoder, can_be_cut, decode_as
 from bptt_engine.tables.formats.documents import END_OF_ROW, JSON_START
 from bptt_engine.tables.formats.layout import HEAD_LINES, Layout, Row
-from bptt_engine.tables.formats.transport import Inflater, encoding_of
+from bptt_engine.tables.formats.transport import Inflater
 from bptt_engine.tables.table import CELL_BYTES, Column, DecodedSizeError, Table, check_bytes
 from bptt_engine.tables.words import listed, shown
 
@@ -98,7 +98,8 @@ def _unzipped(file: BinaryIO, max_bytes: int) -> Iterator[bytes]:
 def _format_of(body: bytes) -> str:
     if binary := next((name for name, magics in _MAGICS.items() if body.startswith(magics)), None):
         return binary
-    start = body[:_READ_BYTES].decode(encoding_of(body[:_READ_BYTES]), "ignore")
+    # Only punctuation matters here, which is the same in every encoding but for the zeros of UTF-16.
+    start = body[:_READ_BYTES].decode("ascii", "ignore").replace("\0", "")
     return "csv" if not JSON_START.match(start) else "ndjson" if END_OF_ROW.search(start) else "json"
 
 

@@ -12,12 +12,15 @@ import polars as pl
 
 from bptt_engine.errors import DataError
 from bptt_engine.spec import ModelSpec
-from bptt_engine.tables.numerals import MISSING_WORDS
+from bptt_engine.tables.numerals import CURRENCIES, MISSING_WORDS
 from bptt_engine.tables.table import Column, Table, check_size, spelled
-from bptt_engine.tables.words import shown
+from bptt_engine.tables.words import listed, shown
 
 HEAD_LINES = 120
-VALUE = re.compile(r"^\s*[-+(\u2212]?\s?(?:[A-Z]{0,2}[$€£¥₹]\s?)?-?[.,]?\d|^\s*(?:\w{2,9}\.?,? ){1,2}\d\d?,? \d\d")
+VALUE = re.compile(
+    rf"^\s*[-+(\u2212]?\s?(?:(?:[A-Z]{{0,2}}[$€£¥₹]|{CURRENCIES})\s*)?[-(]?[.,]?\d"
+    r"|^\s*(?:\w{2,9}\.?,? ){1,2}\d\d?,? \d\d"
+)
 """How a number or a date begins, in the syntax that Python and polars share."""
 COMMENT = re.compile(r"#(?![A-Z/0]{3,}[!?]?(?:\W|$))|//|```")
 """`#N/A` and `#DIV/0!` are cells."""
@@ -28,7 +31,7 @@ _ANYTHING = re.compile(r"^[\s\S]")
 _RULE = re.compile(r"[-=_+*: ]{3,}")
 _TIME_WORD = re.compile(r"time|dat[eu]|zeit|^(day|month|year)$", re.IGNORECASE)
 _UNIT = re.compile(r"[(\[].*[)\]]|units?|[%°$€].{0,2}|[kmg]?(?:wh?|v|a|g|m|pa|hz)|m/s|-|", re.IGNORECASE)
-_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|mean|min(imum)?|max(imum)?)[ :]*", re.IGNORECASE)
+_TOTAL = re.compile(r"((\w+ |sub)?totals?|sum|summe|gesamt|average|mean|min(imum)?|max(imum)?)[ :]*", re.IGNORECASE)
 _PHRASE = re.compile(r"[^\W\d][ :]| [^\W\d]")
 _SAMPLE_ROWS = 24
 _SMALL_TABLE_ROWS = 3
@@ -108,6 +111,7 @@ class Layout:
         last_blank = max((below.line for row, below in pairwise(head[:start]) if below.line > row.next_line), default=0)
 
         def merits(row: Row) -> tuple[int, ...]:
+            """A header is full, names the time, has distinct names and no units, fits, and stands by its rows."""
             names_time = len(row.filled) > 1 and any(map(_TIME_WORD.search, row.cells))
             # Without times, a row of words may be data with faulty cells. Under the first, it is refused as that.
             is_surely_no_data = len(self.valued) > 1 and (self._is_dated or names_time)
@@ -116,6 +120,7 @@ class Layout:
                 names_time,
                 len(set(_words(row.at(self.valued)))),
                 not any(map(_UNIT.fullmatch, row.filled)),
+                len(row.cells) <= width,
                 row.line >= last_blank,
                 row.line if is_surely_no_data else -row.line,
             )
@@ -152,12 +157,16 @@ class Layout:
         return (across := next(periods)) > max(1, len(self.valued) / 2) and across > 2 * max(periods)
 
     def _describes_columns(self, row: Row) -> bool:
-        """Units or a rule may follow the header, but a row with any value in it is data, however faulty."""
+        """Units, a rule or a total may follow the header. Any other row with a value in it is data, however faulty."""
         cells = row.at(self.valued)
         if not cells or _count(VALUE, cells):
-            return False
+            return self._is_dated and self._is_total(row)
         are_units = bool(_words(cells)) and all(map(_UNIT.fullmatch, cells))
         return are_units or (self._is_dated and len(cells) > 1) or _is_rule(row)
+
+    def _is_total(self, row: Row) -> bool:
+        is_named_so = len(row.filled) > 1 and any(map(_TOTAL.fullmatch, row.filled[:2]))
+        return is_named_so and not _count(VALUE, row.at([self._lead]))
 
     def sift(self, rows: Iterable[Row]) -> Iterator[Row]:
         """The rows of data, each with a cell for every column."""
@@ -192,7 +201,7 @@ class Layout:
         if follows_skipped and (extra or self.valued[1:]) and self._is_heading(row):
             raise _several_tables(row)
         if extra:
-            raise _several_tables(self._foot) if self._foot else _too_many_cells(row.line, extra)
+            raise _several_tables(self._foot) if self._foot else self._too_many_cells(row.line, extra)
         return True
 
     def _why_no_data(self, row: Row, follows_skipped: bool) -> str | None:
@@ -207,13 +216,11 @@ class Layout:
             return "the header again"
         if COMMENT.match(cells[0]) and (0 in self.valued or cells[0].startswith("# ") or len(cells) < width):
             return "a comment"
-        lead = row.at([self._lead])
-        could_be_event = not self._is_dated and not _words(lead) and len(cells) == width
+        could_be_event = not self._is_dated and not _words(row.at([self._lead])) and len(cells) == width
         if could_be_event or width == 1 or not self.header:
             return None
-        is_total = len(filled) > 1 and any(map(_TOTAL.fullmatch, filled[:2])) and not _count(VALUE, lead)
         stands_apart = follows_skipped or (len(filled) == 1 and self._is_dated)
-        if is_total or (stands_apart and _PHRASE.search(filled[0]) and not self._data.match(filled[0])):
+        if self._is_total(row) or (stands_apart and _PHRASE.search(filled[0]) and not self._data.match(filled[0])):
             self._foot = self._foot or row
             return "a total or a note at the foot"
         return None
@@ -255,7 +262,13 @@ class Layout:
             if not len(filled):
                 del table.columns[name]
             elif position >= len(self.header):
-                raise _too_many_cells(lines[filled[0]], text[filled[0]])
+                raise self._too_many_cells(lines[filled[0]], text[filled[0]])
+
+    def _too_many_cells(self, line: int, extra: str) -> DataError:
+        return DataError(
+            f"Line {line} has more cells than there are columns ({listed(self.header or self.names)}): {shown(extra)} "
+            "is left over. Name every column in a header, and quote values that contain the separator."
+        )
 
 
 def _count(pattern: re.Pattern[str], cells: Iterable[str]) -> int:
@@ -310,10 +323,3 @@ def _note(reason: str, runs: list[range]) -> str:
 
 def _several_tables(heading: Row) -> DataError:
     return DataError(f"The body has several tables: another begins at line {heading.line}. Send each by itself.")
-
-
-def _too_many_cells(line: int, extra: str) -> DataError:
-    return DataError(
-        f"Line {line} has more cells than the header has names: {shown(extra)} is left over. "
-        "Name every column, and quote values that contain the separator."
-    )

@@ -18,6 +18,8 @@ COUNTER_SUFFIXES = ("_total", "_count", "_sum", "_bucket")
 """Samples carry no type, and the metadata that does may come a minute after them, or never."""
 RATE, VALUE = "rate", "value"
 DIGEST_LENGTH = 16
+_LEAST_WIDTH, _WIDTH_STEP = 8, 4
+"""How labels are cut. Stored names depend on both."""
 
 
 def spelled_label(name: str, value: str) -> str:
@@ -33,9 +35,9 @@ def stream_name(labels: list[str]) -> str:
     if len(name) <= MAX_LABEL_LENGTH:
         return name
     room = MAX_LABEL_LENGTH - DIGEST_LENGTH - len("{}#")
-    width = next(
-        (width for width in range(room, 8, -4) if sum(min(len(label), width) + 1 for label in labels) <= room), 8
-    )
+    widths = range(room, _LEAST_WIDTH, -_WIDTH_STEP)
+    fitting = (width for width in widths if sum(min(len(label), width) + 1 for label in labels) <= room)
+    width = next(fitting, _LEAST_WIDTH)
     shown = ",".join(label if len(label) <= width else f"{label[: width - 1]}…" for label in labels)
     return f"{{{shown[:room]}}}#{blake2b(name.encode(), digest_size=DIGEST_LENGTH // 2).hexdigest()}"
 

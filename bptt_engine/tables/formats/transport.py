@@ -74,14 +74,11 @@ class Inflater:
         return b"".join(pieces)
 
 
-def encoding_of(body: bytes) -> str:
-    # chardet takes text with a terminal's colour codes for binary, and names no encoding.
-    return chardet.detect(body, max_bytes=len(body) or 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
-
-
 def to_text(body: bytes, charset: str | None) -> str:
+    encoding = charset or chardet.detect(body, max_bytes=len(body) or 1, include_encodings=_ENCODINGS)["encoding"]
     try:
-        return body.decode(charset or encoding_of(body)).removeprefix("\N{BYTE ORDER MARK}")
+        # chardet names no encoding for text with a terminal's colour codes.
+        return body.decode(encoding or "utf-8").removeprefix("\N{BYTE ORDER MARK}")
     except (ValueError, LookupError):
         raise DataError(
             f"The body is not text{f' in {shown(charset)}' if charset else ''}. Save it as UTF-8, or give the "

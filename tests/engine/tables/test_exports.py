@@ -78,6 +78,11 @@ HOURLY = {
     "a legend below": export(
         "time,y,id", "{a:%Y%m%d:%H%M},{y},1", "\ny: power, in W\n\nAll rights reserved, 2001-2023"
     ),
+    "a total on top": export("time,y\nService total,3165", "{a:%F %T},{y}"),
+    "epochs in camel case": export("y,createdAt", "{y},{epoch}000"),
+    "german words": export("Zeitpunkt;y", "Mo, {a:%d.%m.%Y, %R} Uhr;{comma}"),
+    "kibana": export("@timestamp,y", '"{a:%b %d, %Y @ %T}.000",{y}'),
+    "sas": export("dt,y", "{a:%d%b%Y:%T},{y}"),
     "psql": export("        time         |   y\n---------------------+-------", " {a:%F %T} | {y}", "(30 rows)\n"),
     "markdown": export("| time | y |\n|:---|---:|", "| {a:%F %T} | {y} |"),
     "aligned": export("Station 7\ndate        time      y", "{a:%F  %T}  {y}"),
@@ -88,6 +93,7 @@ DAILY = {
     "the clock of the maximum": export("Date,y,Time of max", "{a:%F},{y},{peak:%R}", step=DAY),
     "sunrise": export("day,sunrise,y", "{a:%F},{peak:%FT%R},{y}", step=DAY),
     "a fiscal year beside dates": export("FY,fiscal_quarter,date,y", "2010-11,3,{a:%F},{y}", step=DAY),
+    "short years after an account": export("Konto;Buchungstag;y", "DE12;{a:%d.%m.%y};{comma}", step=DAY),
     "spans of days": export("Week,y", "{a:%F} - {b:%F},{y}", step=DAY),
     "three header lines": export("Price,y,id\nTicker,ABC,ABC\nDate,,", "{a:%F},{y},1", step=DAY),
 }
@@ -131,12 +137,18 @@ def test_a_command_that_repeats_its_two_header_lines():
     assert reading.notes == ["Skipped line 1: above the table.", "Skipped lines 15 to 16: the header again."]
 
 
+def test_years_win_over_the_day_of_the_export():
+    for name in ("Year", "TIME_PERIOD"):
+        reading = read(f"Updated,{name},y\n2024-03-15,2001,1\n2024-03-15,2002,2\n")
+        assert times(reading) == ["2001-01-01T00:00:00Z", "2002-01-01T00:00:00Z"]
+
+
 def test_times_of_day_alone_are_noted():
     reading = read(
         "Linux 6.1 (host)\n\n12:00:01  CPU  %user  %idle\n12:10:01  all  1.5  98.5\n12:20:01  all  2.5  97.5\n"
     )
     assert cells(reading, "%user") == [1.5, 2.5]
-    assert "times of day but no dates" in reading.notes[-1]
+    assert "has no dates" in reading.notes[-1]
 
 
 NOTED = "Report\n\ntime,y\nUTC,kW\n2024-01-01,1\n\n# checked\n2024-01-02,2\ntime,y\n2024-01-03,3\nTotal,6\n"
@@ -190,6 +202,11 @@ def test_names_that_print_alike_are_one_stream():
     names = ["Café room", " Café room ", "Café\N{NO-BREAK SPACE}room", "Cafe\N{COMBINING ACUTE ACCENT}  room\t"]
     reading = read({"stream": [*names, '{a="x  y"}'], "y": 1}, stream=None)
     assert (reading.names, reading.events.counts.tolist()) == (["Café room", '{a="x  y"}'], [4, 1])
+
+
+@pytest.mark.parametrize("name", ["stream", "site"])
+def test_names_that_print_alike_are_one_series(name):
+    assert len(read({name: ["a b", " a b", "a\N{NO-BREAK SPACE}b", ""] * 2, "y": 1}).events) == 8
 
 
 def test_colour_codes_are_text():
