@@ -1,7 +1,7 @@
 """Find the columns that give a table's times, and refuse where that would be a guess."""
 
 import re
-from itertools import takewhile
+from itertools import takewhile, zip_longest
 
 import numpy as np
 import polars as pl
@@ -14,6 +14,8 @@ from bptt_engine.tables.words import listed, setting, shown
 Option = list[Profile]
 """A column of dates, and those that add its time of day."""
 
+_HOUR = 3
+"""Its place among the parts of a time."""
 _COARSE_SHARE = 0.75
 """Dates that tell fewer rows apart than this share of what a finer column does are not the rows' times."""
 _START = r".*(start|\b(from|begin|von|created|open|clock)).*"
@@ -40,26 +42,17 @@ _AS_STEPS = f"To make each row a step instead, create the model with {setting(in
 
 def find_time_columns(free: list[Profile], stream: Profile | None, notes: list[str]) -> Option:
     parts = [next((column for column in free if column.part == part), None) for part in range(len(PARTS))]
-    year, _, day, *clock_parts = parts
+    year, _, day, *_ = parts
+    options = _options(free, parts)
+    found = _choose(options, stream, notes) if options[1:] else next(iter(options), [])
+    lacks_days = not found or (found[0] is year and day not in found)
     clocks = list(filter(_holds_times_of_day, free))
-    dated = [column for column in free if column.holds_dates]
-    dates = [[column] for column in dated if not (_counts_fiscal_years(column) or _counts_weeks(column))]
-    options = [date if _has_clock(date) else date + (_clock_of(date, free) or _leading(clock_parts)) for date in dates]
-    options = [option for option in options if not any(option[0] in other[1:] for other in options)]
-    from_parts = _leading(parts) if year and year.mostly(_YEAR) else []
-    if _varies(from_parts) and not any(map(_varies, options)):
-        options = []  # They give the day of the export, or the like.
-    if options:
-        found = _choose(options, stream, notes) if options[1:] else options[0]
-    else:
-        found = from_parts + (_clock_of(from_parts, free) if from_parts[-1:] == [day] else [])
-    has_days = bool(options) or day in found
-    if free and not has_days:
-        _check_no_unnamed_times(free, clocks[:1] or _leading(clock_parts))
+    if free and lacks_days:
+        _check_no_unnamed_times(free, clocks[:1] or _leading(parts[_HOUR:]))
     for column in free:
         if not found:
             check_is_not_fiscal(column)
-        if not has_days and column not in clocks and _hints_at_dates(column):
+        if lacks_days and column not in clocks and _hints_at_dates(column):
             if column.spec.time_format:
                 return [column]
             raise _not_understood(column, may_fit_pattern=not column.is_nested)
@@ -71,16 +64,32 @@ def find_time_columns(free: list[Profile], stream: Profile | None, notes: list[s
     return found
 
 
+def _options(free: list[Profile], parts: list[Profile | None]) -> list[Option]:
+    """Each column of dates and, where those give no more than the day of an export, a year with its finer parts."""
+    dated = [column for column in free if column.holds_dates]
+    dates = [[column] for column in dated if not (_counts_fiscal_years(column) or _counts_weeks(column))]
+    hours = _leading(parts[_HOUR:])
+    options = [date if _has_clock(date) else date + (_clock_of(date, free) or hours) for date in dates]
+    options = [option for option in options if not any(option[0] in other[1:] for other in options)]
+    date = _leading(parts)
+    if not date or not date[0].mostly(_YEAR):
+        return options
+    if options and (not _varies(date) or any(_varies(option) or option[0].is_named_time for option in options)):
+        return options
+    return [*options, date + _clock_of(date, free) if len(date) == _HOUR else date]
+
+
 def _unnamed_parts(free: list[Profile], clock: Option) -> Option:
     """Under names such as `MM`, or in any language, a year and a month show in how they count together."""
 
     def counts_to(column: Profile, largest: int) -> bool:
         return column.kind == "numbers" and bool(np.isin(column.numerals.values, range(1, largest + 1)).all())
 
-    for year, month, day in zip(free, free[1:], free[2:], strict=False):
+    for year, month, day in zip_longest(free[:-1], free[1:], free[2:]):
         if year.kind == "numbers" and year.mostly(_RECENT_YEAR) and month.part is None and counts_to(month, 12):
             steps = np.diff(12 * year.numerals.values + month.numerals.values)
-            date = [year, month, day, *clock] if np.median(steps) == 0 and counts_to(day, 31) else [year, month]
+            has_days = day and np.median(steps) == 0 and counts_to(day, 31)
+            date = [year, month, day, *clock] if has_days else [year, month]
             if max(np.isin(steps, (0, way)).mean() for way in (1, -1)) >= STEADY_SHARE and _varies(date[1:3]):
                 return date
     return []
@@ -97,9 +106,9 @@ def _unnamed_epochs(free: list[Profile]) -> Option:
 
 
 def _check_no_unnamed_times(free: list[Profile], clock: Option) -> None:
-    if len(free[0].table) >= _LEAST_ROWS_FOR_PATTERN and (
-        found := _unnamed_parts(free, clock) or _unnamed_epochs(free)
-    ):
+    if len(free[0].table) < _LEAST_ROWS_FOR_PATTERN:
+        return
+    if found := _unnamed_parts(free, clock) or _unnamed_epochs(free):
         names = [column.name for column in found]
         raise DataError(
             f"The numbers in {listed(names)} could be the rows' times. If they are, create the model with "

@@ -141,6 +141,8 @@ def test_years_win_over_the_day_of_the_export():
     for name in ("Year", "TIME_PERIOD"):
         reading = read(f"Updated,{name},y\n2024-03-15,2001,1\n2024-03-15,2002,2\n")
         assert times(reading) == ["2001-01-01T00:00:00Z", "2002-01-01T00:00:00Z"]
+    cars = read("stream,date,year,y\na,2024-03-15,2001,1\nb,2024-03-15,2002,2\n", stream=None)
+    assert cars.spec.time_column == "date"
 
 
 def test_times_of_day_alone_are_noted():
