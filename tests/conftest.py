@@ -2,15 +2,18 @@ import gc
 import os
 import subprocess
 import tempfile
+from types import SimpleNamespace
 
 import pytest
 import redis
 from hypothesis import HealthCheck, settings
 
+from tests.service.harness import serving
 from tests.support.namespaces import rerun_as_own_root
 from tests.support.processes import require, wait_until
 from tests.support.programs import put_on_path
-from tests.support.service import Service
+from tests.support.redis_servers import running_redis
+from tests.workers.harness import training
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
 settings.load_profile("seeded")
@@ -66,9 +69,13 @@ def redis_url(redis_socket):
     return url
 
 
-@pytest.fixture(scope="session")
-def service(tmp_path_factory):
-    """One real `bptt serve` for all tests, with `.url` and `.http`. Give each test's models names of their own."""
-    require("redis-server")
-    with Service(tmp_path_factory.mktemp("service")) as running:
-        yield running
+@pytest.fixture(scope="module")
+def service():
+    """A gateway and a trainer in this process, on a Redis of their own. Give each test's models names of their own."""
+    with (
+        running_redis(appendonly="no", maxmemory="4gb") as store,
+        serving(store.url) as http,
+        training(store.url, make_engine=None),
+    ):
+        port = http.base_url.port
+        yield SimpleNamespace(http=http, port=port, url=f"http://127.0.0.1:{port}", redis_url=store.url)

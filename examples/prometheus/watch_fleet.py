@@ -22,13 +22,15 @@ from bptt_client import Client
 
 METRIC = "example_queue_depth"
 CALM_SCRAPES = 130  # A stream raises no alarm in its first 100 values.
+JAMMED_SCRAPES = 30  # The jam comes and goes, since scrapes that time out make those first values take longer.
 
 
 class Fleet:
     scrapes, noise = itertools.count(), random.Random(0)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        jammed, depths = next(self.scrapes) > CALM_SCRAPES, GaugeMetricFamily(METRIC, "", labels=["host"])
+        jammed = next(self.scrapes) % (CALM_SCRAPES + JAMMED_SCRAPES) >= CALM_SCRAPES
+        depths = GaugeMetricFamily(METRIC, "", labels=["host"])
         for host in range(20):
             depths.add_metric([f"web-{host}"], self.noise.gauss(20 + host, 1) + 50 * (jammed and host == 7))
         yield depths

@@ -1,6 +1,7 @@
 import io
 import json
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 from unittest.mock import ANY
 
 import httpx
@@ -40,6 +41,14 @@ SHAPES = {
     "polars, lazy": pl.LazyFrame({"time": TIMES, "y": VALUES}),
     "arrow": pa.table({"time": TIMES, "y": VALUES}),
 }
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """Those that the client takes. They pass at once, and only its own clock moves."""
+    taken = []
+    monkeypatch.setattr("bptt_client._client.time", SimpleNamespace(sleep=taken.append, monotonic=lambda: sum(taken)))
+    return taken
 
 
 class Unreliable(httpx.HTTPTransport):
@@ -91,6 +100,8 @@ def test_results_become_frames(client, model):
 
 def test_parts_and_lost_answers_end_where_one_request_does(service, client, model):
     values = np.array(wave(900))
+    for name in (model, f"{model} twin"):
+        client.create(name, training={"replay": 1})
     with Client(service.url, part_bytes=2000, transport=Unreliable()) as unlucky:
         receipt = unlucky.send(model, "s", {"y": values}, wait=True)
     assert (receipt.accepted, receipt.next_offset) == (900, 900)
@@ -153,9 +164,7 @@ def test_models_can_be_changed_saved_and_rolled_back(client, model):
     assert client.snapshots(model) == []
 
 
-def test_a_busy_service_is_asked_again_when_it_says(monkeypatch):
-    pauses = []
-    monkeypatch.setattr("time.sleep", pauses.append)
+def test_a_busy_service_is_asked_again_when_it_says(pauses):
     busy = httpx.Response(429, headers={"retry-after": "7"}, json={"detail": "full"})
     client, requests = answering(busy, busy, httpx.Response(202, json={"accepted": 1}), token="secret")
     assert client.send("m", "s", {"y": 1}).accepted == 1
@@ -164,8 +173,7 @@ def test_a_busy_service_is_asked_again_when_it_says(monkeypatch):
     assert requests[0].headers["authorization"] == "Bearer secret"
 
 
-def test_waiting_is_not_ended_by_the_progress_of_later_senders(monkeypatch):
-    monkeypatch.setattr("time.sleep", lambda _: None)
+def test_waiting_is_not_ended_by_the_progress_of_later_senders(pauses):
     steps = [(10, 0, 2, 1), (500, 400, 9, 1), (600, 450, 12, 2), (700, 500, 15, 3), (700, 700, 15, None)]
     fields = ("events_accepted", "events_processed", "newest_entry", "oldest_waiting_entry")
     client, _ = answering(*(httpx.Response(200, json=dict(zip(fields, step, strict=True))) for step in steps))
@@ -173,16 +181,14 @@ def test_waiting_is_not_ended_by_the_progress_of_later_senders(monkeypatch):
 
 
 def test_waiting_ends_when_the_queue_is_through(client, model):
+    client.create(model, learning=False)
     for stream in "ab":
         client.send(model, stream, {"y": wave(1000)})
     status = client.wait(model)
     assert (status["events_processed"], status["newest_entry"], status["oldest_waiting_entry"]) == (2000, 2, None)
 
 
-def test_a_full_queue_can_be_outwaited(monkeypatch):
-    clock = [0.0]
-    monkeypatch.setattr("time.sleep", lambda seconds: clock.append(clock[-1] + seconds))
-    monkeypatch.setattr("time.monotonic", lambda: clock[-1])
+def test_a_full_queue_can_be_outwaited(pauses):
     full = httpx.Response(429, headers={"retry-after": "100"}, json={"detail": "full"})
     answers = [*[full] * 9, httpx.Response(202, json={"accepted": 1})]
     assert answering(*answers, outwait_backlog=True)[0].send("m", "s", {"y": 1}).accepted == 1

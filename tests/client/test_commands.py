@@ -96,6 +96,7 @@ def test_an_interrupted_upload_resumes_around_another_file(command, client, mode
     """The part under way was stored, but its answer never came."""
     first, second = wave(500), wave(500, seed=1)
     sending = ("--model", model, "--stream", "s")
+    client.create(model, learning=False)
     after_post.hook = interrupt_at(stop)
     command("send", write(tmp_path / "a.csv", first), *sending, code=130)
     stored = client.status(model)["events_accepted"]

@@ -15,6 +15,7 @@ from bptt_client import Client
 from bptt_engine.training.step import train_step
 from tests.support.processes import require
 from tests.support.series import hours, wave
+from tests.support.service import Service
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -25,6 +26,14 @@ NOT_RUN = re.compile(
     r"^(?:git|cd|make|docker|source)\b|\b(?:pip|pytest|venv|prometheus) |benchmarks|examples/"
     r"|bptt (?:serve|demo|gateway|workers|ray-head)|/api/v1/query_range"
 )
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    """The real `bptt serve`."""
+    require("redis-server")
+    with Service(tmp_path_factory.mktemp("service")) as running:
+        yield running
 
 
 @pytest.fixture(autouse=True)

@@ -14,9 +14,9 @@ def wave(steps, seed=0):
 
 
 def test_the_naive_errors_are_exact():
-    (score,) = backtest({"y": np.arange(100.0)}, ModelSpec(horizon=1)).scores
+    (score,) = backtest({"y": np.arange(100.0)}, ModelSpec(horizon=1, learning=False)).scores
     assert (score.last_value, score.last_season) == (1, None)
-    (score,) = backtest({"y": np.arange(160.0) % 4}, ModelSpec(horizon=1, seasons=[4])).scores
+    (score,) = backtest({"y": np.arange(160.0) % 4}, ModelSpec(horizon=1, seasons=[4], learning=False)).scores
     assert (score.last_value, score.last_season, score.skill) == (1.5, 0, None)
 
 
@@ -87,13 +87,15 @@ def test_a_numeric_outcome_is_scored_where_it_is_known():
 def test_streams_that_end_early_do_not_use_up_the_checks():
     names = [*np.repeat([f"early {number}" for number in range(60)], 2), *["late"] * 400]
     times = np.datetime64("2024-01-01", "us") + np.arange(520) * np.timedelta64(1, "h")
-    assert list(backtest({"stream": names, "time": times, "y": wave(520)}, ModelSpec()).tracks) == ["late"]
+    assert list(backtest({"stream": names, "time": times, "y": wave(520)}, ModelSpec(learning=False)).tracks) == [
+        "late"
+    ]
 
 
 def test_a_gap_of_millions_of_steps_is_not_listed():
     seconds = np.arange(400) + 9_000_000 * (np.arange(400) >= 200)
     times = np.datetime64("2024-01-01", "us") + seconds * np.timedelta64(1, "s")
-    (track,) = backtest({"time": times, "y": wave(400)}, ModelSpec()).tracks.values()
+    (track,) = backtest({"time": times, "y": wave(400)}, ModelSpec(learning=False)).tracks.values()
     assert track.scores["step"] == list(range(9_000_200, 9_000_400))
 
 

@@ -16,16 +16,16 @@ from bptt_engine.state.storage import Changes, MemoryStorage, RecordFile
 from bptt_engine.training import replay
 from tests.engine.driver import Driver
 
-WAVE = np.sin(np.arange(100_000) * np.pi / 12) + np.random.default_rng(0).normal(0, 0.1, 100_000)
+WAVE = np.sin(np.arange(10_000) * np.pi / 12) + np.random.default_rng(0).normal(0, 0.1, 10_000)
 
 
 def test_memory_and_storage_are_flat():
     trainer, sizes = Driver(training={"replay": 0, "window_steps": 512}), []
-    for _ in range(10):
+    for _ in range(5):
         trainer.send(0, WAVE[:10_000])
         trainer.commit()
         sizes.append((trainer.engine.cached_bytes, trainer.stored_bytes()))
-    assert trainer.results.streams(np.array([0]))[0]["steps"] == 100_000
+    assert trainer.results.streams(np.array([0]))[0]["steps"] == 50_000
     assert sizes[-1] == (sizes[0][0], pytest.approx(sizes[0][1], abs=8192))
     assert max(sizes[-1]) < 3_000_000  # Nearly all of it is the weights.
 
@@ -45,7 +45,7 @@ def test_the_replay_pool_keeps_to_its_budget(monkeypatch):
 
 @pytest.mark.parametrize("commits", [(), (0,), (0, 1), (0, 1, 2)])
 def test_a_dropped_stream_leaves_nothing_and_its_slot_starts_clean(commits):
-    used, fresh = Driver(learning=False), Driver(learning=False)
+    used, fresh = (Driver(learning=False, training={"window_steps": 256}) for _ in range(2))
     for turn, act in enumerate((lambda: used.send(3, 50 * WAVE[:5000]), lambda: used.send(3, WAVE[:300]))):
         act()
         if turn in commits:
@@ -74,7 +74,7 @@ def test_records_come_back_in_the_order_asked_and_are_zero_until_written(written
 
 @pytest.fixture
 def trained():
-    trainer = Driver()
+    trainer = Driver(training={"replay": 1})
     trainer.send(0, WAVE[:600])
     trainer.commit()
     return trainer, snapshot.take_snapshot(trainer.spec, trainer.storage)

@@ -29,7 +29,8 @@ def wave(steps, columns=1, seed=0):
 
 def frozen_twins(roles):
     """Two engines with the same trained weights, which no longer learn."""
-    twins = [Driver(**HOURLY | ROLES[roles], training={"replay": 0}, cache_bytes=1) for _ in range(2)]
+    training = {"replay": 0, "window_steps": 96}
+    twins = [Driver(**HOURLY | ROLES[roles], training=training, cache_bytes=1) for _ in range(2)]
     for twin in twins:
         twin.send(99, wave(300, len(twin.spec.columns)), np.arange(300))
         twin.spec = twin.spec.patched({"learning": False})
@@ -148,7 +149,7 @@ def test_rows_that_come_again_start_no_rebuild(roles):
 
 
 def test_a_trickle_of_late_rows_is_collected():
-    driver, values, rebuilt = Driver(**HOURLY, training={"replay": 0}), wave(3000), 0
+    driver, values, rebuilt = Driver(**HOURLY, learning=False, training={"window_steps": 256}), wave(3000), 0
     for first in range(0, 3000, 10):
         hours = [*range(first, first + 3), *range(first + 4, first + 10)]
         driver.send(0, values[hours], hours)

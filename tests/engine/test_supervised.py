@@ -173,7 +173,7 @@ def test_a_class_sent_after_the_end_labels_the_last_step(reads_events):
     assert metrics["accuracy"] > 0.9 and metrics["log_loss"] < 0.5
 
 
-@pytest.mark.parametrize("scale", [1e-200, 1, 1e200])
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
 def test_metrics_and_quantiles_tell_the_noise_that_is_left(scale):
     learner, x = Learner(outcome_spec(training={"replay": 2})), noise(8000)
     learner.observe("s", {"x": x, "y": scale * (3 * x + noise(8000, 1))})

@@ -24,12 +24,17 @@ RELEASED_FORMATS = [1]
 ESTIMATES = ("status", "skill", "coverage", "error_by_horizon", "loss", "hidden_norm", "seasons", "trainer", "bytes")
 """Fields of a status that describe the forecaster, the trainer or the format, and not what a user has stored."""
 COUNTS = ("spec", "streams", "events_accepted", "events_processed", "backlog", "set_aside")
+ONLY_SERVED = ["idle", "untimed", "two_targets", "sum", "short_history"]
+ONLY_SERVED += ["numeric_sequences", "numeric_gru_sgd", "numeric_reservoir", "numeric_full"]
+"""A forecaster's migration is costly, and these differ only in files that the service and the library share."""
 
 recording = cache(Recording.read)
 
 
-def each(part):
-    names = [(version, name) for version in RELEASED_FORMATS for name in getattr(recording(version), part)]
+def each(part, but=()):
+    names = [
+        (version, name) for version in RELEASED_FORMATS for name in getattr(recording(version), part) if name not in but
+    ]
     return pytest.mark.parametrize(("version", "model"), names, scope="module")
 
 
@@ -69,9 +74,9 @@ def upgraded(version, redis_socket):
             pipeline.execute_command(*command)
         pipeline.execute()
     with serving(url) as http:
-        with training(url, make_engine=no_engine, lease_seconds=4):
+        with training(url, make_engine=no_engine):
             stored = {path: http.get(path) for served in recorded.served.values() for path in served.stored}
-        with training(url, make_engine=None, lease_seconds=4):
+        with training(url, make_engine=None):
             yield Upgraded(http, stored)
 
 
@@ -147,7 +152,7 @@ def assert_file_goes_on(then, folder):
     assert_went_on_alike(then.spec, found, then.later, then.stored.scores, then.truth)
 
 
-@each("saved")
+@each("saved", but=ONLY_SERVED)
 def test_a_saved_learner_goes_on(tmp_path, version, model):
     assert_file_goes_on(recording(version).saved[model], tmp_path)
 

@@ -20,7 +20,7 @@ FLAGS = [
     "--no-proxy-server",
 ]
 
-expect.set_options(timeout=30_000)
+expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
@@ -33,20 +33,31 @@ def chromium():
 def _watched(page):
     """Fails on a script's error, a blocked resource or a request beyond loopback."""
     faults = []
-    page.on("pageerror", lambda error: faults.append(error.stack))
-    page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
-    page.on(
-        "request", lambda request: re.match(r"http://127\.0\.0\.1:|data:|blob:", request.url) or faults.append(request)
-    )
+    listeners = {
+        "pageerror": lambda error: faults.append(error.stack),
+        "console": lambda message: "Content Security Policy" in message.text and faults.append(message.text),
+        "request": lambda request: re.match(r"http://127\.0\.0\.1:|data:|blob:", request.url) or faults.append(request),
+    }
+    for event, listener in listeners.items():
+        page.on(event, listener)
     yield page
-    page.close()
+    page.unroute_all(behavior="ignoreErrors")
+    page.goto("about:blank")
+    for event, listener in listeners.items():
+        page.remove_listener(event, listener)
     assert faults == []
 
 
-@pytest.fixture
-def page(chromium):
+@pytest.fixture(scope="module")
+def tab(chromium):
+    """One for all tests, since a new one takes seconds to start and to compile the libraries."""
     # A zone that no model has: the page must not show the browser's own clock.
-    with _watched(chromium.new_page(viewport={"width": 1400, "height": 900}, timezone_id="Asia/Tokyo")) as page:
+    return chromium.new_page(viewport={"width": 1400, "height": 900}, timezone_id="Asia/Tokyo")
+
+
+@pytest.fixture
+def page(tab):
+    with _watched(tab) as page:
         yield page
 
 

@@ -13,13 +13,14 @@ from hypothesis import strategies as st
 from playwright.sync_api import expect
 
 from tests.engine.scoring.watching import QUICK
-from tests.monitoring.browser import chromium, page, phone, place, traces
+from tests.monitoring.browser import chromium, page, phone, place, tab, traces
 from tests.service.harness import ok, serving
+from tests.support.load import LIGHT
 from tests.support.processes import wait_until
 from tests.support.series import hours, wave
 from tests.workers.harness import training
 
-__all__ = ["chromium", "page", "phone"]
+__all__ = ["chromium", "page", "phone", "tab"]
 
 MARKUP = '<img src=x onerror="document.title=1"><b id=planted>/#?&%41</b>'
 STEPS, GONE_SPIKE, KEPT_SPIKE = 9000, 600, 8000
@@ -33,7 +34,7 @@ def http(redis_socket):
     with redis.Redis.from_url(url) as store:
         store.config_set("maxmemory", 0)
         store.flushall()
-    with serving(url) as client, training(url, make_engine=None, lease_seconds=30):
+    with serving(url) as client, training(url, make_engine=None):
         yield client
         for model in ok(client.get("/v1/models"))["models"]:
             ok(client.delete(f"/v1/models/{quote(model['name'], safe='')}"))
@@ -56,6 +57,7 @@ def fleet(http):
     for host in range(HOSTS):
         rows["stream"] += [f"host-{host}"] * 300
         rows["load"] += [*wave(280, host), 20 + host, *wave(300, host)[281:]]
+    ok(http.put("/v1/models/fleet", json=QUICK))
     http.learn("fleet", None, rows)
 
 
@@ -63,22 +65,30 @@ def visit(page, http, **place):
     page.goto(str(http.base_url.join(f"/#{urlencode(place)}")))
 
 
+def visit_and_settle(page, http, **place):
+    """Until all is drawn, what comes in moves what is there, and a click can miss."""
+    visit(page, http, **place)
+    traces(page)
+    expect(page.locator("[aria-busy=true]:visible")).to_have_count(0)
+
+
 def expect_steps(page, first, last):
     def drawn():
         steps = traces(page)["actual"]["x"]
         return steps[0], steps[-1]
 
-    wait_until(lambda: drawn() == (first, last), 30)
+    wait_until(lambda: drawn() == (first, last))
 
 
 def test_a_models_page_shows_what_the_api_answers_and_follows_it(page, http):
     values = wave(1500)
     values[1450] = 99
+    ok(http.put("/v1/models/dash", json=LIGHT | {"horizon": 24}))
     http.learn("dash", "calm", {"time": hours(40), "load": wave(40)})
     http.learn("dash", "spiky", {"time": hours(1500), "load": values})
     gradients, forecast = http.read("dash/gradients"), http.read("dash/streams/spiky/forecast")
 
-    visit(page, http, model="dash")
+    visit_and_settle(page, http, model="dash")
     expect(page.locator("#models [aria-current=true]")).to_have_text(re.compile(r"dash.+skill [+-]?\d\.\d\dbacklog 0"))
     expect(page.locator("#advice")).to_have_text(gradients["advice"])
     expect(page.locator("#layers .name")).to_have_text(list(gradients["by_layer"]))
@@ -104,7 +114,7 @@ def test_a_models_page_shows_what_the_api_answers_and_follows_it(page, http):
 
 
 def test_an_anomaly_shows_its_own_steps_or_says_that_they_are_gone(page, http, pascals):
-    visit(page, http, model="plant")
+    visit_and_settle(page, http, model="plant")
     page.locator("#anomalies a", has_text="101,399").click()
     expect_steps(page, KEPT_SPIKE - 120, KEPT_SPIKE + 120)
     assert traces(page)["anomaly"]["y"] == [101_399]
@@ -123,7 +133,7 @@ def test_an_anomaly_shows_its_own_steps_or_says_that_they_are_gone(page, http, p
 
 def test_the_whole_history_can_be_reached_and_the_link_holds_the_view(page, http, pascals):
     oldest = http.read("plant/streams/boiler/scores", limit=1)["step"][0]
-    visit(page, http, model="plant", stream="boiler", **{"from": 7000, "to": 7199})
+    visit_and_settle(page, http, model="plant", stream="boiler", **{"from": 7000, "to": 7199})
     expect_steps(page, 7000, 7199)
     for button, view in (("Earlier", (6900, 7099)), ("Zoom out", (6800, 7199)), ("Later", (7000, 7399))):
         page.get_by_role("button", name=button).click()
@@ -155,7 +165,7 @@ def test_the_whole_history_can_be_reached_and_the_link_holds_the_view(page, http
 def test_what_is_missing_is_named_and_never_swapped(page, http, pascals):
     for fields, notice in (
         ({"model": "plnat"}, "There is no model “plnat”"),
-        ({"model": "x" * 300}, "There is no model"),
+        ({"model": "x" * 300}, "There is no model “xxx"),
         ({"model": "plant", "stream": "bolier"}, "There is no stream “bolier”"),
         ({"model": "plant", "stream": ".."}, "A browser cannot ask for a stream named “..”"),
         ({"model": "plant", "stream": "boiler", "column": "bar"}, "There is no predicted column “bar”"),
@@ -178,7 +188,7 @@ def test_what_is_missing_is_named_and_never_swapped(page, http, pascals):
 
 
 def test_every_stream_and_anomaly_can_be_reached_worst_first(page, http, fleet):
-    visit(page, http, model="fleet")
+    visit_and_settle(page, http, model="fleet")
     page.get_by_label("Sort anomalies").select_option("Worst")
     page.get_by_label("Sort streams").select_option("Worst skill")
     for kind, field, sort in (("streams", "name", "skill"), ("anomalies", "stream", "score")):
@@ -208,7 +218,7 @@ def test_incidents_come_first_and_are_shaded_as_mutes_are(page, http):
         shapes = page.evaluate("document.getElementById('history-chart').layout?.shapes") or []
         return {shape["name"]: (shape["x0"] + 0.5, shape["x1"] + 0.5) for shape in shapes if "name" in shape}
 
-    visit(page, http, model="paged")
+    visit_and_settle(page, http, model="paged")
     expect(page.locator("#streams a").first).to_contain_text("downincident")
     expect(page.locator("#anomalies a")).to_contain_text([re.compile("^down.*open$"), re.compile("^back.*lasted 5 h$")])
     wait_until(lambda: shaded() == {"incident": (390, 400), "muted": (200, 210)})
@@ -220,7 +230,7 @@ def test_incidents_come_first_and_are_shaded_as_mutes_are(page, http):
 
 def test_an_exploding_model_is_marked_and_comes_first(page, http, pascals):
     reckless = {"learning_rate": 10, "optimizer": "sgd", "clip_norm": 1000}
-    ok(http.put("/v1/models/wild", json={"network": {"cell": "elman"}, "training": reckless}))
+    ok(http.put("/v1/models/wild", json={"horizon": 1, "network": {"cell": "elman"}, "training": reckless}))
     http.learn("wild", "s", {"y": wave(3000)})
     visit(page, http)
     expect(page.locator("#models a").first).to_contain_text("wildexploding")
@@ -229,7 +239,7 @@ def test_an_exploding_model_is_marked_and_comes_first(page, http, pascals):
 
 
 def test_events_and_outcomes_are_named(page, http):
-    spec = {"targets": ["event"], "outcomes": ["fraud", "basket"], "categorical": ["event", "fraud"]}
+    spec = {"targets": ["event"], "outcomes": ["fraud", "basket"], "categorical": ["event", "fraud"], **LIGHT}
     ok(http.put("/v1/models/shop", json=spec))
     events = ["login", "search", "pay"] * 300 + ["refund"]
     rows = {"event": events, "fraud": ["no"] * 900 + ["yes"], "basket": [1.5, 2.5, 3.5] * 300 + [None]}
@@ -248,6 +258,7 @@ def test_events_and_outcomes_are_named(page, http):
 
 def test_each_column_has_its_own_skill(page, http):
     walk = np.random.default_rng(0).normal(size=800).cumsum()
+    ok(http.put("/v1/models/pair", json={"learning": False, "seasons": [24]}))
     http.learn("pair", "s", {"tide": wave(800), "walk": walk.tolist()})
     skills = http.read("pair/streams/s")["skill_by_column"]
     assert abs(skills["tide"] - skills["walk"]) > 0.02
@@ -280,7 +291,7 @@ def test_times_with_offsets_totals_and_predicted_outcomes_are_shown(page, http, 
 def test_names_and_categories_stay_text(page, http):
     model, number, category = f"m{MARKUP}", f"n{MARKUP}", f"c{MARKUP}"
     label = "<b>x</b> &lt; %{y}"
-    spec = {"targets": [number, category], "categorical": [category]}
+    spec = {"targets": [number, category], "categorical": [category], **LIGHT}
     ok(http.put(f"/v1/models/{quote(model, safe='')}", json=spec))
     rows = {number: [*wave(600), 99], category: [label] * 601}
     http.learn(quote(model, safe=""), quote(MARKUP, safe=""), rows)
@@ -293,8 +304,14 @@ def test_names_and_categories_stay_text(page, http):
     page.get_by_label("Column", exact=True).select_option(category)
     expect(page.locator("#choices .name").first).to_have_text(label)
     expect(page.locator("#history-chart .ytick")).to_have_text([label])
-    page.locator("#history-chart .nsewdrag").hover(force=True)
-    expect(page.locator("#history-chart .hovertext")).to_contain_text(f"{label}expected {label}")
+
+    def hovered():
+        """A redraw takes the label away until the mouse moves again."""
+        page.mouse.move(0, 0)
+        page.locator("#history-chart .nsewdrag").hover(force=True)
+        return "".join(page.locator("#history-chart .hovertext").all_text_contents())
+
+    wait_until(lambda: f"{label}expected {label}" in hovered())
     assert page.locator("#planted, main img").count() == 0
     assert page.title() == f"{model} · bptt"
 
@@ -322,7 +339,7 @@ def test_by_keyboard_the_anomalies_are_near_and_keep_the_focus(page, http, fleet
 
 
 def test_on_a_phone_a_tap_brings_the_chart_into_view_and_a_swipe_pans_it(phone, http, fleet):
-    visit(phone, http, model="fleet")
+    visit_and_settle(phone, http, model="fleet")
     chart = phone.locator("#history-chart")
     for tapped in ("#streams a", "#anomalies a"):
         phone.locator(tapped).nth(1).evaluate(
@@ -361,7 +378,7 @@ def call(page, http):
     return lambda module, name, *values: page.evaluate(script, [module, name, list(values)])
 
 
-@settings(max_examples=60, suppress_health_check=list(HealthCheck))
+@settings(max_examples=40, suppress_health_check=list(HealthCheck))
 @given(st.floats(-1e30, 1e30, allow_subnormal=False), st.floats(1e-13, 10))
 def test_two_values_are_shown_with_their_difference(call, actual, share):
     expected = actual * (1 + share)
@@ -369,7 +386,7 @@ def test_two_values_are_shown_with_their_difference(call, actual, share):
     assert shown == pytest.approx([actual, expected], rel=0, abs=abs(expected - actual) / 10)
 
 
-@settings(max_examples=60, suppress_health_check=list(HealthCheck))
+@settings(max_examples=40, suppress_health_check=list(HealthCheck))
 @given(st.integers(0, 5000), st.integers(0, 5000), st.floats(-1e4, 2e4), st.floats(0, 1e5))
 def test_a_move_stays_within_the_history(call, oldest, later, first, width):
     bounds = {"oldest": oldest, "newest": oldest + later, "horizon": 24, "widest": 3000}

@@ -118,7 +118,7 @@ def test_every_grafana_query_finds_data(prometheus, name):
 
     expressions = [target["expr"] for panel in DASHBOARDS[name]["panels"] for target in panel["targets"]]
     with contextlib.suppress(AssertionError):
-        wait_until(lambda: all(map(has_data, expressions)), 30, pause=0.5)  # Rates need a second scrape.
+        wait_until(lambda: all(map(has_data, expressions)), pause=0.5)  # Rates need a second scrape.
     assert expressions and [expression for expression in expressions if not has_data(expression)] == []
 
 

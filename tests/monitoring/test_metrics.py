@@ -15,6 +15,7 @@ def test_a_trained_models_metrics_agree_with_the_api_and_pass_promtool(service):
     http, path = service.http, f"/v1/models/{ODD_NAME}"
     values = wave(1500)
     values[1400] = 99
+    ok(http.put(path, json={"training": {"replay": 1}}))
     ok(http.post(f"{path}/streams/s/events?wait=true", json={"y": values}), 200)
     status, gradients, found = ok(http.get(path)), ok(http.get(f"{path}/gradients")), scrape(http)
 

@@ -7,6 +7,7 @@ import re
 import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote
 
 import yaml
 
@@ -69,8 +70,9 @@ def running_alertmanager(folder, pager):
 
 
 def hurried_config(folder, addresses):
-    """The example and the shipped rules for streams, with minutes made fractions of a second."""
-    rules = re.sub(r"for: \d+m", "for: 300ms", (ROOT / "deploy/prometheus/alerts.yml").read_text())
+    """The example and the shipped rules for streams, with minutes made seconds or less."""
+    rules = re.sub(r" for: \d+m", " for: 300ms", (ROOT / "deploy/prometheus/alerts.yml").read_text())
+    rules = re.sub(r"keep_firing_for: \d+m", "keep_firing_for: 4s", rules)  # Through scrapes that time out.
     groups = yaml.safe_load(rules.replace("> 600", "> 5"))["groups"]
     (folder / "alerts.yml").write_text(yaml.safe_dump({"groups": groups[:1]}))
     text = (ROOT / "examples/prometheus/prometheus.yml").read_text()
@@ -78,7 +80,7 @@ def hurried_config(folder, addresses):
     config["global"] = {"scrape_interval": "1s", "evaluation_interval": "200ms"}
     config["rule_files"] = ["alerts.yml"]
     config["scrape_configs"][0]["scrape_interval"] = "40ms"
-    config["remote_write"][0]["queue_config"] = {"batch_send_deadline": "200ms"}
+    config["remote_write"][0]["queue_config"] = {"batch_send_deadline": "500ms"}
     config["remote_write"][0]["write_relabel_configs"][0]["regex"] = METRIC
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     return folder / "prometheus.yml"
@@ -86,10 +88,15 @@ def hurried_config(folder, addresses):
 
 def test_one_hosts_fault_pages_with_its_labels_for_as_long_as_it_lasts(http, redis_url, tmp_path):
     # One step a sample, so that a scrape which a busy machine delays cannot shift the others.
-    ok(http.put(f"/v1/models/{METRIC}", json={"interval": "event", "learning": False}))
+    ok(http.put(f"/v1/models/{METRIC}", json={"interval": "event", "learning": False, "horizon": 1}))
 
     def values_seen():
-        return http.read(METRIC)["events_processed"] // len(HOSTS)
+        """Of the host that jams. A scrape that timed out is a step without one."""
+        streams = http.read(f"{METRIC}/streams", search="web-2")["streams"]
+        if not streams or not streams[0]["steps"]:
+            return 0
+        values = http.read(f"{METRIC}/streams/{quote(streams[0]['name'])}/scores")["columns"]["value"]["actual"]
+        return len(values) - values.count(None)
 
     def paged(name):
         return [(page["labels"]["host"], page["status"]) for page in fleet.pages if page["labels"]["alertname"] == name]
@@ -98,7 +105,7 @@ def test_one_hosts_fault_pages_with_its_labels_for_as_long_as_it_lasts(http, red
         fleet = stack.enter_context(running_fleet())
         exporter = f"127.0.0.1:{fleet.server_port}"
         alertmanager = stack.enter_context(running_alertmanager(tmp_path, exporter))
-        stack.enter_context(training(redis_url, make_engine=None, lease_seconds=30))
+        stack.enter_context(training(redis_url, make_engine=None))
         addresses = {"8000": f"127.0.0.1:{http.base_url.port}", "9090": exporter, "9093": alertmanager}
         stack.enter_context(running_prometheus(hurried_config(tmp_path, addresses), free_port()))
 

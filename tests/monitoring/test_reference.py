@@ -8,12 +8,12 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 from playwright.sync_api import expect
 
-from tests.monitoring.browser import chromium, page
+from tests.monitoring.browser import chromium, page, tab
 from tests.service.harness import ok, refused, serving
 from tests.support.processes import require
 from tests.workers.harness import training
 
-__all__ = ["chromium", "page"]
+__all__ = ["chromium", "page", "tab"]
 
 PREFIX = "/tools/bptt"
 
@@ -57,10 +57,12 @@ def execute(page, operation, media_type=None):
     """Send an operation's form as it stands, and return the response."""
     form = page.locator(f".opblock[id$='-{operation}']")
     if not form.locator(".execute").count():
+        for other in page.locator(".is-open .opblock-summary-control[aria-expanded=true]").all():
+            other.click()  # Each open form is drawn again at every change.
         form.locator(".opblock-summary-control").click()
-        form.get_by_role("button", name="Try it out").click()
+        form.locator(".try-out__btn").click()
     if media_type:
-        form.get_by_label("Request content type").select_option(media_type)
+        form.locator("[aria-label='Request content type']").select_option(media_type)
     with page.expect_response(lambda response: "/v1/" in response.url, timeout=120_000) as answer:
         form.locator(".execute").click()
     return answer.value
@@ -111,7 +113,7 @@ def test_every_prefilled_body_works_as_it_stands(page, http, redis_url):
         answer = execute(page, operation, media_type)
         assert answer.ok, (operation, media_type, answer.text())
 
-    with training(redis_url, make_engine=None, lease_seconds=30):
+    with training(redis_url, make_engine=None):
         send("create_model")
         for operation in ("post_stream_events", "post_events"):
             for media_type in ("application/json", "text/csv", "application/x-ndjson"):

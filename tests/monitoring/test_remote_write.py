@@ -357,7 +357,7 @@ def test_a_real_prometheus_feeds_the_service_with_the_examples_config(service, t
         ]
         # One step a sample, so that a scrape which a busy machine delays cannot shift the others.
         for path in paths:
-            ok(service.http.put(path.partition("/streams")[0], json={"interval": "event"}))
+            ok(service.http.put(path.partition("/streams")[0], json={"interval": "event", "learning": False}))
         with running_prometheus(tmp_path / "prometheus.yml", port := free_port()):
             wait_until(lambda: all(service.http.get(path).json().get("steps", 0) > 25 for path in paths))
             seconds, totals = held_by_prometheus(port, "process_cpu_seconds_total")

@@ -29,7 +29,7 @@ OUTAGE = 200
 @pytest.fixture(params=[1, 2], ids=["one shard", "two shards"])
 def client(request, http, redis_url):
     """The model `m`, whose stream `down` has been at zero for 100 minutes, and whose odd one was for ten."""
-    with training(redis_url, make_engine=None, lease_seconds=30), Client(str(http.base_url)) as client:
+    with training(redis_url, make_engine=None), Client(str(http.base_url)) as client:
         client.create("m", **QUICK, shards=request.param)
         for seed, (stream, steps) in enumerate(STREAMS.items()):
             values = 50 + 2 * noise(seed, steps)

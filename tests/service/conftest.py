@@ -29,5 +29,5 @@ def recorder(redis_url):
 @pytest.fixture
 def trainer(redis_url):
     """A trainer with the real learner."""
-    with training(redis_url, make_engine=None, lease_seconds=4):
+    with training(redis_url, make_engine=None):
         yield

@@ -62,7 +62,7 @@ def test_redis_over_tls_with_a_password(tmp_path, caplog):
     with subprocess.Popen([require("redis-server"), config], stdout=subprocess.DEVNULL) as server:
         try:
             wait_until(connect(url).ping, 10, ignoring=redis.ConnectionError)
-            with serving(url) as http, training(url, lease_seconds=4):
+            with serving(url) as http, training(url):
                 assert http.learn("m", "s", {"y": [1.5, 2.5]})["accepted"] == 2
             with serving(url.replace("hunter", "hunted")) as http:
                 refused(http.get("/v1/models"), 503, "AuthenticationError")

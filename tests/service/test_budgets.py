@@ -100,7 +100,7 @@ def test_each_shard_is_charged_for_its_weights_and_for_its_copy_of_a_snapshot(ht
 def test_the_reserved_room_is_what_redis_then_takes(http, store, body):
     ok(http.send_events("m", None, body))
     charge, before = reserved(store), used(store)
-    with training(store.url, make_engine=None, lease_seconds=4):
+    with training(store.url, make_engine=None):
         wait_until(lambda: not store.client.exists("bptt:pending"), 200)
     keys = store.client.scan_iter("bptt:*:file:*", count=10_000)
     slack = 2 * RECORD_FILE_BYTES  # Redis doubles a string that grows, as the last file of each replay ring does.

@@ -121,7 +121,7 @@ def test_a_waiting_request_hears_of_a_deletion(http):
     with ThreadPoolExecutor(1) as threads:
         answer = threads.submit(http.send_events, "m", "s", {"y": 1.5}, wait=True)
         wait_until(lambda: http.delete("/v1/models/m").is_success, pause=0.005)
-        refused(answer.result(5), 404, "deleted")
+        refused(answer.result(60), 404, "deleted")
 
 
 def test_events_that_were_set_aside_are_reported(http, recorder):
@@ -200,7 +200,7 @@ def test_names_are_bounded(http):
 def test_a_streaming_upload_is_stored_as_it_arrives_and_may_pass_the_body_limit(store, recorder):
     def rows():
         yield b"stream,y\na,0.5\nb,1.5\na,2"
-        wait_until(lambda: store.client.exists("bptt:models") and store.catalog.state("m").events_processed == 2, 10)
+        wait_until(lambda: store.client.exists("bptt:models") and store.catalog.state("m").events_processed == 2)
         yield b".5\n" + b"a,3.5\n" * 3000
 
     with serving(store.url, max_body_bytes=1000, max_backlog_bytes=50_000) as http:
@@ -215,7 +215,7 @@ def test_a_broken_streaming_upload_resumes_from_the_next_offset(http, store, rec
             b"POST /v1/models/m/streams/s/events?streaming=true&offset=0 HTTP/1.1\r\nhost: localhost\r\n"
             b"content-type: text/csv\r\ncontent-length: 1000\r\n\r\ny\n0.5\n1.5\n2"
         )
-        wait_until(lambda: http.get("/v1/models/m/streams/s").is_success, 10)
+        wait_until(lambda: http.get("/v1/models/m/streams/s").is_success)
     body = gzip.compress(b"y\n0.5\n1.5\n2.5\n")
     assert counts(http.learn("m", "s", body, streaming=True, offset=0, headers={"content-encoding": "gzip"})) == [
         1,
@@ -245,7 +245,7 @@ def test_large_bodies_take_turns_and_a_silent_one_gives_up_its_place(redis_url, 
 def test_a_bad_row_in_a_streaming_upload_says_what_was_stored(http):
     def rows():
         yield b"y\n0.5\n1.5\n"
-        wait_until(lambda: http.get("/v1/models/m").is_success, 10)
+        wait_until(lambda: http.get("/v1/models/m").is_success)
         yield b"broken\n"
 
     refused(http.send_events("m", "s", rows(), streaming=True), 422, "broken", "Resume from offset 2")

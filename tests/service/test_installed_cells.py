@@ -36,7 +36,7 @@ def test_its_state_is_stored_and_resumed(http, store, entry_points):
     ok(http.put("/v1/models/m", json=SPEC))
     learner = Learner(ModelSpec(**SPEC))
     for start in (0, 150):
-        with training(store.url, make_engine=None, lease_seconds=4):
+        with training(store.url, make_engine=None):
             http.learn("m", "s", rows(start, start + 150))
         learner.observe("s", rows(start, start + 150))
     served = http.read("m/streams/s/scores")["columns"]["y"]["expected"]
@@ -46,12 +46,12 @@ def test_its_state_is_stored_and_resumed(http, store, entry_points):
 
 def test_without_the_package_results_stay_readable_and_events_wait(http, store, entry_points, caplog):
     ok(http.put("/v1/models/m", json=SPEC))
-    with training(store.url, make_engine=None, lease_seconds=4):
+    with training(store.url, make_engine=None):
         http.learn("m", "s", rows(0, 50))
     entry_points.unlink()
     refused(http.put("/v1/models/other", json=SPEC), 422, "no cell 'leaky'")
     ok(http.send_events("m", "s", rows(50, 100)))
-    with training(store.url, make_engine=None, lease_seconds=4):
+    with training(store.url, make_engine=None):
         wait_until(lambda: "'leaky' is not installed here" in caplog.text)
     assert len(http.read("m/streams/s/scores")["step"]) == 50
     assert (http.read("m")["backlog"], http.read("m")["set_aside"]) == (50, [])

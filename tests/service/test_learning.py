@@ -21,7 +21,7 @@ def test_chunks_resends_reads_and_restarts_do_not_matter(http, store):
     values, times = wave(400), hours(400)
     edges = [0, 1, 2, 9, 40, 41, 100, 170, 171, 260, 333, 400]
     for part in range(0, len(edges) - 1, 4):
-        with training(store.url, make_engine=None, lease_seconds=4):
+        with training(store.url, make_engine=None):
             for start, stop in zip(edges[part : part + 4], edges[part + 1 :], strict=False):
                 chunk = {"time": times[start:stop], "y": values[start:stop]}
                 ok(http.send_events("rough", "s", chunk, offset=start))
@@ -39,7 +39,7 @@ def test_epochs_run_before_a_waiting_request_is_answered_and_a_prediction_change
     ok(http.put("/v1/models/m", json={"targets": [], "covariates": ["x"], "outcomes": ["y"]}), 201)
     refused(http.post("/v1/models/m/predict", json=rows), 409, "no weights")
     refused(http.post("/v1/models/m/events?epochs=2", json=rows), 422, "end_sequence")
-    with training(store.url, make_engine=None, lease_seconds=4):
+    with training(store.url, make_engine=None):
         for _ in range(2):
             path = "/v1/models/m/events?end_sequence=true&epochs=40&wait=true"
             ok(http.post(path, json=rows, headers={"idempotency-key": "once"}), 200)
@@ -60,7 +60,7 @@ def test_turning_learning_off_ends_the_epochs_and_a_deleted_stream_drops_out(htt
         ok(http.post(path, json={"x": [1, 2], "y": [3, 4]}))
     ok(http.patch("/v1/models/stopped", json={"learning": False}))
     ok(http.delete("/v1/models/emptied/streams/s"))
-    with training(store.url, make_engine=None, lease_seconds=4):
+    with training(store.url, make_engine=None):
         for model in ("stopped", "emptied"):
             http.learn(model, "other", {"x": [1]})
             assert http.read(model)["updates"] < 100
@@ -73,7 +73,7 @@ def test_later_values_do_not_change_earlier_forecasts(http, trainer):
 
 
 def test_reading_writes_nothing(http, store):
-    with training(store.url, make_engine=None, lease_seconds=4):
+    with training(store.url, make_engine=None):
         http.learn("m", "s", {"y": wave(200)})
     before = store.contents()
     for path in ("", "/gradients", "/anomalies", "/snapshots", "/streams", "/streams/s", "/streams/s/forecast"):
@@ -98,7 +98,7 @@ def test_anomalies_name_their_stream_and_go_with_it(http, store, trainer):
 
 
 def test_a_streams_stored_size_levels_off(http, store, trainer):
-    ok(http.put("/v1/models/m", json={**SMALL, "history_steps": 500, "training": {"replay": 0}}))
+    ok(http.put("/v1/models/m", json={**SMALL, "history_steps": 500, "training": {"replay": 0, "window_steps": 256}}))
     sizes = []
     for _ in range(3):
         http.learn("m", "s", {"y": wave(4096)})

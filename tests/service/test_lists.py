@@ -60,7 +60,7 @@ def test_models_in_trouble_come_first(http, store):
 @pytest.mark.usefixtures("trainer")
 def test_streams_and_anomalies_come_worst_first(http, monkeypatch):
     monkeypatch.setattr("service.routes.streams.RANKED_VALUES_AT_ONCE", 100)
-    ok(http.put("/v1/models/m", json={}))
+    ok(http.put("/v1/models/m", json={"learning": False}))
     assert walk(http, "/m/streams", "streams", limit=5, sort="skill") == []
     http.learn("m", "new", {"y": 1.5})
     for number, spike in enumerate(np.random.default_rng(0).permutation(12).tolist()):

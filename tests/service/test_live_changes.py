@@ -13,7 +13,7 @@ def rows(start, stop, *covariates):
 
 def test_queued_events_keep_their_columns_and_reads_go_on(http, store):
     ok(http.put("/v1/models/m", json=SPEC))
-    with training(store.url, make_engine=None, lease_seconds=4):
+    with training(store.url, make_engine=None):
         http.learn("m", "s", rows(0, 100))
     ok(http.send_events("m", "s", rows(100, 150)))
     ok(http.patch("/v1/models/m", json={"covariates": ["heat"], "horizon": 5}))
@@ -23,7 +23,7 @@ def test_queued_events_keep_their_columns_and_reads_go_on(http, store):
     assert list(http.read("m/streams/s/scores")["columns"]) == ["y"]
     assert len(http.read("m/streams/s/forecast")["columns"]["y"]["median"]) == 5
 
-    with training(store.url, make_engine=None, lease_seconds=4):
+    with training(store.url, make_engine=None):
         http.learn("m", "s", rows(200, 300, "heat", "wind"))
         ok(http.post("/v1/models/m/restore", json={"snapshot": snapshot}), 200)
     actual = {name: column["actual"] for name, column in http.read("m/streams/s/scores")["columns"].items()}

@@ -89,7 +89,10 @@ def test_a_stream_made_again_starts_afresh_with_another_id(http, store):
 def test_idle_streams_expire_and_busy_ones_stay(http, store, recorder):
     ok(http.put("/v1/models/m", json={"expire_after_seconds": 1}))
     http.learn("m", None, {"stream": ["idle", "busy"], "y": [1.5, 2.5]})
-    wait_until(lambda: http.learn("m", "busy", {"y": 1.5}) and http.read("m")["streams"] == 1, 10)
+    wait_until(lambda: http.learn("m", "busy", {"y": 1.5}) and http.read("m")["streams"] == 1)
+    # A pause of this test's own must not cost the busy one its place.
+    ok(http.patch("/v1/models/m", json={"expire_after_seconds": None}))
+    http.learn("m", "busy", {"y": 1.5})
     store.drain()
     assert [stream["name"] for stream in http.read("m/streams")["streams"]] == ["busy"]
     assert len(store.client.keys("*history*")) == 1
@@ -102,7 +105,7 @@ def test_a_stream_does_not_expire_while_its_events_are_queued(http, store):
     ok(http.send_events("m", "s", {"y": [1.5, 2.5]}))
     files, slots = store.catalog.open("m").files, np.array([0])
     (sent_at,) = LAST_SEEN.read(files, slots)
-    wait_until(lambda: LAST_SEEN.read(files, slots) != sent_at, 20)
+    wait_until(lambda: LAST_SEEN.read(files, slots) != sent_at)
     assert (http.read("m")["streams"], http.read("m")["backlog"]) == (1, 2)
 
 
@@ -152,7 +155,7 @@ def test_each_limit_is_refused_by_name(store):
 def test_ready_needs_a_trainer_and_a_store_that_it_can_read(http, store):
     refused(http.get("/readyz"), 503, "trainer")
     with training(store.url):
-        wait_until(lambda: http.get("/readyz").is_success, 10)
+        wait_until(lambda: http.get("/readyz").is_success)
     refused(http.get("/readyz"), 503, "trainer")
     store.client.set("bptt:format", 99)
     refused(http.get("/v1/models"), 503, "format 99")

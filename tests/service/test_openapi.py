@@ -27,7 +27,7 @@ def fuzz(http, operation):
 
 
 def test_no_request_breaks_the_gateway(http, store):
-    with training(store.url, make_engine=None, lease_seconds=4):
+    with training(store.url, make_engine=None):
         http.learn("model", "stream", {"time": hours(200), "load": wave(200)})
     schema = schemathesis.openapi.from_dict(ok(http.get("/openapi.json")))
     operations = [result.ok() for result in schema.get_all_operations() if result.ok().path.startswith("/v1/")]

@@ -34,8 +34,8 @@ class Actor(Merger):
 @pytest.fixture
 def trainers(redis_url, request):
     """Two. Where they are on `two Rays`, each hears of the other's learning only from its commits."""
-    options = {"lease_seconds": 4, "merger": None if hasattr(request, "param") else Actor(redis_url)}
-    with training(redis_url, None, **options), training(redis_url, None, **options):
+    merger = None if hasattr(request, "param") else Actor(redis_url)
+    with training(redis_url, None, merger=merger), training(redis_url, None, merger=merger):
         yield
 
 
@@ -108,7 +108,7 @@ def test_what_one_shard_learns_reaches_the_others_the_snapshot_and_a_restore(htt
     assert all(each["columns"]["y"]["value"] > 0.7 for each in predictions)
 
     ok(http.patch("/v1/models/m", json={"learning": False}))
-    wait_until(lambda: have_same_weights(store, "m"), 20)
+    wait_until(lambda: have_same_weights(store, "m"))
     assert errors_after(1024, 1040).max() < 0.25
     for each in [*predictions, *(http.read(f"m/streams/{name}/forecast") for name in NAMES)]:
         assert None not in each["columns"]["y"]["quantiles"].values()
@@ -124,7 +124,7 @@ def test_shards_agree_on_categories_that_they_meet_in_different_orders(http, sto
         http.learn("m", None, table(y=cycles[:, first : first + 160]))
     ok(http.patch("/v1/models/m", json={"covariates": ["x"]}))
     http.learn("m", None, table(y=cycles[:, :40], x=np.ones((len(NAMES), 40))))
-    wait_until(lambda: have_same_weights(store, "m"), 20)
+    wait_until(lambda: have_same_weights(store, "m"))
     for name, cycle in zip(NAMES, cycles, strict=True):
         assert http.read(f"m/streams/{name}/forecast")["columns"]["y"]["next"][0]["value"] == cycle[0]
         assert http.read(f"m/streams/{name}/scores", limit=640)["columns"]["y"]["actual"] == cycle.tolist()

@@ -12,7 +12,7 @@ from tests.support.series import wave
 LATE = "late"
 """The model that gets hourly rows, some of them late."""
 START = 1_000_000_800
-LIGHT = {"training": {"window_steps": 96, "replay": 1}}
+LIGHT = {"horizon": 2, "training": {"window_steps": 96, "replay": 1}}
 """A spec that learns and replays, and yet leaves the cores to the processes that start again."""
 
 

@@ -1,5 +1,7 @@
 """Small helpers for tests that run real programs."""
 
+import contextlib
+import itertools
 import os
 import shutil
 import socket
@@ -7,6 +9,9 @@ import subprocess
 import time
 
 import pytest
+
+FIRST_PORT, PORT_BLOCKS, PORTS_A_BLOCK = 20_000, 120, 100
+_ports = itertools.count(FIRST_PORT + os.getpid() % PORT_BLOCKS * PORTS_A_BLOCK)
 
 
 def require(program, package=None):
@@ -20,9 +25,11 @@ def run(*command, env=None):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One that stays free: it is of this process's own block, and below those that the kernel hands out."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port := next(_ports)))
+            return port
 
 
 def wait_until(condition, seconds=60, ignoring=(), pause=0.05):

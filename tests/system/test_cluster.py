@@ -2,7 +2,7 @@
 
 import contextlib
 import subprocess
-import time
+from pathlib import Path
 
 import pytest
 
@@ -84,6 +84,11 @@ def test_models_leave_a_node_that_is_cut_off_and_return_with_it(tmp_path):
         def trainers():
             return {model["trainer"] for model in clients[0].models()} - {None, ""}
 
+        def deaths():
+            """How often Ray has given a node up."""
+            (head,) = commands[2].find("gcs")
+            return Path(head.cwd(), "ray/session_latest/logs/gcs_server.out").read_text().count("health check failed")
+
         def all_advance():
             marks = {model["name"]: model["events_accepted"] for model in clients[0].models()}
             wait_until(lambda: all(model["events_processed"] > marks[model["name"]] for model in clients[1].models()))
@@ -95,10 +100,11 @@ def test_models_leave_a_node_that_is_cut_off_and_return_with_it(tmp_path):
                 assert "secret" not in " ".join(process.cmdline())
 
             (stranded,) = commands[0].find("trainer")
+            deaths_before = deaths()
             with far.cut_off():
                 wait_until(lambda: len(trainers()) == 1)
                 all_advance()
-                time.sleep(4)
+                wait_until(lambda: deaths() > deaths_before)
             wait_until(lambda: not is_running(stranded), 90)
             await_trainers(urls[0], 2, API_TOKEN)
             wait_until(lambda: len(trainers()) == 2)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from bptt_client import Client
 from tests.support.processes import require, wait_until
-from tests.support.service import Service
+from tests.support.service import START_SECONDS, Service
 
 
 def test_the_demo_shows_learning_and_keeps_nothing(tmp_path):
@@ -16,7 +16,7 @@ def test_the_demo_shows_learning_and_keeps_nothing(tmp_path):
         def losses():
             return [float(loss) for loss in re.findall(r"^ +[\d,]+ +[\d,]+ +([\d.]+) +[\d.]+ .* MW$", demo.log, re.M)]
 
-        wait_until(lambda: len(losses()) >= 3 and "(planted)" in demo.log, 120)
+        wait_until(lambda: len(losses()) >= 3 and "(planted)" in demo.log, START_SECONDS)
         assert losses()[-1] < losses()[0]
         assert f"{demo.url}/" in demo.log
         assert Client(demo.url).status("demo")["streams"] == 6

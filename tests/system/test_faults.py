@@ -65,4 +65,4 @@ def test_every_acknowledged_event_is_consumed_once_whatever_fails(tmp_path):
 
         family = service.family()
         assert service.stop() == 0
-        wait_until(lambda: not any(map(is_running, family)), seconds=3)
+        wait_until(lambda: not any(map(is_running, family)), seconds=20)

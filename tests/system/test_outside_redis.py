@@ -161,7 +161,7 @@ def test_a_failover_is_followed_and_training_goes_on_from_what_the_replica_has(l
         running_redis() as replica,
         Endpoint(primary.port) as endpoint,
         serving(endpoint.url, accept_data_loss=False) as http,
-        training(endpoint.url, lease_seconds=30),
+        training(endpoint.url),
     ):
         replica.replicaof("127.0.0.1", primary.port)
         http.learn("m", "s", {"y": [1.0, 2.0]})

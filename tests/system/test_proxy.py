@@ -43,7 +43,7 @@ def running_nginx(folder, gateway_port):
     )
     with subprocess.Popen([require("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as nginx:
         try:
-            wait_until(lambda: psutil.Process(nginx.pid).net_connections(), 10)
+            wait_until(lambda: psutil.Process(nginx.pid).net_connections())
             yield port
         finally:
             nginx.kill()
@@ -83,7 +83,7 @@ def test_bodies_meet_the_gateways_limits_and_not_the_proxys(proxied):
 def test_an_upload_is_stored_while_it_is_still_open(proxied):
     def rows():
         yield b"y\n" + b"1\n" * 2000
-        wait_until(lambda: proxied.get("/v1/models/m").json().get("events_accepted"), 30)
+        wait_until(lambda: proxied.get("/v1/models/m").json().get("events_accepted"))
         yield b"2\n"
 
     path, headers = "/v1/models/m/streams/s/events?streaming=true", {"content-type": "text/csv"}

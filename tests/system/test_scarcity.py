@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from bptt_client import Client, UnavailableError
+from tests.support.load import LIGHT
 from tests.support.processes import require, run, wait_until
 from tests.support.series import assert_twins, wave
 from tests.support.service import Service
@@ -35,6 +36,8 @@ def test_a_full_disk_refuses_events_and_loses_none(tmp_path):
     parts = np.split(np.array(wave(6000)), 60)
     with small_disk(tmp_path / "disk", "64m") as disk, Service(tmp_path, data_dir=disk / "data") as service:
         client, hasty = Client(service.url), Client(service.url, retry_seconds=0)
+        for model in ("m", "twin"):
+            client.create(model, **LIGHT)
         client.send("m", "s", {"y": parts[0]}, wait=True)
         with pytest.raises(OSError, match="No space"):
             (disk / "ballast").write_bytes(bytes(64 * MIB))

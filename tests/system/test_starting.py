@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from bptt_client import Client
+from tests.support.load import LIGHT
 from tests.support.namespaces import Trace, network
 from tests.support.processes import free_port, require, wait_until
 from tests.support.series import wave
@@ -19,7 +20,7 @@ TOKEN = "a-secret-for-this-test"
 
 def assert_all_end(processes):
     assert len(processes) >= 8
-    wait_until(lambda: not any(map(is_running, processes)), seconds=3)
+    wait_until(lambda: not any(map(is_running, processes)), seconds=20)
 
 
 @pytest.mark.as_root
@@ -45,6 +46,7 @@ def test_a_life_of_crashes_in_an_awkward_place(tmp_path):
     with Service(tmp_path, data_dir=data_dir, env={"BPTT_API_TOKEN_FILE": "token"}) as service:
         client = Client(service.url, token=TOKEN)
         assert service.http.get("/v1/models").status_code == 401
+        client.create("m", **LIGHT)
         client.send("m", "s", {"y": wave(300)}, wait=True)
         forecast = client.forecast("m", "s")
 

@@ -21,6 +21,9 @@ from workers.trainer import Trainer
 
 SPEC = ModelSpec(targets=["y"], categorical=[], interval="event")
 LIMITS = Limits(2**28, 100_000, 10_000, 0.7, 1000, 3600)
+QUICK_TICK_SECONDS = 0.1
+SHORT_LEASE_SECONDS = 0.4
+"""For a trainer whose lease is meant to lapse."""
 POOL_KEYS = {b"bptt:format", b"bptt:trainers", b"bptt:loads"}
 
 
@@ -59,7 +62,7 @@ class Store:
         return store_change(self.writer, model, change)
 
     def drain(self):
-        wait_until(lambda: not self.client.exists("bptt:pending"), 30, pause=0.005)
+        wait_until(lambda: not self.client.exists("bptt:pending"), pause=0.005)
 
     def recorded(self, model, stream):
         return recorded(self.client, model, stream)
@@ -73,16 +76,22 @@ class Store:
 
 
 @contextlib.contextmanager
-def training(url, make_engine=Recorder, cache_bytes=2**28, lease_seconds=0.4, **more):
-    """A trainer in a thread, replaced whenever it dies. Yields the list of all that there have been."""
+def training(url, make_engine=Recorder, cache_bytes=2**28, lease_seconds=600, **more):
+    """A trainer in a thread, replaced whenever it dies. Yields the list of all that there have been.
+
+    Its lease outlasts any pause of a busy machine. With a stand-in for the engine, it still looks around often.
+    """
     stop, trainers = threading.Event(), []
 
     def supervise():
         while not stop.is_set():
             options = {"cache_bytes": cache_bytes, "lease_seconds": lease_seconds, "make_engine": make_engine}
-            trainers.append(Trainer(url, **options, **more))
+            trainer = Trainer(url, **options, **more)
+            if make_engine:
+                trainer._tick_seconds = QUICK_TICK_SECONDS
+            trainers.append(trainer)
             try:
-                trainers[-1].run(stop)
+                trainer.run(stop)
                 return
             except SystemExit:
                 pass

@@ -17,12 +17,14 @@ from workers.store import entries
 from workers.store.log import FETCH_ENTRIES
 from workers.store.writer import Writer
 
+LONGER_WINDOWS = SMALL | {"window_steps": 16}
+"""A gap or a rebuild costs by the window. The longest requests are still cut into slices."""
 SPECS = {
     "inferred": {},
     "local_days": {"interval": "1d", "timezone": "Europe/Berlin"},
     "aggregate": {"interval": "1h", "aggregate": "sum"},
     "ends_take_a_step": {"interval": "1h", "categorical": ["y"]},
-    "full": {"training": SMALL | {"method": "full", "max_sequence_steps": 400}},
+    "full": {"training": LONGER_WINDOWS | {"method": "full", "max_sequence_steps": 400}},
 }
 FULL_OF_40 = {"learning": True, "training": SMALL | {"method": "full", "max_sequence_steps": 40}}
 
@@ -83,14 +85,14 @@ def small_entries(monkeypatch):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", SPECS)
 def test_clocks_agree_with_no_repair_however_rows_are_sent_and_taken(redis_url, small_entries, caplog, kind, seed):
-    live(World(redis_url, SPECS[kind]), random.Random(f"{kind} {seed}"), poisoned=False)
+    live(World(redis_url, {"training": LONGER_WINDOWS} | SPECS[kind]), random.Random(f"{kind} {seed}"), poisoned=False)
     assert not repairs(caplog)
 
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("kind", SPECS)
 def test_clocks_agree_again_whatever_is_set_aside(redis_url, small_entries, kind, seed):
-    live(World(redis_url, SPECS[kind]), random.Random(f"{kind} {seed}"), poisoned=True)
+    live(World(redis_url, {"training": LONGER_WINDOWS} | SPECS[kind]), random.Random(f"{kind} {seed}"), poisoned=True)
 
 
 def test_rows_that_were_set_aside_do_not_decide_what_is_refused(redis_url, caplog):
@@ -184,7 +186,7 @@ def test_rows_that_were_set_aside_are_not_taken_for_resent(redis_url):
 
 
 def test_a_stream_that_falls_quiet_is_rebuilt_in_spare_time(redis_url, monkeypatch):
-    world, times = World(redis_url, {}), hourly(0, 1500)
+    world, times = World(redis_url, {"training": LONGER_WINDOWS}), hourly(0, 1500)
     world.send({"s": np.delete(times, [1400, 1410, 1420, 1430, 1440]).tolist()})
     for hour in (1400, 1410, 1420, 1430, 1440):
         world.send({"s": [times[hour]]})

@@ -10,7 +10,7 @@ from bptt_engine.intervals import HOUR, SECOND
 from bptt_engine.results import Results
 from service.ingest.changes import DeleteStream, DeleteStreams, PatchSpec
 from tests.support.processes import wait_until
-from tests.workers.harness import SPEC, training
+from tests.workers.harness import SHORT_LEASE_SECONDS, SPEC, training
 from tests.workers.recorder import Recorder
 from tests.workers.world import START, World, hourly
 from workers.pace import Pace
@@ -127,7 +127,7 @@ def test_a_trainer_that_hangs_says_so_and_loses_its_models(store):
         def process(self, slots, events):
             freed.wait()
 
-    with training(store.url, Hanging, stall_seconds=1.5) as (hanging,):
+    with training(store.url, Hanging, lease_seconds=SHORT_LEASE_SECONDS, stall_seconds=1.5) as (hanging,):
         try:
             assert not hanging.is_stuck
             store.send("m", {"s": [1.0]})

@@ -11,7 +11,7 @@ import redis
 
 from service.ingest.changes import DeleteStream, PatchSpec
 from tests.support.processes import wait_until
-from tests.workers.harness import SPEC, training
+from tests.workers.harness import SHORT_LEASE_SECONDS, SPEC, training
 from tests.workers.recorder import KILLS, RAISES, SLOW, Recorder
 from workers.store import leases, log, release_all_leases
 from workers.store.progress import Fate, fates
@@ -25,7 +25,7 @@ def held_up():
         def export(self):
             if not reached.is_set():
                 reached.set()
-                go.wait(20)
+                go.wait(120)
             return super().export()
 
     return HeldUp, reached, go
@@ -69,8 +69,8 @@ def test_a_frozen_trainer_loses_its_model_and_cannot_commit_when_it_thaws(store,
     learner, reached, go = held_up()
     real = leases.Membership.beat
     store.send("m", {"s": [1.0, 2.0]})
-    with training(store.url, learner) as frozen:
-        assert reached.wait(10)
+    with training(store.url, learner, lease_seconds=SHORT_LEASE_SECONDS) as frozen:
+        assert reached.wait(60)
         monkeypatch.setattr(
             leases.Membership,
             "beat",
@@ -89,10 +89,10 @@ def test_a_frozen_trainer_loses_its_model_and_cannot_commit_when_it_thaws(store,
 def test_a_long_call_keeps_its_lease(store):
     learner, reached, go = held_up()
     store.send("m", {"s": [1.0]})
-    with training(store.url, learner) as slow:
-        assert reached.wait(10)
+    with training(store.url, learner, lease_seconds=3) as slow:
+        assert reached.wait(60)
         with training(store.url):
-            go.wait(1.2)
+            time.sleep(3.5)
             assert store.catalog.state("m").trainers == [slow[0].name]
             go.set()
 
@@ -101,7 +101,7 @@ def test_a_model_deleted_and_made_again_during_a_commit_gets_nothing_of_the_old_
     learner, reached, go = held_up()
     store.send("m", {"s": [1.0] * 10})
     with training(store.url, learner):
-        assert reached.wait(10)
+        assert reached.wait(60)
         store.catalog.delete("m")
         store.send("m", {"s": [2.0]}, offset=0)
         go.set()
@@ -114,8 +114,8 @@ def test_a_model_deleted_and_made_again_during_a_commit_gets_nothing_of_the_old_
 def test_a_new_run_retires_the_old_trainers_at_once(store):
     learner, reached, go = held_up()
     store.send("m", {"s": [1.0]})
-    with training(store.url, learner, lease_seconds=60):
-        assert reached.wait(10)
+    with training(store.url, learner):
+        assert reached.wait(60)
         release_all_leases(store.url)
         with training(store.url):
             store.drain()
@@ -138,14 +138,20 @@ def test_a_patch_applies_between_the_events_around_it_even_after_a_restart(store
     ("change", "overtakes"), [({"anomaly_threshold": 0.9}, True), ({"horizon": 2}, True), ({"learning": False}, False)]
 )
 def test_a_patch_and_the_events_after_it_overtake_a_backfill_unless_it_freezes_the_model(store, change, overtakes):
+    was_answered_first = []
+
+    class Watching(Recorder):
+        def process(self, slots, events):
+            if SLOW in events.values:
+                was_answered_first.append(fates(store.client, [ticket]) == [Fate.PROCESSED])
+            super().process(slots, events)
+
     store.send("m", {f"old{index}": [SLOW] * 250 for index in range(4)})
     store.change("m", PatchSpec(change))
     ticket = store.send("m", {"live": [3.0]}, awaited=True)
-    with training(store.url):
-        wait_until(lambda: fates(store.client, [ticket]) == [Fate.PROCESSED], pause=0.005)
-    assert (store.catalog.state("m").backlog > 0) == overtakes
-    with training(store.url):
+    with training(store.url, Watching):
         store.drain()
+    assert any(was_answered_first) == overtakes
     assert store.recorded("m", "old3") == [SLOW] * 250 and len(store.recorded("m", "live")) == 1
     model = store.catalog.open("m")
     assert store.client.hget(model.keys.meta, "trained_spec").decode() == model.spec.model_dump_json()
@@ -168,7 +174,7 @@ def test_a_waiting_request_is_answered_beside_a_backfill(store, backfilled):
     store.send(backfilled, {f"s{index}": [SLOW] * 10_000 for index in range(3)})
     with training(store.url):
         ticket = store.send("m", {"live": [1.0]}, awaited=True)
-        wait_until(lambda: fates(store.client, [ticket]) == [Fate.PROCESSED], 10, pause=0.005)
+        wait_until(lambda: fates(store.client, [ticket]) == [Fate.PROCESSED], pause=0.005)
         assert store.catalog.state(backfilled).backlog > 20_000
 
 
@@ -239,7 +245,7 @@ def test_a_broken_model_keeps_its_events_and_holds_up_no_other(store, broken):
     store.send("broken", {"s": [1.0]}, spec=SPEC.model_copy(update={"horizon": 7}))
     store.send("m", {"s": [1.0]})
     with training(store.url, picky):
-        wait_until(lambda: store.catalog.state("m").events_processed, 10)
+        wait_until(lambda: store.catalog.state("m").events_processed)
         time.sleep(0.3)
     with training(store.url):
         store.drain()
@@ -257,15 +263,24 @@ def test_many_models_share_a_trainer_within_its_memory(store):
 
 
 def test_a_crowd_of_new_models_and_a_backfill_both_make_progress(store):
+    begun, has_crowd, backfilled_at_each_turn = threading.Event(), threading.Event(), []
+
+    class Watching(Recorder):
+        def process(self, slots, events):
+            begun.set()
+            has_crowd.wait(60)
+            if 1.0 in events.values:
+                backfilled_at_each_turn.append(store.catalog.state("backfill").events_processed)
+            super().process(slots, events)
+
     store.send("backfill", {"s": [SLOW] * 30_000})
-    with training(store.url):
-        wait_until(lambda: store.catalog.state("backfill").trainers, 10, pause=0.005)
+    with training(store.url, Watching):
+        assert begun.wait(60)
         for index in range(150):
-            store.send(f"m{index}", {"s": [SLOW] * 10})
-        wait_until(lambda: store.catalog.state("m30").events_processed, 10, pause=0.005)
-        before = store.catalog.state("backfill").events_processed
-        wait_until(lambda: store.catalog.state("m140").events_processed, 20, pause=0.005)
-        assert before < store.catalog.state("backfill").events_processed < 15_000
+            store.send(f"m{index}", {"s": [1.0, *[SLOW] * 10]})
+        has_crowd.set()
+        wait_until(lambda: len(backfilled_at_each_turn) == 150)
+    assert backfilled_at_each_turn[30] < backfilled_at_each_turn[140] < 15_000
 
 
 def test_busy_models_move_apart_when_a_trainer_joins_and_back_when_it_leaves(store):
@@ -275,10 +290,10 @@ def test_busy_models_move_apart_when_a_trainer_joins_and_back_when_it_leaves(sto
     for model in "ab":
         store.send(model, {"s": [SLOW] * 30_000})
     with training(store.url) as first:
-        wait_until(lambda: holders() == {first[0].name}, 10)
+        wait_until(lambda: holders() == {first[0].name})
         with training(store.url) as second:
-            wait_until(lambda: holders() == {first[0].name, second[0].name}, 10)
-        wait_until(lambda: holders() == {first[0].name}, 10)
+            wait_until(lambda: holders() == {first[0].name, second[0].name})
+        wait_until(lambda: holders() == {first[0].name})
     assert all(len(store.recorded(model, "s")) == store.catalog.state(model).events_processed > 0 for model in "ab")
 
 

@@ -153,7 +153,7 @@ def test_a_trainer_finishes_a_deletion_that_a_crash_cut_short(store):
     with training(store.url):
         store.drain()
         run_script(store.client, "delete", "m")
-        wait_until(lambda: store.model_keys() == set(), 10)
+        wait_until(lambda: store.model_keys() == set())
 
 
 def test_newer_data_is_refused_by_name(store):

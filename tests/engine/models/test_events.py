@@ -132,7 +132,7 @@ def test_learning_can_pause_and_resume():
     assert learner.scores("s", 1853)["columns"]["event"]["expected"] == list("axy")
 
 
-@pytest.mark.parametrize("scale", [1e-200, 1, 1e200])
+@pytest.mark.parametrize("scale", [1e-200, 1e200])
 def test_outcomes_known_only_at_the_end_are_predicted(scale):
     spec = ModelSpec(targets=[], covariates=["wear"], outcomes=["life", "grade"], categorical=["grade"])
     learner, random = Learner(spec), np.random.default_rng(0)

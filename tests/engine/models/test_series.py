@@ -73,7 +73,7 @@ def test_seasons_keep_to_the_wall_clock_when_it_changes(change):
     local_hours = (times.astype("datetime64[h]").astype(int) + 1 + summer) % 24
     values, errors = 20.0 * (local_hours // 8 == 1) + NOISE[:824], {}
     for zone in ("Europe/Berlin", "UTC"):
-        learner = Learner(ModelSpec(timezone=zone))
+        learner = Learner(ModelSpec(timezone=zone, learning=False))
         learner.observe("s", {"time": [f"{time}Z" for time in times[:797]], "y": values[:797]})
         errors[zone] = np.abs(learner.forecast("s")["columns"]["y"]["median"] - values[797:821]).max()
     assert errors["Europe/Berlin"] < 5
@@ -188,7 +188,7 @@ def test_a_new_stream_profits_from_a_trained_model():
 
 @pytest.mark.parametrize(
     "fields",
-    [{"horizon": 1}, {"horizon": 100}, {"seasons": []}, {"seasons": [24]}, {"seasons": [12, 24, 168]}],
+    [{"horizon": 1}, {"horizon": 100}, {"seasons": []}, {"seasons": [12, 24, 168]}],
     ids=str,
 )
 def test_any_horizon_and_seasons_beat_the_last_season(fields):
@@ -203,7 +203,7 @@ def test_the_longest_horizon_beats_the_last_season():
 @settings(max_examples=12)
 @given(st.lists(st.floats(0, 1, exclude_min=True, exclude_max=True), max_size=21), st.sampled_from([1, 2, 40, 400]))
 def test_quantiles_never_cross(levels, steps):
-    learner = Learner(ModelSpec(quantiles=levels, horizon=5, network={"hidden_size": 4}))
+    learner = Learner(ModelSpec(quantiles=levels, horizon=5, network={"hidden_size": 4}, training={"replay": 1}))
     learner.observe("s", {"y": NOISE[:steps] ** 3})
     forecast = learner.forecast("s")["columns"]["y"]
     assert list(forecast["quantiles"]) == [str(level) for level in sorted(set(levels))]

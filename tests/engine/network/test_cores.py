@@ -91,7 +91,10 @@ def test_restarts_change_no_bit(factory, training, tmp_path):
 
 @pytest.mark.parametrize("factory", [nn.GRU, Odd])
 def test_it_learns_and_its_gradients_are_followed_through_time(factory):
-    learner, columns = Learner(ModelSpec(**ECHO, training={"learning_rate": 0.01}), core=factory), echo(1600)
+    learner, columns = (
+        Learner(ModelSpec(**ECHO, training={"learning_rate": 0.01, "replay": 16}), core=factory),
+        echo(1600),
+    )
     learner.observe("s", columns)
     errors = np.array(learner.scores("s", 1400)["columns"]["y"]["expected"]) - columns["y"][1400:]
     assert errors.std() < 0.4

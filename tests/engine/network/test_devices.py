@@ -12,10 +12,11 @@ from tests.engine.network.pretend_gpu import GPU, PretendGpu
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="These tests stand in for a GPU.")
 
 MIXED = {"targets": ["y", "kind"], "covariates": ["x"], "outcomes": ["z"], "categorical": ["kind"], "horizon": 3}
+STEPS = 70
 WIDE = ModelSpec(network={"hidden_size": 512})
 
 
-def table(steps=150):
+def table(steps=STEPS):
     random = np.random.default_rng(0)
     numbers = dict(zip("xyz", random.normal(size=(3, steps)), strict=True))
     return numbers | {"kind": [f"label {step % 20}" for step in range(steps)]}
@@ -46,7 +47,7 @@ def test_the_whole_update_runs_on_the_device_and_gives_the_same_model(gpu, netwo
         learner = Learner.load(tmp_path / "model", device=device)
         gpu.uploads.clear()
         learner.observe("s", table())
-        columns = learner.scores("s", 150)["columns"]
+        columns = learner.scores("s", STEPS)["columns"]
         found.append([columns["y"]["expected"], columns["z"]["expected"], learner.gradients()["by_lag"]])
     assert {weight.device for weight in learner.network.parameters()} == {GPU}
     matrices = {tuple(weight.shape) for weight in learner.network.parameters() if weight.ndim > 1}

@@ -18,6 +18,8 @@ pytestmark = pytest.mark.filterwarnings("error")
 
 START, HOUR = np.datetime64("2020-01-06", "us"), np.timedelta64(1, "h")
 SMALL = {"horizon": 4, "network": {"hidden_size": 8}, "training": {"replay": 0}}
+FROZEN = {"learning": False, "training": {"window_steps": 256}}
+"""For tests of thousands of steps, whose cost goes by the window."""
 
 
 def small(**fields):
@@ -80,7 +82,7 @@ def test_a_gap_of_years_of_seconds_costs_no_more_than_a_short_one(history_steps,
 
 @pytest.mark.parametrize("restart", [False, True])
 def test_late_rows_revise_history_inside_the_ring_and_beyond(restart, tmp_path):
-    learner, hours = small(history_steps=5000, learning=False), np.setdiff1d(np.arange(6000), [1100, 5900])
+    learner, hours = small(history_steps=5000, **FROZEN), np.setdiff1d(np.arange(6000), [1100, 5900])
     send(learner, hours, hours)
     issued = learner.scores("s", 0, 5000)["columns"]["y"]["expected"]
     learner = restarted(learner, tmp_path) if restart else learner
@@ -166,7 +168,7 @@ def test_the_end_of_a_timed_sequence_of_categories_takes_a_step_but_no_time():
 
 @pytest.mark.parametrize(("history_steps", "oldest"), [(1, 5000 - 4096), (4500, 500), (10_000_000, 0)])
 def test_scores_come_in_pages_from_the_oldest_kept(history_steps, oldest):
-    learner = small(history_steps=history_steps, learning=False)
+    learner = small(history_steps=history_steps, **FROZEN)
     learner.observe("s", {"y": np.arange(5000.0)})
     found, step = [], -5
     while (page := learner.scores("s", step, 777))["step"]:

@@ -20,6 +20,8 @@ ROLES = {
     "outcomes": {"targets": [], "covariates": ["x"], "outcomes": ["y"]},
     "numbers": {"targets": ["y"], "covariates": ["x"], "horizon": 2},
 }
+LONG_WINDOWS = {"training": {"window_steps": 256, "replay": 0}}
+"""For tests of thousands of steps, whose cost goes by the window."""
 
 
 class Stream:
@@ -71,7 +73,8 @@ def test_rows_in_any_order_leave_the_history_of_the_sorted_upload(roles, aggrega
     if aggregate:
         steps = np.sort(np.concatenate([steps, random.choice(steps, 100) + random.uniform(0, 0.9, 100)]))
     values = random.integers(0, 100, len(steps))
-    clean, shuffled = (Stream(roles, interval="1h", aggregate=aggregate, learning=False) for _ in range(2))
+    fields = {"interval": "1h", "aggregate": aggregate, "learning": False, **LONG_WINDOWS}
+    clean, shuffled = Stream(roles, **fields), Stream(roles, **fields)
     clean.send(steps, values, end_sequence=True)
 
     rows = random.permutation(len(steps)) if mixed else np.arange(len(steps))
@@ -117,7 +120,7 @@ def test_history_from_before_the_kept_span_is_learned_once(order):
 @pytest.mark.parametrize(("fast_rows", "ahead", "dropped"), [(2, 5000, 2), (2, 1000, 0), (20, 1000, 0)])
 @pytest.mark.parametrize("rows_a_request", [1, 30])
 def test_a_stream_outlives_a_fast_clock(roles, aggregate, fast_rows, ahead, dropped, rows_a_request):
-    stream = Stream(roles, interval="1h", aggregate=aggregate)
+    stream = Stream(roles, interval="1h", aggregate=aggregate, **LONG_WINDOWS)
     stream.send(range(1, 100))
     stream.send(np.arange(100, 100 + fast_rows) + ahead)
     for steps in np.arange(120, 150).reshape(-1, rows_a_request):
@@ -132,7 +135,7 @@ def test_a_stream_outlives_a_fast_clock(roles, aggregate, fast_rows, ahead, drop
 
 @pytest.mark.parametrize("order", [(0, 1, 3, 2), (2, 0, 1, 3), (2, 1, 0, 3)])
 def test_a_sum_is_zero_without_rows_and_unknown_without_values_in_any_order(order):
-    stream = Stream("outcomes", interval="1h", aggregate="sum", history_steps=8192, learning=False)
+    stream = Stream("outcomes", interval="1h", aggregate="sum", history_steps=8192, learning=False, **LONG_WINDOWS)
     pages = [([0, 3], [1, 2]), ([2500, 2503], [3, 4]), ([5000, 5001, 5005], [5, 6, 7]), ([2, 5003], [np.nan] * 2)]
     for page in order:
         stream.send(*pages[page])

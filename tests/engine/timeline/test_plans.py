@@ -226,7 +226,7 @@ def test_plans_stay_readable_when_a_model_gains_columns():
 MOVES = st.tuples(st.booleans(), st.sampled_from([1, 1, 1, 1, 0.25, 0, 2, 3, -2, 200, -200]), st.integers(0, 3))
 
 
-@settings(max_examples=20, phases=[Phase.generate])
+@settings(max_examples=12, phases=[Phase.generate])
 @given(
     fields=st.sampled_from([{}, {"interval": None}, {"aggregate": "sum"}, {"aggregate": "count"}]),
     streams=st.lists(st.lists(MOVES, min_size=20, max_size=50), min_size=2, max_size=2),

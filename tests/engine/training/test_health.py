@@ -58,7 +58,7 @@ def test_a_network_built_with_a_gain_gets_its_diagnosis(gain, expected):
     ("roles", "network", "training", "columns", "expected"),
     [
         ({}, {}, {"learning_rate": 3}, seasonal(1000), "exploding"),
-        ({}, {}, {"optimizer": "sgd", "learning_rate": 10}, seasonal(4000), "exploding"),
+        (NEXT_STEP, {}, {"optimizer": "sgd", "learning_rate": 10}, seasonal(4000), "exploding"),
         (ECHO, ELMAN, {"learning_rate": 1}, echo(3, 2000), "exploding"),
         (ECHO, {"cell": "reservoir"}, {"learning_rate": 10}, echo(3, 2000), "exploding"),
         (ECHO, ELMAN, {"window_steps": 128}, echo(100, 36_000), "vanishing"),
@@ -118,7 +118,7 @@ def test_an_outcome_known_only_midway_is_profiled():
 
 
 def test_restoring_a_snapshot_ends_the_alarm():
-    learner = new()
+    learner = new(NEXT_STEP)
     diagnoses(learner, seasonal(500))
     sound, spec = learner.snapshot(), learner.spec
     learner.revise(spec.patched({"training": {"learning_rate": 3}}))

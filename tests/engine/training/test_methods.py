@@ -86,9 +86,16 @@ def lanes_skipped(learner, folder):
 TABLE = table()
 
 
-# Mixed roles have both networks. The others take turns.
+# Mixed roles have both networks. Each of the others meets a recipe that truncates, and one that does not.
 @pytest.mark.parametrize(
-    ("recipe", "roles"), [*zip(RECIPES, cycle(["mixed"])), *zip(RECIPES, cycle(["categories", "numbers", "outcomes"]))]
+    ("recipe", "roles"),
+    [
+        *((recipe, "mixed") for recipe in RECIPES),
+        *zip(
+            ["lstm", "gru-mealy", "adaptive", "full", "rtrl-elman", "lbfgs"],
+            cycle(["categories", "numbers", "outcomes"]),
+        ),
+    ],
 )
 def test_chunks_restarts_and_evictions_change_no_bit(recipe, roles, tmp_path):
     spec = spec_of(roles, *RECIPES[recipe])

@@ -84,7 +84,7 @@ def test_the_last_window_begins_from_the_true_state_and_learns_no_label_twice():
 @pytest.mark.parametrize("roles", [ROLES, {"targets": ["x"], "outcomes": ["y"]}], ids=["outcomes", "beside a series"])
 @pytest.mark.parametrize("backprop_steps", [None, 12, "auto"])
 def test_neither_chunks_nor_a_restart_change_the_result(tmp_path, roles, backprop_steps):
-    whole, chunked = (new(roles, window_steps=8, backprop_steps=backprop_steps) for _ in range(2))
+    whole, chunked = (new(roles, window_steps=8, backprop_steps=backprop_steps, replay=2) for _ in range(2))
     for seed, cuts in enumerate([[8], [3, 16, 17], [18], [9, 10]]):
         columns = sequences(1, 19, seed)
         whole.observe(None, columns, end_sequence=True)
