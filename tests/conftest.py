@@ -3,6 +3,7 @@ import os
 import subprocess
 import tempfile
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import redis
@@ -42,6 +43,13 @@ def pytest_pyfunc_call(pyfuncitem):
         rerun_as_own_root(pyfuncitem)
         return True
     return None
+
+
+@pytest.fixture(scope="module")
+def rare_audits():
+    """For files that look at neither skill nor calibration. Audits are most of a young stream's cost."""
+    with mock.patch.multiple("bptt_engine.models.forecaster.auditor", LEAST_STRIDE=60, USUAL_STRIDE=60):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -16,6 +16,8 @@ from bptt_engine.state.storage import Changes, MemoryStorage, RecordFile
 from bptt_engine.training import replay
 from tests.engine.driver import Driver
 
+pytestmark = pytest.mark.usefixtures("rare_audits")
+
 WAVE = np.sin(np.arange(10_000) * np.pi / 12) + np.random.default_rng(0).normal(0, 0.1, 10_000)
 
 

@@ -12,7 +12,7 @@ from bptt_engine import Learner, ModelSpec, engine, revisions
 from bptt_engine.state.layout import ANOMALIES_FILE
 from tests.engine.driver import Driver
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("rare_audits")]
 
 HOURLY = {"time_column": "time", "interval": "1h", "seasons": [24]}
 ROLES = {

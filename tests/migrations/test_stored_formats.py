@@ -20,6 +20,8 @@ from tests.service.harness import Http, ok, serving
 from tests.support.processes import wait_until
 from tests.workers.harness import training
 
+pytestmark = pytest.mark.usefixtures("rare_audits")
+
 RELEASED_FORMATS = [1]
 ESTIMATES = ("status", "skill", "coverage", "error_by_horizon", "loss", "hidden_norm", "seasons", "trainer", "bytes")
 """Fields of a status that describe the forecaster, the trainer or the format, and not what a user has stored."""

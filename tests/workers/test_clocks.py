@@ -17,6 +17,8 @@ from workers.store import entries
 from workers.store.log import FETCH_ENTRIES
 from workers.store.writer import Writer
 
+pytestmark = pytest.mark.usefixtures("rare_audits")
+
 LONGER_WINDOWS = SMALL | {"window_steps": 16}
 """A gap or a rebuild costs by the window. The longest requests are still cut into slices."""
 SPECS = {

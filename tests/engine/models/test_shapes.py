@@ -5,7 +5,7 @@ import pytest
 
 from bptt_engine import Learner, ModelSpec
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("rare_audits")]
 
 WEEK = np.array([12, 4, 0, 2, 8, -25, -35])
 

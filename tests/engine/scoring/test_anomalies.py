@@ -7,6 +7,8 @@ from bptt_engine import Learner
 from bptt_engine.scoring import bars
 from tests.engine.scoring.watching import alarms, flagged, noise, scores, watcher
 
+pytestmark = pytest.mark.usefixtures("rare_audits")
+
 STEPS = np.arange(2000)
 EVENTS = {"targets": ["y"], "categorical": ["y"], "learning": True, "training": {"replay": 2}}
 

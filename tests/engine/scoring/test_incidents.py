@@ -10,6 +10,8 @@ from bptt_engine.results import Results
 from bptt_engine.state.anomaly_lists import KEPT_A_MODEL
 from tests.engine.scoring.watching import courses, moment, noise, timed, watcher
 
+pytestmark = pytest.mark.usefixtures("rare_audits")
+
 STEPS = np.arange(3000)
 SHAPES = {
     "flat": 100 + 2 * noise(0, 3000),

@@ -8,6 +8,8 @@ from bptt_engine.errors import DataError, NotFoundError
 from bptt_engine.spec import MAX_MUTES
 from tests.engine.scoring.watching import courses, flagged, moment, noise, timed, watcher
 
+pytestmark = pytest.mark.usefixtures("rare_audits")
+
 DRAINS = range(400, 2001, 400)
 VALUES = 100 + 5 * noise(0, 2600)
 for start in (*DRAINS, 2400):

@@ -6,6 +6,8 @@ import pytest
 from bptt_engine import Learner
 from tests.engine.scoring.watching import QUICK, courses, moment, noise, timed, watcher
 
+pytestmark = pytest.mark.usefixtures("rare_audits")
+
 SECONDS, DAY = 120, 720
 DAYS = 16
 STEPS = np.arange((DAYS + 1) * DAY)

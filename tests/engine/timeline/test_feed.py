@@ -14,7 +14,7 @@ from bptt_engine.state.report import Report
 from bptt_engine.state.snapshot import Snapshot
 from bptt_engine.state.storage import Changes, MemoryStorage
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("rare_audits")]
 
 START, HOUR = np.datetime64("2020-01-06", "us"), np.timedelta64(1, "h")
 SMALL = {"horizon": 4, "network": {"hidden_size": 8}, "training": {"replay": 0}}

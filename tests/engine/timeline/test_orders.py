@@ -13,7 +13,7 @@ from bptt_engine.errors import DataError
 from bptt_engine.state.layout import ANOMALIES_FILE, LIBRARY_LEDGERS
 from tests.engine.driver import Driver
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("rare_audits")]
 
 START, HOUR = 1_500_001_200, 3600
 ROLES = {

@@ -16,6 +16,8 @@ from bptt_engine.timeline.plans import plans_ahead
 from bptt_engine.timeline.upcoming import upcoming_steps
 from tests.engine.driver import HOUR, Driver
 
+pytestmark = pytest.mark.usefixtures("rare_audits")
+
 NAN = np.nan
 MONDAY = 4 * 24
 

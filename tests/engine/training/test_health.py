@@ -9,6 +9,8 @@ from bptt_engine.diagnosis import diagnose
 from bptt_engine.diagnosis.symptoms import PATIENCE_UPDATES
 from bptt_engine.state.report import Report
 
+pytestmark = pytest.mark.usefixtures("rare_audits")
+
 ECHO = {"targets": [], "covariates": ["x"], "outcomes": ["y"]}
 WORDS = {"targets": ["y"], "categorical": ["y"]}
 NEXT_STEP = {"horizon": 1}
@@ -58,7 +60,7 @@ def test_a_network_built_with_a_gain_gets_its_diagnosis(gain, expected):
     ("roles", "network", "training", "columns", "expected"),
     [
         ({}, {}, {"learning_rate": 3}, seasonal(1000), "exploding"),
-        (NEXT_STEP, {}, {"optimizer": "sgd", "learning_rate": 10}, seasonal(4000), "exploding"),
+        ({}, {}, {"optimizer": "sgd", "learning_rate": 10}, seasonal(4000), "exploding"),
         (ECHO, ELMAN, {"learning_rate": 1}, echo(3, 2000), "exploding"),
         (ECHO, {"cell": "reservoir"}, {"learning_rate": 10}, echo(3, 2000), "exploding"),
         (ECHO, ELMAN, {"window_steps": 128}, echo(100, 36_000), "vanishing"),
