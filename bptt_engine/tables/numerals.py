@@ -168,7 +168,9 @@ def _likely_mark(with_point: np.ndarray, with_comma: np.ndarray, usual_mark: str
     # Programs do write 12 beside 12.125, so points also have to fit the others' size.
     points_group = len(wholes) > 1 and len(pointed) > 0 and np.median(wholes) > _HALFWAY_TO_1000 * np.median(pointed)
     if usual_mark:
-        return None if points_group else "."
+        # A program that writes 955 may write 1.125 too, but never 1.020.
+        ends_in_zero = (with_comma[with_point < with_comma] % 10 == 0).any()
+        return None if points_group and ends_in_zero else "."
     return "," if points_group else None
 
 

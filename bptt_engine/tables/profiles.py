@@ -24,11 +24,14 @@ _TIME_NAME = (
     r"(t|ts|ds|dt|time|date|date ?time|time ?stamp|epoch|unix|datum|zeit|zeitstempel|uhrzeit|fecha|hora|heure|période)"
     r"(,? ?((utc|gmt)(?!.?offset).*|local|s|ms|us|ns|millis|\(.*\)|\[.*\]))?"
 )
-_HINT_OF_TIME = r".*(time|dat[eu]|zeit|epoch|yyyymm|stamp|unix).*|.*ed ?at|column 1|ms|millis|seconds"
+_COUNTER_NAME = r".*\b(uptime|cpu|total|count|rows|bytes)\b"
+_HINT_OF_TIME = (
+    rf"(?!{_COUNTER_NAME}).*(time|dat[eu]|zeit|epoch|yyyymm|stamp|unix).*|.*ed ?at|column 1|ms|millis|seconds"
+)
 _LONG_MOMENT = r"^(?:1[2-9]\d{8}(?:\d{3}){0,3}(?:\.\d+)?|(?:19|20)\d\d[01]\d[0-3]\d(?:\d\d){0,3})$"
 """An epoch since 2008, or a date in digits alone."""
-_VERSION = r"^\d\.\d\d?\.\d\d$"
-"""Such as 1.2.10, which is spelled like a date."""
+_VERSION = r"^(?:\d\.\d\d?|\d\d\.(?:\d|1[3-9]))\.\d\d$"
+"""Such as 1.2.10, which is spelled like a date, but not as 01.02.10."""
 _QUANTITY = r"^[<>] ?\d[\d.,]*$|^-?[\d.,']*\d[.,]\d+ ?\p{L}{1,4}$"
 """Unreadable, such as <0.5 or a number in another unit."""
 _FEW_CATEGORIES = 8
@@ -118,14 +121,14 @@ class Profile:
         return self.mostly(_QUANTITY) and self.variety > _FEW_CATEGORIES
 
     def _holds_versions(self) -> bool:
-        return self.mostly(_VERSION) and self.variety <= max(1, len(self.table) / 2)
+        return self.mostly(_VERSION) and self.variety <= max(_FEW_CATEGORIES, len(self.table) / 2)
 
     def _holds_codes(self) -> bool:
         """Whether the digits spell a name, as 007 and 5G do."""
         if self.numerals.mark or self.numerals.with_comma is not None:
             return False
-        if self.numerals.unit and self.sample.str.contains(r"^[0-9]\p{L}$").all():
-            return True
+        if self.numerals.unit and self.sample.str.contains(r"(?:^| )[0-9]\p{L}$").any():
+            return self.variety <= min(_FEW_CATEGORIES, len(self.table) / 2) or not np.any(self.finite >= 10)
         return bool(self.text.str.contains(r"^\s*0[0-9]+\s*$").any())
 
     @cached_property

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from bptt_engine.errors import DataError
+from bptt_engine.intervals import DAY, SECOND
 from bptt_engine.tables.profiles import FISCAL_NAME, PARTS, STEADY_SHARE, Profile
 from bptt_engine.tables.spellings import MONTH_NAME
 from bptt_engine.tables.words import listed, setting, shown
@@ -24,8 +25,9 @@ _FINER_PART = (
     r"(week|wk|kw|doy|day ?of ?year|period|interval|hours?|he|time|zeit|uhrzeit|hora|heure)(\W| ending| of .*| \(.*)?"
 )
 _HINT_OF_DATE = (
-    r"^\D{0,12}(?:19|20)\d\d(?:[-/. ]*[wq]\d|[-/.\p{Lo}] ?\d{1,3}(?:\D|$))"
-    r"|^\D{0,12}\d\d?[-/. ]+(?:\d\d?[-/. ]+|(?:de )?\p{L}{3,12}[-/., ]+(?:de )?)?(?:19|20)\d\d(?:\D|$)"
+    r"^\D{0,12}(?:19|20)\d\d(?:[-/. ]*[wq]\d|[-/.\p{Lo}] ?\d\d?(?:\D|$))|^(?:19|20)\d\d[-/.]\d{3}(?:\D|$)"
+    r"|^\D{0,12}(?:\d\d?[-/. ]+){1,2}(?:19|20)\d\d(?:\D|$)"
+    r"|^(?:\D{0,12}, )?\d\d?[-/. ]+(?:de )?\p{L}{3,12}[-/., ]+(?:de )?(?:19|20)\d\d(?:\D|$)"
     r"|^\D{0,12}\d\d?[-/.]\d\d?(?:[-/.]\d\d)?\.?,? +\d\d?:\d\d"
     rf"|^(?:\D{{0,12}}\d\d?[-. ]+{MONTH_NAME}\b|{MONTH_NAME}[-.' ]+\d|/date\()"
 )
@@ -33,7 +35,10 @@ _DATE_AS_DECIMAL = r"^(?:[0-3]\d\.[01]\d\.?|\d\d?\.(?:19|20)\d\d|(?:19|20)\d\d\.
 """Such as 24.12, 12.2024 or 2024.12."""
 _YEAR = r"^[12][0-9]{3}(\.0)?$"
 _RECENT_YEAR = r"^(19|20)[0-9]{2}(\.0)?$"
+_WEEK = r"^(?:19|20)\d\d[-/]?[0-5]\d$"
 _LEAST_ROWS_FOR_PATTERN = 16
+_LEAST_EPOCH = 1e9
+"""In seconds. Each finer unit adds three digits."""
 _ROUND_STEP = 5
 """A clock is read at multiples of this many units, where ids count by one and counters by anything."""
 _TWO_YEARS = re.compile(r"^(?:19|20)(\d\d) ?[-/\u2013] ?(?:19|20)?(\d\d)(?: ?q[1-4])?$")
@@ -43,7 +48,7 @@ _AS_STEPS = f"To make each row a step instead, create the model with {setting(in
 def find_time_columns(free: list[Profile], stream: Profile | None, notes: list[str]) -> Option:
     parts = [next((column for column in free if column.part == part), None) for part in range(len(PARTS))]
     year, _, day, *_ = parts
-    options = _options(free, parts)
+    options = _options(free, parts, stream)
     found = _choose(options, stream, notes) if options[1:] else next(iter(options), [])
     lacks_days = not found or (found[0] is year and day not in found)
     clocks = list(filter(_holds_times_of_day, free))
@@ -52,7 +57,7 @@ def find_time_columns(free: list[Profile], stream: Profile | None, notes: list[s
     for column in free:
         if not found:
             check_is_not_fiscal(column)
-        if lacks_days and column not in clocks and _hints_at_dates(column):
+        if lacks_days and column not in clocks and _hints_at_dates(column) and not _repeats(column, found, stream):
             if column.spec.time_format:
                 return [column]
             raise _not_understood(column, may_fit_pattern=not column.is_nested)
@@ -64,7 +69,7 @@ def find_time_columns(free: list[Profile], stream: Profile | None, notes: list[s
     return found
 
 
-def _options(free: list[Profile], parts: list[Profile | None]) -> list[Option]:
+def _options(free: list[Profile], parts: list[Profile | None], stream: Profile | None) -> list[Option]:
     """Each column of dates and, where those give no more than the day of an export, a year with its finer parts."""
     dated = [column for column in free if column.holds_dates]
     dates = [[column] for column in dated if not (_counts_fiscal_years(column) or _counts_weeks(column))]
@@ -74,7 +79,8 @@ def _options(free: list[Profile], parts: list[Profile | None]) -> list[Option]:
     date = _leading(parts)
     if not date or not date[0].mostly(_YEAR):
         return options
-    if options and (not _varies(date) or any(_varies(option) or option[0].is_named_time for option in options)):
+    has_better = any(_varies(option) or option[0].is_named_time for option in options)
+    if has_better or (options and not _varies(date, stream)):
         return options
     return [*options, date + _clock_of(date, free) if len(date) == _HOUR else date]
 
@@ -97,10 +103,12 @@ def _unnamed_parts(free: list[Profile], clock: Option) -> Option:
 
 def _unnamed_epochs(free: list[Profile]) -> Option:
     for column in free:
-        if column.runs_like_epochs:
+        if column.runs_like_epochs and not column.is_named_id:
             steps = np.diff(np.unique(column.finite))
             usual = np.median(steps)
-            if usual % _ROUND_STEP == 0 and np.mean(steps == usual) >= STEADY_SHARE:
+            units_in_a_day = DAY / SECOND * 1000 ** (np.log10(np.median(column.finite) / _LEAST_EPOCH) // 3)
+            fits_days = max(usual, units_in_a_day) % min(usual, units_in_a_day) == 0
+            if fits_days and usual % _ROUND_STEP == 0 and np.mean(steps == usual) >= STEADY_SHARE:
                 return [column]
     return []
 
@@ -116,8 +124,8 @@ def _check_no_unnamed_times(free: list[Profile], clock: Option) -> None:
         )
 
 
-def _varies(option: Option) -> bool:
-    return any(column.variety > 1 for column in option)
+def _varies(option: Option, within: Profile | None = None) -> bool:
+    return _distinct(option, within) > (within.variety if within else 1)
 
 
 def _leading(parts: list[Profile | None]) -> Option:
@@ -158,6 +166,7 @@ def _choose(options: list[Option], stream: Profile | None, notes: list[str]) -> 
 
     def merits(option: Option) -> tuple[bool, ...]:
         return (
+            _varies(option, stream),
             _varies(option),
             _has_clock(option) or _distinct(option, stream) > max(1, _COARSE_SHARE * finest),
             option[0].is_named_time or option[0].is_named("day|month|period"),
@@ -190,7 +199,8 @@ def _counts_fiscal_years(column: Profile) -> bool:
 
 def _counts_weeks(column: Profile) -> bool:
     """Under that name, 2024-03 is not March."""
-    return column.is_named(r".*(week|woche|wk)|kw") and column.mostly(r"^(?:19|20)\d\d[-/]?[0-5]\d$")
+    is_named_so = column.is_named(r".*(week|woche|wk)|kw")
+    return is_named_so and column.mostly(_WEEK) and column.sample.str.contains(_WEEK).all()
 
 
 def check_is_not_fiscal(column: Profile) -> None:
@@ -211,6 +221,11 @@ def _hints_at_dates(column: Profile) -> bool:
         return False
     # In a column of its own, it is likelier the line of a log.
     return column.is_named_like_time or (len(column.table.columns) > 1 and column.mostly(_HINT_OF_DATE))
+
+
+def _repeats(column: Profile, found: Option, stream: Profile | None) -> bool:
+    """Whether it only spells the times again, as a decimal year does beside a year and a month."""
+    return len(found) > 1 and not column.is_nested and _distinct([*found, column], stream) == _distinct(found, stream)
 
 
 def _divides_steps(column: Profile, found: Option, stream: Profile | None) -> bool:

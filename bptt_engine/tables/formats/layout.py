@@ -31,7 +31,9 @@ _ANYTHING = re.compile(r"^[\s\S]")
 _RULE = re.compile(r"[-=_+*: ]{3,}")
 _TIME_WORD = re.compile(r"time|dat[eu]|zeit|^(day|month|year)$", re.IGNORECASE)
 _UNIT = re.compile(r"[(\[].*[)\]]|units?|[%°$€].{0,2}|[kmg]?(?:wh?|v|a|g|m|pa|hz)|m/s|-|", re.IGNORECASE)
-_TOTAL = re.compile(r"((\w+ |sub)?totals?|sum|summe|gesamt|average|mean|min(imum)?|max(imum)?)[ :]*", re.IGNORECASE)
+_TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|mean|min(imum)?|max(imum)?)[ :]*", re.IGNORECASE)
+_ANY_TOTAL = re.compile(rf"{_TOTAL.pattern}|\w+ totals?[ :]*", re.IGNORECASE)
+"""In a row that could be an event, `Running total` is a category."""
 _PHRASE = re.compile(r"[^\W\d][ :]| [^\W\d]")
 _SAMPLE_ROWS = 24
 _SMALL_TABLE_ROWS = 3
@@ -165,7 +167,7 @@ class Layout:
         return are_units or (self._is_dated and len(cells) > 1) or _is_rule(row)
 
     def _is_total(self, row: Row) -> bool:
-        is_named_so = len(row.filled) > 1 and any(map(_TOTAL.fullmatch, row.filled[:2]))
+        is_named_so = len(row.filled) > 1 and any(map(_ANY_TOTAL.fullmatch, row.filled[:2]))
         return is_named_so and not _count(VALUE, row.at([self._lead]))
 
     def sift(self, rows: Iterable[Row]) -> Iterator[Row]:

@@ -70,6 +70,8 @@ def test_a_table_reads_the_same_however_it_was_saved(name):
         ("y;z\n1.200,50 kr.;1\n", [1200.5]),
         ("y,z\n9V,1\n12V,1\n", [9, 12]),
         ("y\n12\n13\n12.125\n", [12, 13, 12.125]),
+        ("y,z\n955,1\n987,1\n1.125,1\n", [955, 987, 1.125]),
+        ("kind,y\na,1\nb,2\nRunning total,3\n", [1, 2, 3]),
         ("y;z\n955;1\n987;1\n1.020;1\n", [955, 987, 1020]),
         ("y\n45%\n1e1%\n", [45, 10]),
         ('y\n1\n""\n\nNA\n?\nnull\nunavailable\n#N/A\nNaN\n2\n', [1, *[None] * 7, 2]),

@@ -44,6 +44,7 @@ def test_spellings_of_a_period(spelled):
         ("Year,Month,y\n1958,March,1\n", "1958-03-01T00:00:00Z"),
         ("year,quarter,y\n1958,Q3,1\n", "1958-07-01T00:00:00Z"),
         ("Week,y\n20240311,1\n", "2024-03-11T00:00:00Z"),
+        ("year,month,date,y\n1958,3,1958.21,1\n", "1958-03-01T00:00:00Z"),
         ("year,y\n1958,1\n", "1958-01-01T00:00:00Z"),
         ("Date,Time,y\n2012-01-01,2011-12-31T13:00:00Z,1\n", "2011-12-31T13:00:00Z"),
         ("time,y\n1710513000.25,1\n", "2024-03-15T14:30:00.250Z"),
@@ -114,6 +115,18 @@ def test_the_order_of_rows_tells_the_repeated_autumn_hour_apart(clocks, directio
     reading = read(rows[::direction], timezone="Europe/Berlin")
     assert cells(reading, "y") == list(range(len(clocks)))
     assert len(set(times(reading))) == len(clocks) and times(reading)[-1] == "2023-10-29T02:00:00Z"
+
+
+@pytest.mark.parametrize("versions", [["1.2.10", "1.2.11"], ["14.2.10", "10.15.11"]])
+def test_versions_are_no_dates(versions):
+    assert read({"y": 1.5, "version": versions}).spec.time_column is None
+
+
+def test_what_only_differs_between_streams_is_not_their_time():
+    now, made = ["2024-01-01 10:00", "2024-01-01 11:00"], ["2020-01-01 03:00", "2021-01-01 04:00"]
+    devices = {"stream": ["a", "b"] * 2, "created_at": made * 2, "updated_at": sorted(now * 2), "y": 1}
+    cars = {"stream": ["a", "b"], "year": [2015, 2019], "updated_at": now[0], "y": 1}
+    assert read(devices, stream=None).spec.time_column == read(cars, stream=None).spec.time_column == "updated_at"
 
 
 def test_spreadsheet_serials_of_quarter_days():
