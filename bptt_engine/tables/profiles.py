@@ -45,6 +45,8 @@ PARTS = (
     ("minute|mn", 59),
     ("second", 60),
 )
+_PARTS_BY_NEIGHBOUR = {0: r".*\|yy\|mm", 1: r"yy(yy)?\|mm\|.*", 4: r"hh\|mm\|.*"}
+"""A name between those on either side. Only its place tells whether `mm` is a month, a minute or rain."""
 FISCAL_NAME = r"(fiscal|financial|tax|school|academic) ?(year|yr|quarter|qtr|month|period)|fy|fyear|geschäftsjahr"
 _CALENDAR_NAME = (
     r"(is ?)?(week ?day|week ?end|work(ing)? ?day|holiday)|(day ?of ?|week ?of ?)(week|year)|dow|doy|week|season"
@@ -128,7 +130,8 @@ class Profile:
         if self.numerals.mark or self.numerals.with_comma is not None:
             return False
         if self.numerals.unit and self.sample.str.contains(r"(?:^| )[0-9]\p{L}$").any():
-            return self.variety <= min(_FEW_CATEGORIES, len(self.table) / 2) or not np.any(self.finite >= 10)
+            are_few = self.variety <= min(_FEW_CATEGORIES, len(self.table) / 2)
+            return are_few or not self.sample.str.contains("[0-9]{2}").any()
         return bool(self.text.str.contains(r"^\s*0[0-9]+\s*$").any())
 
     @cached_property
@@ -186,8 +189,12 @@ class Profile:
     @cached_property
     def part(self) -> int | None:
         """Which part of a time it is, from 0 for the year."""
+        header = ["", *self.table.columns, ""]
+        at = header.index(self.name, 1)
+        place = "|".join(map(folded, header[at - 1 : at + 2]))
         for part, (names, largest) in enumerate(PARTS):
-            if self.is_named(names) and self.kind not in ("nested", "dates", "empty"):
+            is_placed = part in _PARTS_BY_NEIGHBOUR and re.fullmatch(_PARTS_BY_NEIGHBOUR[part], place)
+            if (is_placed or self.is_named(names)) and self.kind not in ("nested", "dates", "empty"):
                 return part if self.is_whole and not np.any(self.finite > largest) else None
         return None
 

@@ -36,6 +36,8 @@ _DATE_AS_DECIMAL = r"^(?:[0-3]\d\.[01]\d\.?|\d\d?\.(?:19|20)\d\d|(?:19|20)\d\d\.
 _YEAR = r"^[12][0-9]{3}(\.0)?$"
 _RECENT_YEAR = r"^(19|20)[0-9]{2}(\.0)?$"
 _WEEK = r"^(?:19|20)\d\d[-/]?[0-5]\d$"
+_SHORT_DURATION = r"^(0?[0-2]:\d\d):\d\d"
+"""The group is its hours and minutes."""
 _LEAST_ROWS_FOR_PATTERN = 16
 _LEAST_EPOCH = 1e9
 """In seconds. Each finer unit adds three digits."""
@@ -50,6 +52,7 @@ def find_time_columns(free: list[Profile], stream: Profile | None, notes: list[s
     year, _, day, *_ = parts
     options = _options(free, parts, stream)
     found = _choose(options, stream, notes) if options[1:] else next(iter(options), [])
+    _check_is_no_duration(found)
     lacks_days = not found or (found[0] is year and day not in found)
     clocks = list(filter(_holds_times_of_day, free))
     if free and lacks_days:
@@ -158,6 +161,18 @@ def _clock_of(date: Option, free: list[Profile]) -> Option:
         if clock.is_named_time or clock.is_named(_START) or rows == 1 or _distinct(date, None) < rows:
             return [clock]
     return []
+
+
+def _check_is_no_duration(found: Option) -> None:
+    """Day after day at another minute of the small hours is likelier the length of a run than when it began."""
+    if not found[1:] or not found[-1].mostly(_SHORT_DURATION):
+        return
+    *date, clock = found
+    minutes, rows = clock.text.str.extract(_SHORT_DURATION), len(clock.table)
+    if min(minutes.n_unique(), _distinct(date, None)) > max(1, _COARSE_SHARE * rows):
+        names = [column.name for column in found]
+        fixes = f"{setting(time_column=names[:-1])} or, for a time of day, {setting(time_column=names)}"
+        raise clock.table.refusal(clock.name, 0, f"which could be a duration. Create the model with {fixes}.")
 
 
 def _choose(options: list[Option], stream: Profile | None, notes: list[str]) -> Option:

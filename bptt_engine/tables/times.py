@@ -42,6 +42,8 @@ _UNTIL = rf"\s?{SPAN_JOINT}\s?"
 _CLOCK_SPAN = rf"(?i)^(?:(\d\d?(?:[:.]\d\d)?(?:\s?[ap]m)?){_UNTIL}\d|(\d\d?:\d\d:\d\d){_UNTIL}\d\d?:\d\d:\d\d).*"
 """Its start is the first group or the second. 09:00:00-10:00 is none: it has an offset."""
 _DASHED_CLOCKS = re.compile(r"(?:^| )(\d\d?:\d\d)-(\d\d?:\d\d)(?: |$)")
+_FRACTION_OF_SECOND = re.compile(r"(:\d\d|^\d+)\.\d*$")
+_CUT_WITHIN_A_PART = re.compile(r"^\d{4}-\d\d-\d$|\d[ T]\d\d?$")
 _UTC, _NAIVE, _TEXT = pa.timestamp("us", "UTC"), pa.timestamp("us"), pa.large_string()
 
 
@@ -59,6 +61,8 @@ def read_times(table: Table, names: Sequence[str], spec: ModelSpec, streams: np.
         table = replace(table, columns={names[0]: _joined(table, names)})
     else:
         _check_dashes(table, names[0], are_spans=False)
+    if len(table) > 2 and not names[2:] and not holds_typed_times(table.columns[names[0]]):
+        _check_last_is_whole(table, names[0])
     (walls, offsets, readable), time_format = _wall_times(table, names[0], spec.time_format)
     if readable is not None and not readable.all():
         raise table.refusal(
@@ -111,6 +115,18 @@ def _check_dashes(table: Table, name: str, *, are_spans: bool) -> None:
                 "whose end could be that of a span, or an offset from UTC. Write a span as 2024-12-31 09:00 - 10:00, "
                 "and an offset as 2024-12-31T09:00:00-10:00.",
             )
+
+
+def _check_last_is_whole(table: Table, name: str) -> None:
+    """What is left of a time where a file breaks off may be a time too. Programs only drop a fraction of zeros."""
+    previous, last = table.columns[name][-2], table.columns[name][-1]
+    if not isinstance(previous, str) or not isinstance(last, str) or not 0 < len(last) < len(previous):
+        return
+    is_prefix = previous.startswith(last) and not _FRACTION_OF_SECOND.search(previous[: len(last) + 1])
+    is_cut = is_prefix or (_CUT_WITHIN_A_PART.search(last) and (":" in previous or " " not in last))
+    if is_cut and (table.text(name)[:-1].str.len_chars() > len(last)).all():
+        fault = f"which seems to be cut short, after {shown(previous)}. Write it in full, or remove that row."
+        raise table.refusal(name, len(table) - 1, fault)
 
 
 def _wall_times(table: Table, name: str, time_format: str | None) -> tuple[WallTimes, str | None]:

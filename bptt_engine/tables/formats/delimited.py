@@ -21,6 +21,11 @@ _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _TOP_COMMENTS = re.compile(rf'(?:[ \t]*+(?:"?(?:{COMMENT.pattern}|sep=)[^\r\n]*+)?(?:\r\n?|\n))*+')
 _ONE_VALUE = re.compile(r"\d{1,3}( \d{3})+([.,]\d+)?|\S+ \d\d?:\S+")
 _MARKUP_START = re.compile(r"\s*<(?:!doctype html|html|\?xml|table)[\s>]", re.IGNORECASE)
+_METRIC_LINE = r"""[a-zA-Z_](?:(?:\\.|\S)*+ \w++=[-\d"tf]|[\w:]*+\{\w++=").*+\s*+"""
+_METRIC_LINES = re.compile(rf"{_METRIC_LINE}(?:{_METRIC_LINE}|\Z)")
+"""`cpu,host=a idle=3` or `up{job="a"} 1`. One such line above others may be a header."""
+_R_ROW_NAMES = re.compile(r'".*+\n"\d++".*[ \t;,]-?\d')
+"""R quotes names and the numbers of rows, but no other numbers."""
 _HEAD_CHARACTERS = 1 << 20
 _FEW_CHARACTERS = 4096
 """Up to here, arrays would be the main cost."""
@@ -63,12 +68,19 @@ class Delimited:
             raise DataError("The body is HTML or XML, perhaps a page to sign in. Export the table as CSV.")
         self._comments = next(_TOP_COMMENTS.finditer(text))[0]
         head = "".join(line[0] for line in islice(_LINE.finditer(text, len(self._comments)), HEAD_LINES))
+        if _METRIC_LINES.match(head):
+            raise DataError(
+                "The body is lines of metrics, such as Influx's line protocol or a page for Prometheus. Export them "
+                "as CSV, with a column for the time and one for each field."
+            )
         self._separator, rows = _find_separator(head[:_HEAD_CHARACTERS], 1 + len(_LINE.findall(self._comments)))
         if not rows:
             return text
-        last_comment = re.split(r"[\r\n]", self._comments.rstrip("#\r\n "))[-1].lstrip("#/ ")
-        commented = _filled_rows(last_comment, self._separator, 1) if last_comment else []
-        layout = Layout(rows, commented[0].cells if commented and all(commented[0].cells) else [])
+        if _R_ROW_NAMES.match(head) and len(rows[0].cells) + 1 == usual_width(rows) and rows[1].cells[-1]:
+            rows[0].cells.insert(0, "")
+        last_comments = re.split(r"[\r\n]+", self._comments.rstrip("#\r\n "))[-2:]
+        commented = [row for line in last_comments for row in _filled_rows(line.lstrip("#/ "), self._separator, 1)]
+        layout = Layout(rows, [row.cells for row in commented])
         # Until a value is in sight, what looks like a header and a row may be a title and a header.
         rows_needed = 1 if layout.valued and layout.header else _ROWS_WITHOUT_DOUBT
         if not final and sum(row.line >= layout.first_line for row in rows) < rows_needed:
@@ -169,7 +181,8 @@ def _find_separator(head: str, first_line: int) -> tuple[str, list[Row]]:
     spaced = _filled_rows(head, " ", first_line) if " " in head else []
     if len(spaced) > 1 and _share_of_table(spaced, " ") > 0.5:
         cells = next(row.cells for row in reversed(spaced) if len(row.cells) == usual_width(spaced))
-        if sum(map(bool, map(VALUE.match, cells))) > len(cells) / 2 and not _ONE_VALUE.fullmatch(" ".join(cells)):
+        are_values = sum(map(bool, map(VALUE.match, cells))) > len(cells) / 2
+        if _R_ROW_NAMES.match(head) or (are_values and not _ONE_VALUE.fullmatch(" ".join(cells))):
             return " ", spaced
     return _NO_SEPARATOR, _filled_rows(head, _NO_SEPARATOR, first_line)
 

@@ -30,7 +30,7 @@ _VALUE_OR_GAP = re.compile(f"{VALUE.pattern}|^(?:NA|NaN|null)$")
 _ANYTHING = re.compile(r"^[\s\S]")
 _RULE = re.compile(r"[-=_+*: ]{3,}")
 _TIME_WORD = re.compile(r"time|dat[eu]|zeit|^(day|month|year)$", re.IGNORECASE)
-_UNIT = re.compile(r"[(\[].*[)\]]|units?|[%°$€].{0,2}|[kmg]?(?:wh?|v|a|g|m|pa|hz)|m/s|-|", re.IGNORECASE)
+_UNIT = re.compile(r"[(\[].*[)\]]|units?|[%°$€].{0,2}|[kmg]?(?:wh?|v|a|g|m|pa|hz)|m/s|deg.?|-|", re.IGNORECASE)
 _TOTAL = re.compile(r"((grand |sub)?totals?|sum|summe|gesamt|average|mean|min(imum)?|max(imum)?)[ :]*", re.IGNORECASE)
 _ANY_TOTAL = re.compile(rf"{_TOTAL.pattern}|\w+ totals?[ :]*", re.IGNORECASE)
 """In a row that could be an event, `Running total` is a category."""
@@ -69,7 +69,7 @@ def usual_width(rows: list[Row]) -> int:
 class Layout:
     """Made from the first rows that are not blank. A later row is data if its leading column has a value."""
 
-    def __init__(self, head: list[Row], commented_header: list[str]) -> None:
+    def __init__(self, head: list[Row], last_comments: list[list[str]]) -> None:
         width = usual_width(head)
         check_size(0, width, 0)
         sample = [row.at(range(width)) for row in head[len(head) // 2 :][:_SAMPLE_ROWS]]
@@ -84,7 +84,8 @@ class Layout:
         top = header or next(filterfalse(self._is_title, head), head[0])
         self._above = head[: head.index(top)]
         _check_is_no_table(self._above, top)
-        self.header = header.cells if header else commented_header if len(commented_header) == width else []
+        self.header = header.cells if header else _commented_header(last_comments, width)
+        _check_not_side_by_side(self.header, head[len(self._above) + 1 :])
         self.names = _names(self.header, width)
         units = list(takewhile(self._describes_columns, head[len(self._above) + 1 :])) if header else []
         self._above += units
@@ -291,6 +292,27 @@ def _check_is_no_table(above: list[Row], header: Row) -> None:
     has_values_under_names = "w" + "v" * 2 * _SMALL_TABLE_ROWS in marks
     if has_values_under_names or _count(VALUE, (row.cells[0] for row in above)) > _SMALL_TABLE_ROWS:
         raise _several_tables(header)
+
+
+def _commented_header(comments: list[list[str]], width: int) -> list[str]:
+    """The last comment, unless it gives the units of the one before. One letter may as well be a name."""
+    if not comments or len(last := comments[-1]) != width or not all(last):
+        return []
+    has_units = any(cell[1:] and _UNIT.fullmatch(cell) for cell in last)
+    are_units = has_units and len(comments[0]) == width and not any(map(_TIME_WORD.search, last))
+    return comments[0] if are_units else last
+
+
+def _check_not_side_by_side(header: list[str], rows: list[Row]) -> None:
+    """Each has its own dates and then values. The second follows a blank column, or repeats a name as pandas does."""
+    dated = {at for row in rows[:_SMALL_TABLE_ROWS] for at, cell in enumerate(row.cells) if _DATE.match(cell)}
+    for left, right in pairwise(at for at in sorted(dated) if any(header[at + 1 : at + 2])):
+        is_set_apart = "" in header[left + 1 : right] or header[right].removesuffix(".1") == header[left]
+        if is_set_apart and any(row.at([left]) != row.at([right]) for row in rows):
+            raise DataError(
+                f"The body has several tables side by side: another begins at column {shown(header[right])}, with "
+                "dates of its own. Send each by itself."
+            )
 
 
 def _names(header: list[str], width: int) -> list[str]:

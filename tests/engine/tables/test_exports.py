@@ -83,6 +83,9 @@ HOURLY = {
     "german words": export("Zeitpunkt;y", "Mo, {a:%d.%m.%Y, %R} Uhr;{comma}"),
     "kibana": export("@timestamp,y", '"{a:%b %d, %Y @ %T}.000",{y}'),
     "sas": export("dt,y", "{a:%d%b%Y:%T},{y}"),
+    "a buoy": export("#YY  MM DD hh mm y\n#yr  mo dy hr mn degT", "{a:%Y %m %d %H %M} {y}"),
+    "commented units": export("# time,y\n# UTC,kW", "{a:%F %T},{y}"),
+    "write.table": export('"time" "y" "site"', '"{n}" "{a:%F %T}" {y} "a b"'),
     "psql": export("        time         |   y\n---------------------+-------", " {a:%F %T} | {y}", "(30 rows)\n"),
     "markdown": export("| time | y |\n|:---|---:|", "| {a:%F %T} | {y} |"),
     "aligned": export("Station 7\ndate        time      y", "{a:%F  %T}  {y}"),
@@ -94,6 +97,7 @@ DAILY = {
     "sunrise": export("day,sunrise,y", "{a:%F},{peak:%FT%R},{y}", step=DAY),
     "a fiscal year beside dates": export("FY,fiscal_quarter,date,y", "2010-11,3,{a:%F},{y}", step=DAY),
     "short years after an account": export("Konto;Buchungstag;y", "DE12;{a:%d.%m.%y};{comma}", step=DAY),
+    "the same dates twice": export("Date,y,,Day,id", "{a:%F},{y},,{a:%F},1", step=DAY),
     "spans of days": export("Week,y", "{a:%F} - {b:%F},{y}", step=DAY),
     "three header lines": export("Price,y,id\nTicker,ABC,ABC\nDate,,", "{a:%F},{y},1", step=DAY),
 }

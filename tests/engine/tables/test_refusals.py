@@ -130,6 +130,11 @@ CASES = [
     Case("several metrics", TWO_METRICS, range_answer("up", "1"), stream=None),
     # Layout
     Case("HTML", "<!DOCTYPE html>\n<html>\n<p>Sign in\n", GOOD),
+    Case("line protocol", export("# DML", "cpu,host=a\\ b idle={y},n=3i {epoch}"), GOOD),
+    Case("line protocol", "cpu idle=1.5\n", GOOD),
+    Case("Prometheus", 'up{job="a"} 1\nup{job="b"} 0\n', GOOD),
+    Case("side by side.*'Day'", export("Date,y,,Day,z", "{a:%F},{y},,{b:%F},1", step=DAY), GOOD),
+    Case("side by side.*'Date.1'", export("Date,y,Date.1,z", "{a:%F},{y},{b:%F},1", step=DAY), GOOD),
     Case("quote no whole line", '"time,y"\n"2024-01-01,1"\n"2024-01-02,2"\n', GOOD),
     Case("no rows", "time,y\n", GOOD),
     Case("2 columns 'y'", "y,y\n1,2\n", "y,z\n1,2\n"),
@@ -205,7 +210,13 @@ CASES = [
     Case("'Monat'.*not understood", table("Monat;y", "1{n}.2023;{y}", 3), GOOD, specs=({"time_format": "%m.%Y"},)),
     Case("'Día'.*not understood", table("Día;y", "1{n} de mayo de 2023;{y}", 3), GOOD),
     Case("'일시'.*not understood", table("일시,y", "2023년 5월 1{n}일,{y}", 3), GOOD),
-    Case("'YYYY', 'MM', 'DD', 'HH' could be", export("YYYY,MM,DD,HH,y", "{a:%Y,%m,%d,%H},{y}")),
+    Case("'Time'.*a duration", table("Date,y,Time", "2024-01-1{n} 00:00:00,{y},00:4{n}:12", 5)),
+    *(
+        Case("Line 32.*cut short", export("y,time", "{y},{a:%F %T}", f"1,{cut}"), export("y,time", "{y},{a:%F %T}"))
+        for cut in ("2023-11-14 1", "2023-11-14", "2023-11-2")
+    ),
+    Case("cut short", export("y,time", "{y},{epoch}", "1,16999"), export("y,time", "{y},{epoch}")),
+    Case("'YYYY', 'M', 'DD', 'HH' could be", export("YYYY,M,DD,HH,y", "{a:%Y,%m,%d,%H},{y}")),
     Case("'Vuosi', 'Kk', 'Pv', 'Klo' could be", export("Vuosi,Kk,Pv,Klo,y", "{a:%Y,%m,%d,%R},{y}")),
     Case("'x' could be the rows' times", export("x,y", "{epoch}000,{y}")),
     Case("'Billed'.*not understood", "Billed,y\nJan-24,1\nFeb-24,2\n", GOOD, specs=({"time_format": "%b-%y"},)),

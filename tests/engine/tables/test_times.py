@@ -129,6 +129,24 @@ def test_what_only_differs_between_streams_is_not_their_time():
     assert read(devices, stream=None).spec.time_column == read(cars, stream=None).spec.time_column == "updated_at"
 
 
+@pytest.mark.parametrize(
+    "spelled",
+    [
+        ["2024-01-01 22:00", "2024-01-01 23:00", "2024-01-02"],
+        ["2024-01-01 10:00:00.5", "2024-01-01 10:00:00.25", "2024-01-01 10:00:00"],
+        ["2024/3/30", "2024/3/31", "2024/4/1"],
+        ["2024-01-01 22", "2024-01-01 23", "2024-01-02 0"],
+    ],
+)
+def test_a_last_time_may_rightly_be_shorter(spelled):
+    assert len(set(times(at(*spelled)))) == 3
+
+
+def test_a_nightly_time_is_no_duration():
+    body = {"date": ["2024-01-01", "2024-01-02"], "time": ["02:00:03", "02:00:05"], "y": 1}
+    assert times(read(body))[-1] == "2024-01-02T02:00:05Z"
+
+
 def test_spreadsheet_serials_of_quarter_days():
     assert times(at(45362, 45362.25, 45362.5))[1] == "2024-03-11T06:00:00Z"
 
