@@ -22,6 +22,8 @@ class Standings(NamedTuple):
     in_incident: np.ndarray
     """(streams, predicted columns), as are all that follow."""
     scores: np.ndarray
+    is_missing: np.ndarray
+    """Only of a numeric target: labels are often rare or late, and a sequence's end has no category."""
     actual: np.ndarray
     expected: np.ndarray
     lower: np.ndarray
@@ -41,6 +43,7 @@ class Standings(NamedTuple):
             intervals=_intervals(position),
             in_incident=columns["in_incident"],
             scores=np.where(position.steps[:, None] > 0, columns["score"].astype(float).round(5), np.nan),
+            is_missing=np.isnan(columns["actual"]) & (np.arange(len(names)) < layout.lanes),
             actual=np.where(columns["has_band"], columns["actual"], np.nan),
             expected=bounded("expected"),
             lower=bounded("lower"),

@@ -24,6 +24,22 @@ groups:
         annotations:
           summary: "{{ $labels.model }} of {{ $labels.stream }} has sent nothing for {{ $value | humanizeDuration }}."
 
+      - record: bptt_stream:missing_since_seconds  # The time of the first event without a value: it keeps its own result.
+        expr: >-
+          (bptt_stream:missing_since_seconds or bptt_stream_last_event_timestamp_seconds)
+          and bptt_stream_missing unless bptt_stream_muted == 1
+
+      - alert: BpttValuesMissing
+        # Three events in a row span two intervals.
+        expr: >-
+          bptt_stream_last_event_timestamp_seconds - bptt_stream:missing_since_seconds > 600
+          unless bptt_stream_last_event_timestamp_seconds - bptt_stream:missing_since_seconds
+          < 2 * bptt_stream_interval_seconds
+        keep_firing_for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.model }} of {{ $labels.stream }} sends events, but no value of {{ $labels.column }}."
+
       - alert: BpttStreamsUnwatched
         expr: max by (model) (bptt_stream_columns_omitted) > 0
         for: 10m

@@ -24,6 +24,7 @@ GAUGES = {
     "upper": "The upper edge of the band around that.",
     "anomaly_score": "The column's score at the newest step.",
     "incident_open": "1 while the column is in an incident.",
+    "missing": "1 while a numeric target's newest step has no value; otherwise absent.",
     "last_event_timestamp_seconds": "The time of the stream's newest event.",
     "interval_seconds": "The time between the stream's steps; infinite once its sequence has ended.",
     "muted": "1 while a mute covers the stream.",
@@ -69,8 +70,9 @@ def _gauges(results: Results, slots: np.ndarray) -> np.ndarray:
     """(streams, columns, all the gauges but the last)"""
     standings = results.standings(slots)
     band = standings.expected, standings.lower, standings.upper
+    states = standings.scores, standings.in_incident, np.where(standings.is_missing, 1, np.nan)
     times = standings.last_events[:, None] / SECOND, standings.intervals[:, None] / SECOND
-    return np.stack(np.broadcast_arrays(standings.actual, *band, standings.scores, standings.in_incident, *times), 2)
+    return np.stack(np.broadcast_arrays(standings.actual, *band, *states, *times), 2)
 
 
 def _label_sets(model: Model, streams: dict[str, int]) -> list[str]:

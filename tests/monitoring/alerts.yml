@@ -143,3 +143,25 @@ tests:
       - {expr: *firing, eval_time: 9m, exp_samples: [{labels: '{alertname="BpttNoTrainers"}', value: 1}]}
       - {expr: *firing, eval_time: 19m, exp_samples: [{labels: '{alertname="BpttRedisFilling"}', value: 1}]}
       - {expr: *firing, eval_time: 40m, exp_samples: [{labels: '{alertname="BpttDown"}', value: 1}]}
+
+  - name: events without values, unlike a brief gap, one null of a slow stream, a stream that stopped or a muted one
+    interval: 1m
+    input_series:
+      - {series: 'bptt_stream_last_event_timestamp_seconds{model="ill"}', values: 0+60x40}
+      - {series: 'bptt_stream_missing{model="ill"}', values: _x5 1x20 stale}
+      - {series: 'bptt_stream_last_event_timestamp_seconds{model="brief"}', values: 0+60x40}
+      - {series: 'bptt_stream_missing{model="brief"}', values: 1x8 stale 1x8 stale}
+      - {series: 'bptt_stream_last_event_timestamp_seconds{model="slow"}', values: 0x14 900x14 1800x10}
+      - {series: 'bptt_stream_interval_seconds{model="slow"}', values: 900x40}
+      - {series: 'bptt_stream_missing{model="slow"}', values: 1x29 stale}
+      - {series: 'bptt_stream_last_event_timestamp_seconds{model="stopped"}', values: 0x40}
+      - {series: 'bptt_stream_missing{model="stopped"}', values: 1x40}
+      - {series: 'bptt_stream_last_event_timestamp_seconds{model="drained"}', values: 0+60x40}
+      - {series: 'bptt_stream_missing{model="drained"}', values: 1x25 stale}
+      - {series: 'bptt_stream_muted{model="drained"}', values: 1x20 0x19}
+    promql_expr_test:
+      - expr: count by (model) (max_over_time(ALERTS{alertname="BpttValuesMissing"}[40m]))
+        eval_time: 40m
+        exp_samples: [{labels: '{model="ill"}', value: 1}]
+      - {expr: 'count(ALERTS{alertname="BpttValuesMissing"})', eval_time: 15m, exp_samples: []}
+      - {expr: 'count(ALERTS{alertname="BpttValuesMissing"})', eval_time: 30m, exp_samples: []}

@@ -151,3 +151,13 @@ def test_a_streams_name_gives_back_its_labels(labels):
 )
 def test_label_names_are_made_valid_and_distinct(stream, labels):
     assert series_labels(stream) == labels
+
+
+@pytest.mark.parametrize("client", [1], indirect=True)
+def test_a_target_is_missing_from_a_null_until_its_next_value(client):
+    def missing_after(value, step):
+        client.send("m", "calm", timed([value], step), wait=True)
+        return [stream for name, stream in gauges(client.stream_metrics("m")) if name == "missing"]
+
+    assert missing_after(np.nan, STREAMS["calm"]) == ["calm"]
+    assert missing_after(50.0, STREAMS["calm"] + 1) == []
