@@ -1,5 +1,6 @@
 """Mutes as users give and get them. A model keeps them in its spec."""
 
+import re
 from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
@@ -14,11 +15,15 @@ from bptt_engine.timeline.grid import format_times
 
 _TIME = TypeAdapter(datetime)
 _EXAMPLE = '{"from": "2026-03-01T22:00:00Z", "to": "2026-03-01T23:30:00Z", "streams": ["north"]}'
+_BARE_DATE = re.compile(r"(19|20)\d\d(\d\d){0,2}")
+"""Such as 2026 or 20260301, which would pass for seconds since 1970."""
 EARLIEST_YEAR, LATEST_YEAR = 1700, 2200
 
 
 def _read_time(name: str, given: Any, timezone: str) -> datetime:
     """One without an offset is in the model's zone, as that of an event is."""
+    if isinstance(given, str) and _BARE_DATE.fullmatch(given):
+        raise DataError(f"A mute's {name!r} is {given!r}. Write a date in full and with dashes, as in {_EXAMPLE}.")
     try:
         time = _TIME.validate_python(given)
     except ValidationError:

@@ -138,3 +138,9 @@ def test_mutes_need_times_and_are_limited():
     full = watcher(mutes=[{"from": moment(step), "to": moment(step + 1)} for step in range(MAX_MUTES)])
     with pytest.raises(DataError, match="delete old ones"):
         full.mute(moment(0), moment(2))
+
+
+@pytest.mark.parametrize("start", ["2026", "202603", "20260301"])
+def test_a_date_of_bare_digits_is_not_taken_for_seconds_since_1970(start):
+    with pytest.raises(DataError, match="with dashes"):
+        Learner().mute(start, "2027-01-01")
