@@ -32,7 +32,8 @@ WHY_DROPPED: dict[DropReason, str] = {
     "too_old": "Their steps are no longer in the history, and may have had rows before. "
     "To revise older steps, create the model with more history_steps.",
     "wrong_time": "They lay far ahead of the rows that followed. Check the sender's clock, and send them again.",
-    "shared_step": "Rows of other times took their steps. To keep all, create the model with an aggregate.",
+    "shared_step": "Rows of other times took their steps. If rows now come more often, PATCH the model with their "
+    "interval and send these again. To combine them instead, create the model with an aggregate.",
     "day_off": "They are plans for weekends, and their stream's steps are weekdays. Leave them out.",
     "no_step": "They are labels or plans for which their stream has no step: from before its kept history, for a day "
     f"off, beyond its nearest {MOST_PLANS:,} plans, or for a step that has another label. Give each its step's time, "
@@ -356,7 +357,8 @@ def _refuse_crowding(
             f"Rows of stream {names[stream]!r} keep sharing a {f'step of {interval}' if interval else 'time'}: "
             f"{shared[stream]:.0f} of the last {rows[stream]:.0f} would replace another. Create the model with an "
             'aggregate and an interval, such as {"aggregate": "sum", "interval": "1d"}, to combine them, or with '
-            '{"interval": "event"} to make each row a step. If clocks went back, give it a timezone.'
+            '{"interval": "event"} to make each row a step. If rows now come more often, PATCH the model with their '
+            "interval. If clocks went back, give it a timezone."
         )
 
 
