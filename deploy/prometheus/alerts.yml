@@ -24,7 +24,8 @@ groups:
         annotations:
           summary: "{{ $labels.model }} of {{ $labels.stream }} has sent nothing for {{ $value | humanizeDuration }}."
 
-      - record: bptt_stream:missing_since_seconds  # The time of the first event without a value: it keeps its own result.
+      - record: bptt_stream:missing_since_seconds
+        # The time of the first event without a value, which the rule takes from its own last result.
         expr: >-
           (bptt_stream:missing_since_seconds or bptt_stream_last_event_timestamp_seconds)
           and bptt_stream_missing unless bptt_stream_muted == 1

@@ -127,7 +127,8 @@ def get_forecast(model: ModelName, stream: StreamName, gateway: GatewayDependenc
     results, slot = gateway.catalog.open_results(model, stream, forecasts=True).stream_results()
     if (forecast := results.forecast(slot)) is None:
         raise NotFoundError(
-            f"No event of stream {stream!r} has been processed yet. Ask again shortly, or post with wait=true."
+            f"No event of stream {stream!r} has been processed yet, other than plans. Ask again shortly, or post "
+            "a row that has a target with wait=true."
         )
     return Json(forecast)
 

@@ -92,7 +92,7 @@ function showTitle(spec, status, place, column) {
 function whyNotShown({ status, bounds, view, oldestTime }, place, column) {
   if (!place.stream) return "";
   if (!status) return whyMissing("stream", place.stream);
-  if (!bounds || !column.name) return "None of this stream's events has been processed yet.";
+  if (!bounds || !column.name) return "None of this stream's events has been processed yet, other than plans.";
   if (!column.role) return whyMissing("predicted column", column.name);
 
   const step = stepIn(place.step);
