@@ -21,6 +21,7 @@ from bptt_engine.forecasting.features.context import (
 )
 from bptt_engine.forecasting.features.history import History, Origin, clipped, era_at, value_at
 from bptt_engine.forecasting.features.levels import follow
+from bptt_engine.forecasting.features.outages import bridge_outages, steps_in_outage
 from bptt_engine.forecasting.features.profiles import adjust
 from bptt_engine.forecasting.features.regression import Fit, Known, factor_at, fit_known, read_known, take_out
 from bptt_engine.forecasting.features.shapes import SHAPES
@@ -38,6 +39,7 @@ class Origins(NamedTuple):
     shapes: Array
     """(SHAPES, KNOTS): quantiles of the past, as distances from their median that average one."""
     horizons: Array
+    """In an outage they count from the last step with a value, which is then the origin."""
     features: Array
     scale: Array
     """How far simple forecasts have lately been off at this horizon."""
@@ -98,7 +100,7 @@ def describe(history: History, known: Known, steps: np.ndarray, horizons: np.nda
     """Forecasts from each lane's step `steps`, for (lanes, count) `horizons` in ascending order."""
     one = shapes(horizons.shape[1], len(known.columns))
     origins = Origins(*(np.zeros((len(steps), *shape), np.float32) for shape in one))
-    origins.horizons[:], origins.scale[:], origins.truth[:] = horizons, 1, np.nan
+    origins.scale[:], origins.truth[:] = 1, np.nan
     frame = Frame(
         np.full(horizons.shape, np.nan), np.zeros(horizons.shape), np.zeros(horizons.shape), np.zeros((len(steps), 2))
     )
@@ -122,13 +124,18 @@ def _describe_all(
     history: History, known: Known, steps: np.ndarray, horizons: np.ndarray, out: Origins, frame: Frame
 ) -> None:
     for at in range(len(steps)):
-        lane, step, on_wall = history.lanes[at], steps[at], horizons[at].copy()
-        origin = Origin(lane, step, era_at(lane, history.zone, step), max(lane.start, step + 1 - history.lookback))
-        for index, horizon in enumerate(horizons[at]):
+        lane = history.lanes[at]
+        oldest = max(lane.start, steps[at] + 1 - history.lookback)
+        waited = steps_in_outage(history, lane, steps[at], oldest)
+        step, ahead, on_wall = steps[at] - waited, horizons[at].copy(), horizons[at].copy()
+        origin = Origin(lane, step, era_at(lane, history.zone, step), oldest)
+        for index in range(len(ahead)):
+            horizon = ahead[index] + waited
+            ahead[index] = on_wall[index] = out.horizons[at, index] = horizon
             if lane.short:
                 offset = era_at(lane, history.zone, step + horizon).offset
                 on_wall[index] = max(horizon + offset - origin.era.offset, 1)
-        _describe(history, origin, known, _Blank(out, frame, at, horizons[at], on_wall))
+        _describe(history, origin, known, _Blank(out, frame, at, ahead, on_wall))
 
 
 @inner
@@ -147,8 +154,9 @@ def _describe(history: History, origin: Origin, known: Known, blank: _Blank) -> 
         restore_explained(past, whole[len(whole) - steps :], table, known)
     floor, ceiling = limits(past)
     frame.limits[at, 0], frame.limits[at, 1] = floor, ceiling
-    summary.describe_values(past, floor, ceiling, out.summary[at])
     filled = past.copy()
+    bridge_outages(filled, lane.short, floor)
+    summary.describe_values(filled, floor, ceiling, out.summary[at])
     fill(filled, lane.short, floor)
     for index, horizon in enumerate(on_wall):
         frame.naive[at, index] = filled[lags.source_of(steps, lane.short if 0 < lane.short <= steps else 1, horizon)]
@@ -158,7 +166,9 @@ def _describe(history: History, origin: Origin, known: Known, blank: _Blank) -> 
     if fit.support:
         take_out(past, fit)
         drop_wild(past, lane)
-        fill(past, lane.short, -np.inf if shifted else 0.0)
+        lowest = -np.inf if shifted else 0.0
+        bridge_outages(past, lane.short, lowest)
+        fill(past, lane.short, lowest)
         filled = past
     context = normalize(filled, floor >= 0 and not shifted)
     _set_frame(history, origin, context, fit, blank)

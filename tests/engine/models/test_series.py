@@ -174,6 +174,23 @@ def test_a_random_walk_is_forecast_about_as_well_as_by_its_last_value(seed):
     assert result.error < 1.1 * result.last_value_error
 
 
+@pytest.mark.parametrize("kind", ["season", "walk"])
+@pytest.mark.parametrize("missing", [100, 400])
+def test_bands_keep_their_width_in_an_outage_and_after_it(kind, missing):
+    streams, stop = 16, 500 + missing
+    noise = np.random.default_rng(0).normal(size=(streams, stop + 40))
+    values = 100 + (noise.cumsum(axis=1) if kind == "walk" else noise + 9 * np.sin(np.arange(stop + 40) * np.pi / 12))
+    values[:, 500:stop] = np.nan
+    learner = Learner(ModelSpec(learning=False, seasons=[24] if kind == "season" else []))
+    for part, waited in ((values[:, :stop], missing), (values[:, stop:], 0)):
+        learner.observe(None, {"stream": np.arange(streams).repeat(part.shape[1]), "y": part.ravel()})
+        bands = [learner.forecast(str(stream))["columns"]["y"]["quantiles"] for stream in range(streams)]
+        widths = np.median([np.subtract(band["0.9"], band["0.1"]) for band in bands], axis=0)
+        true_widths = 2.56 * (np.sqrt(waited + np.arange(1, 25)) if kind == "walk" else 1)
+        assert (widths > 0.7 * true_widths).all()
+        assert (widths < 2 * true_widths).all()
+
+
 def test_a_new_stream_profits_from_a_trained_model():
     values = np.full(2300, 0.3)
     for step in range(1, len(values)):
