@@ -143,7 +143,7 @@ class Engine:
         rows = yield from self._place(streams, events)
         if keeps_state:
             rows.ends[:] = False
-        self._note_threshold(streams, cache.position.view.steps[streams])
+        self._note_threshold(streams)
         feed = Feed(spec, cache, streams, rows)
         yield from self._computed(self._advance.pausing(feed))
         if spec.outcomes and (filled := [value[:3] for value in feed.revised if not value.was_known]):
@@ -153,14 +153,17 @@ class Engine:
             self._progress.stale = sorted({*self._progress.stale, *cache.slots[waiting].tolist()})
         self._queue_rebuilds(due)
 
-    def _note_threshold(self, streams: np.ndarray, from_steps: np.ndarray, *, rescored: bool = False) -> None:
-        """These streams' steps are about to be scored."""
+    def _note_threshold(self, streams: np.ndarray) -> None:
+        """These streams are about to get new steps."""
         known, threshold = self._cache.thresholds, self.model.spec.anomaly_threshold
         changed = thresholds.under_another(known.view, streams, threshold, self._progress.first_threshold)
-        if rescored:
-            changed |= known.view.values[streams, -1] > 0
-        for at in np.flatnonzero(changed).tolist():
-            thresholds.hold_from(known.edit(streams[at]), streams[at], from_steps[at], threshold)
+        for stream in streams[changed].tolist():
+            thresholds.hold_from(known.edit(stream), stream, self._cache.position.view.steps[stream], threshold)
+
+    def _scored_under(self, streams: np.ndarray, runs: Runs) -> np.ndarray:
+        """The threshold of each of these past steps."""
+        owners, steps = streams.repeat(runs.counts), spans(runs.first, runs.counts)
+        return thresholds.thresholds_at(self._cache.thresholds.view, owners, steps, self._progress.first_threshold)
 
     def _place(self, streams: np.ndarray, events: Events) -> Generator[None, None, PlacedRows]:
         cache, spec, values = self._cache, self.model.spec, self._vocabulary.number(events)
@@ -184,12 +187,11 @@ class Engine:
         """List these streams' alarms under their new steps, and rebuild them at once."""
         if not moved:
             return
-        cache, first_threshold = self._cache, self._progress.first_threshold
+        cache = self._cache
         slots = cache.slots[list(moved)]
         self._cancel_rebuilds(slots)
         for stream, kept in moved.items():
-            steps = spans(kept.first, kept.counts)
-            scored_under = thresholds.thresholds_at(cache.thresholds.view, stream, steps, first_threshold)
+            scored_under = self._scored_under(np.full(len(kept.counts), stream), kept)
             self._alarms.renumber(self.model.spec, self._vocabulary, stream, kept, scored_under)
         slots = cache.slots[[stream for stream, kept in moved.items() if len(kept.steps)]]
         for first in range(0, len(slots), STREAMS_AT_ONCE):
@@ -199,16 +201,13 @@ class Engine:
                 yield
 
     def _keep_new_steps(self, streams: np.ndarray, runs: Runs) -> None:
+        spec = self.model.spec
         self._cache.history.append(runs)
-        self.report.anomalies += self._note_alarms(streams, runs)
+        self.report.anomalies += self._alarms.note(spec, self._vocabulary, streams, runs, spec.anomaly_threshold)
 
     def _keep_renewed_steps(self, streams: np.ndarray, runs: Runs) -> None:
         self._cache.history.rewrite(runs)
-        self._note_alarms(streams, runs)
-
-    def _note_alarms(self, streams: np.ndarray, runs: Runs) -> int:
-        spec = self.model.spec
-        return self._alarms.note(spec, self._vocabulary, streams, runs, spec.anomaly_threshold)
+        self._alarms.note(self.model.spec, self._vocabulary, streams, runs, self._scored_under(streams, runs))
 
     def _note_turns(self, turns: Turns) -> None:
         self._alarms.turn(self.model.spec, turns)
@@ -270,7 +269,6 @@ class Engine:
     def _begin_rebuild(self, slots: np.ndarray) -> Rebuild:
         rebuild = Rebuild(self.model, self._cache, self._progress, self._training, self._checker, slots)
         self._alarms.withdraw(slots, rebuild.first_rescored)
-        self._note_threshold(self._cache.fetch(slots), rebuild.first_rescored, rescored=True)
         return rebuild
 
     def repeat(

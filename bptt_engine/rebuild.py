@@ -5,6 +5,7 @@ until the new one is whole. After a crash it begins again.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -17,7 +18,8 @@ from bptt_engine.scoring.checker import Checker
 from bptt_engine.scoring.judge import Listener
 from bptt_engine.state.cache import StreamCache
 from bptt_engine.state.history import Runs, join_runs
-from bptt_engine.state.layout import Progress
+from bptt_engine.state.layout import Progress, Thresholds
+from bptt_engine.state.thresholds import thresholds_at
 from bptt_engine.state.watching import OPEN
 from bptt_engine.timeline.aggregation import PlacedRows
 from bptt_engine.timeline.feed import longest_filled_gap
@@ -103,7 +105,10 @@ class Rebuild:
         self._leads_up = np.ones(len(slots), bool)
         first_changed = self._first_revised - cache.layout.lookahead
         self._relearning = _Relearning(model, training, self._resume, first_changed, revised.stop[streams])
-        listener = Listener(self._turns.append, self.first_rescored)  # A scratch cache's places count from zero.
+        # A scratch cache's places count from zero.
+        thresholds = Thresholds(*(field[streams] for field in cache.thresholds.view))
+        scored_under = partial(thresholds_at, thresholds, first_threshold=progress.first_threshold)
+        listener = Listener(self._turns.append, self.first_rescored, scored_under)
         self._rerun = Rerun(
             model, cache, progress, self._relearning, keep=lambda _, runs: self._scored.append(runs), listener=listener
         )

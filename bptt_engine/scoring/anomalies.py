@@ -35,7 +35,8 @@ class Steps(NamedTuple):
     span: Span
     predictions: Predictions
     muted: np.ndarray
-    """For each new step of each stream in turn."""
+    thresholds: np.ndarray
+    """These two for each new step of each stream in turn."""
     live_from: np.ndarray
     """For each stream, the first step whose cells replace those that its rhythm has."""
     rhythm_places: np.ndarray
@@ -66,7 +67,6 @@ class Columns(NamedTuple):
 class Rules(NamedTuple):
     mature: bool
     learning: bool
-    threshold: float
     accept_after_seconds: float
 
 
@@ -100,6 +100,11 @@ def _as_score(excess: float) -> float:
 
 
 @inlined
+def _as_excess(score: float) -> float:
+    return min(score / (1 - score), MOST_EXCESS) ** (1 / SCORE_POWER)
+
+
+@inlined
 def _is_held(alarm: np.void, excess: float, sudden: float, trigger: float) -> bool:
     """After an alarm, only a much worse step raises another until the stream has been calm for a while."""
     excess, sudden = min(excess, MOST_EXCESS), min(sudden, MOST_EXCESS)
@@ -121,7 +126,9 @@ class _Work(NamedTuple):
     columns: Columns
     rules: Rules
     watch: Watch
-    number_rules: numbers.Rules
+    triggers: np.ndarray
+    """For each step, the excess that reaches its threshold."""
+    crowd_nats: float
     scratch: np.ndarray
     no_cell: np.ndarray
     """One that is never opened, for the columns that have no rhythm."""
@@ -167,10 +174,10 @@ def _judge_category(work: _Work, place: _Place, value: float) -> Finding:
     is_novel = value >= columns.known[columns.predicted[place.column]]
     pace = rules.learning * (PACE_IN_ALARM if watch.detectors.alarm[place.stream].quiet_steps else 1)
     usual = columns.usual_surprises[place.categories]
-    excess = surprises.category_excess(usual, nats, is_novel, pace, work.number_rules.crowd_nats) * rules.mature
+    excess = surprises.category_excess(usual, nats, is_novel, pace, work.crowd_nats) * rules.mature
 
     incident = watch.incidents.columns[place.stream, place.column]
-    is_alarming = excess >= work.number_rules.trigger
+    is_alarming = excess >= work.triggers[place.at]
     if is_alarming and incident.state != OPEN:
         incidents.begin(incident, incidents.JUMP)
     elif incident.state != CALM:
@@ -195,7 +202,7 @@ def _judge_number(work: _Work, place: _Place) -> Finding:
         cell=watch.open_cells[stream, index] if is_fine else work.no_cell[0],
         verdict=watch.verdicts[stream, index],
         min_change=work.columns.min_changes[index],
-        rules=work.number_rules,
+        rules=numbers.Rules(work.triggers[at], work.crowd_nats, work.rules.accept_after_seconds),
         scratch=work.scratch,
     )
     slow = numbers.Slow(0.0, 0)
@@ -250,10 +257,10 @@ def _judge_step(work: _Work, lane: int, step: int, at: int) -> None:
     if is_muted or step == work.streams.position.sequence_start[stream]:
         alarm.quiet_steps = 0
     out.surprises[at], out.scores[at] = surprise, _as_score(worst)
-    if _is_held(alarm, worst, worst_sudden, work.number_rules.trigger):
-        out.scores[at] *= HELD_SHARE * work.rules.threshold
+    if _is_held(alarm, worst, worst_sudden, work.triggers[at]):
+        out.scores[at] *= HELD_SHARE * work.steps.thresholds[at]
         for index in range(len(columns.predicted)):
-            watch.verdicts[stream, index].score *= HELD_SHARE * work.rules.threshold
+            watch.verdicts[stream, index].score *= HELD_SHARE * work.steps.thresholds[at]
     if is_open != was_open:
         out.turns[at] = OPENED if is_open else max(calm_steps, 1)
 
@@ -280,8 +287,10 @@ def score_steps(steps: Steps, streams: Streams, columns: Columns, rules: Rules, 
         turns=np.zeros(total, np.int8),
         edited=np.zeros(len(steps.span.streams), np.bool_),
     )
-    trigger = min(rules.threshold / (1 - rules.threshold), MOST_EXCESS) ** (1 / SCORE_POWER)
-    number_rules = numbers.Rules(trigger, np.log(len(columns.predicted)), rules.accept_after_seconds)
+    triggers, crowd_nats = np.empty(total), np.log(len(columns.predicted))
+    for at, threshold in enumerate(steps.thresholds):
+        is_unchanged = at > 0 and threshold == steps.thresholds[at - 1]
+        triggers[at] = triggers[at - 1] if is_unchanged else _as_excess(threshold)
     scratch, no_cell = np.empty(incidents.FIT_SAMPLES), np.zeros(1, OPEN_CELL)
-    _judge_steps(_Work(steps, streams, columns, rules, watch, number_rules, scratch, no_cell, out))
+    _judge_steps(_Work(steps, streams, columns, rules, watch, triggers, crowd_nats, scratch, no_cell, out))
     return out

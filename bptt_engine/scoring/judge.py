@@ -27,6 +27,8 @@ class Listener(NamedTuple):
     hear: Callable[[Turns], None]
     from_steps: np.ndarray | None = None
     """By place in the cache. Earlier steps only lead up."""
+    thresholds: Callable[[np.ndarray, np.ndarray], np.ndarray] | None = None
+    """Those that steps were first scored under, given each one's place in the cache and its number."""
 
 
 class Block(NamedTuple):
@@ -77,19 +79,25 @@ class Judge:
             return np.full(len(streams), 0 if self._listener else _NEVER)
         return self._listener.from_steps[streams]
 
+    def _thresholds(self, span: Span) -> np.ndarray:
+        if self._listener is None or self._listener.thresholds is None:
+            return np.full(span.counts.sum(), self._model.spec.anomaly_threshold)
+        return self._listener.thresholds(span.streams.repeat(span.counts), spans(span.first, span.counts))
+
     def judge(self, block: Block, predictions: Predictions, ready: bool) -> Judgement:
         cache, layout, spec, span = self._cache, self._cache.layout, self._model.spec, block.span
         position, zone = cache.position.view, zone_table(spec.timezone)
         min_changes = np.array([spec.min_change.get(layout.columns[at], 0.0) for at in layout.predicted.tolist()])
+        thresholds, live_from = self._thresholds(span), self._live_from(span.streams)
         judged = anomalies.score_steps(
-            anomalies.Steps(span, predictions, block.muted, self._live_from(span.streams), block.rhythm_places),
+            anomalies.Steps(span, predictions, block.muted, thresholds, live_from, block.rhythm_places),
             anomalies.Streams(
                 cache.ring, position, cache.seasons.view.periods, layout.lookback, layout.stores_times, zone
             ),
             anomalies.Columns(
                 layout.predicted, self._is_category, min_changes, self._model.stats.known, self._usual_surprises
             ),
-            anomalies.Rules(ready, spec.learning, spec.anomaly_threshold, float(spec.accept_after_seconds)),
+            anomalies.Rules(ready, spec.learning, float(spec.accept_after_seconds)),
             anomalies.Watch(
                 cache.detectors.edit(span.streams),
                 cache.incidents.unmarked,
@@ -101,11 +109,7 @@ class Judge:
         )
         cache.incidents.edit(span.streams[judged.edited])
         if layout.stores_times:
-            newest, times = (
-                cache.verdicts.unmarked.newest_time,
-                np.fmax.reduceat(judged.actual[:, -1], starts(span.counts)),
-            )
-            newest[span.streams] = np.where(np.isnan(times), newest[span.streams], times)
+            self._note_times(span, judged.actual[:, -1])
         self._progress.usual_surprises = self._usual_surprises.tobytes()
         steps = np.empty(len(judged.actual), layout.step)
         steps["actual"] = judged.actual
@@ -118,6 +122,11 @@ class Judge:
         if (opening := span.first == position.sequence_start[span.streams]).any():
             mark_openings(steps, starts(span.counts)[opening])
         return Judgement(steps, judged.actual, judged.turns)
+
+    def _note_times(self, span: Span, times: np.ndarray) -> None:
+        newest = self._cache.verdicts.unmarked.newest_time
+        before = np.where(newest[span.streams] != 0, newest[span.streams], np.nan)
+        newest[span.streams] = np.nan_to_num(np.fmax(before, np.fmax.reduceat(times, starts(span.counts))))
 
     def tell(self, span: Span, turns: np.ndarray) -> None:
         """Of a judgement's turns."""

@@ -5,10 +5,14 @@ import numpy as np
 from bptt_engine.state.layout import Thresholds
 
 
-def thresholds_at(known: Thresholds, stream: int, steps: np.ndarray, first_threshold: float) -> np.ndarray:
-    in_use = known.values[stream] > 0
-    values = np.append(first_threshold, known.values[stream, in_use])
-    return values[np.searchsorted(known.first[stream, in_use], steps, side="right")]
+def thresholds_at(
+    known: Thresholds, streams: np.ndarray | int, steps: np.ndarray, first_threshold: float
+) -> np.ndarray:
+    """`streams` is one for all the steps, or one for each."""
+    found = np.full(len(steps), first_threshold)
+    for first, value in zip(known.first[streams].T, known.values[streams].T, strict=True):
+        found = np.where((value > 0) & (first <= steps), value, found)
+    return found
 
 
 def under_another(known: Thresholds, streams: np.ndarray, threshold: float, first_threshold: float) -> np.ndarray:

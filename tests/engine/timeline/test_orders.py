@@ -281,6 +281,30 @@ def test_a_new_threshold_leaves_past_steps_as_they_were():
     assert before != [score is not None and score >= 1e-4 for score in scores[:1000]]
 
 
+@pytest.mark.parametrize("threshold", [0.01, 0.9999])
+def test_a_rebuild_judges_past_steps_by_the_threshold_that_they_had(threshold):
+    values = np.random.default_rng(0).normal(size=500)
+    values[400:403] = 12
+    twins = [Stream("numbers", learning=False) for _ in range(2)]
+    for stream in twins:
+        stream.send(range(500), values)
+    twins[0].learner.revise(twins[0].learner.spec.patched({"anomaly_threshold": threshold}))
+    for stream in twins:
+        stream.send([200], [0.5])
+        stream.learner.catch_up()
+    assert twins[0].scores == twins[1].scores
+    assert twins[0].learner.anomalies() == twins[1].learner.anomalies()
+    assert np.flatnonzero(twins[0].scores["is_anomaly"]).tolist() == [400]
+
+
+def test_an_older_event_does_not_move_the_newest_time_back():
+    stream = Stream("numbers", interval="event")
+    stream.send([5, 6])
+    newest = stream.learner.status("s")["last_event"]
+    stream.send([2])
+    assert stream.learner.status("s")["last_event"] == newest == stream.scores["time"][1]
+
+
 def test_rows_that_an_interrupt_kept_from_the_engine_can_be_sent_again(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
