@@ -124,6 +124,7 @@ def test_every_grafana_query_finds_data(prometheus, name):
 
 def test_alerts_are_loaded_and_name_metrics_that_exist(prometheus):
     rules = [rule["query"] for group in prometheus("rules")["groups"] for rule in group["rules"]]
-    named = set(re.findall(r"bptt_\w+", " ".join(rules)))
+    only_while_missing = {"bptt_stream_missing", "bptt_stream:missing_since_seconds"}  # The demo misses no value.
+    named = set(re.findall(r"bptt_[\w:]+", " ".join(rules))) - only_while_missing
     assert "bptt_gradient_diagnosis" in named
     assert wait_until(lambda: named <= set(prometheus("label/__name__/values")))
