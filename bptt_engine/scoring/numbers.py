@@ -248,6 +248,8 @@ def _excused(column: Column, step: Step, found: Excesses, noise: float, is_known
     may_be_morning = (
         step.is_new_time and found.level > NOTABLE_EXCESS and not has_stepped(column.past, step.number, least_step)
     )
+    if not step.deviation:  # The forecast was as good as exact.
+        found = Excesses(0.0, 0.0, found.level, found.stuck)
     return Excesses(
         min(found.error, abs(step.value - step.expected) / (LEAST_NOISES * noise + SMALLEST)),
         0.0 if is_known or step.is_new_time or LEAP_ERRORS * detector.unrest**2 < cell.usual_leap else found.unrest,

@@ -9,6 +9,8 @@ from bptt_engine.models.task import Predictions, Span
 
 ROUNDING = 1e-13
 """As a share of the value, the least width that a deviation is measured in."""
+NEGLIGIBLE_SHARE = 0.005
+"""An error within this share of the usual change is the network's own drift. A noiseless series has no other."""
 
 
 @exact
@@ -30,5 +32,7 @@ def judge(history: History, span: Span, steps: Steps, bands: np.ndarray, bounds:
                 # A first change has nothing to be measured by.
                 if steps.unit[row, index] or step - lane.start >= TRUSTED_AFTER:
                     width = max((bands[row, index, 2] - bands[row, index, 0]) / 2, ROUNDING * abs(expected) + SMALLEST)
-                    out.deviation[done + row, target] = (actual - expected) / width
+                    error, usual_change = actual - expected, steps.jitter[row, index] * steps.unit[row, index]
+                    is_negligible = abs(error) < NEGLIGIBLE_SHARE * usual_change
+                    out.deviation[done + row, target] = 0.0 if is_negligible else error / width
         done += count

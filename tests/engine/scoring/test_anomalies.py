@@ -22,6 +22,7 @@ def wave(seed=0):
     [
         pytest.param(wave(), 0, id="seasonal"),
         pytest.param(np.sin(STEPS * 2 * np.pi / 24), 0, id="noiseless"),
+        pytest.param(20 + 60.0 * (STEPS % 48 > 30), 0, id="square"),
         pytest.param(noise(), 0, id="noise"),
         pytest.param(0.05 * STEPS + noise(), 0, id="trend"),
         pytest.param(noise().cumsum(), 1, id="walk"),
