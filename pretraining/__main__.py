@@ -15,7 +15,7 @@ from pretraining.batches import Source
 from pretraining.network import Pretrained
 from pretraining.training import train
 
-UPDATES = 12_000
+UPDATES = 24_000
 
 
 def main() -> None:

@@ -26,6 +26,8 @@ WHOLE_PATHS, PATH_HORIZONS = 0.2, 32
 """In this share of the batches a lane has one origin with so many even horizons, whose sum teaches the total's band."""
 SETTLING_STEPS, TRACKED_STEPS = 24, 200
 """The core's first steps have no origin, and trackers start this long before them."""
+AFTER_TURNS = 0.75
+"""Of the windows of a series that has a turn, the share that follow it. By chance alone, too few would."""
 POOL, RENEWED = 768, 32
 """Series are drawn from a pool, of which so many are replaced for each batch."""
 COUNTRIES, NAMED_HOLIDAYS = 16, 0.4
@@ -53,12 +55,12 @@ class Source:
         self._countries = [made_up_holidays(random) for _ in range(COUNTRIES)]
         self._ring = np.zeros((POOL, 1 + KNOWN_COLUMNS, 1 << LONGEST.bit_length()))
         self._lanes, self._horizons = np.zeros(POOL, LANE), np.zeros(POOL, np.int64)
-        self._has_known = np.zeros(POOL, np.bool_)
+        self._has_known, self._turns = np.zeros(POOL, np.bool_), np.zeros((POOL, 2), np.int64)
         self._renew(POOL)
 
     def _renew(self, count: int) -> None:
         for row in np.arange(self._made, self._made + count) % POOL:
-            values, known, kind, phase = generate(self._random, self._countries[row % COUNTRIES])
+            values, known, kind, phase, self._turns[row] = generate(self._random, self._countries[row % COUNTRIES])
             self._ring[row, 0, : len(values)] = values
             self._ring[row, 1 : 1 + len(known), : len(values)] = known
             self._lanes[row] = (row, 0, 0, len(values), *kind.seasons, 0, phase, *kind.interval)
@@ -75,20 +77,31 @@ class Source:
             else:
                 yield kept[self._random.integers(len(kept))]
 
+    def _windows(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The first step of each, its earliest origin, and its stop."""
+        random, lanes = self._random, self._lanes[rows]
+        ends = lanes["stop"] - self._horizons[rows] // 2
+        # Most windows lie late in their series, and some so early that it has barely begun.
+        stops = np.maximum((ends * random.random(LANES) ** 0.4).astype(np.int64), 4)
+        turns, lengths = self._turns[rows].T * (random.random(LANES) < AFTER_TURNS)
+        # Earlier origins would teach that a turn is always near, or that one odd value is a new level.
+        evident = turns + (lengths > 1)
+        since = np.where(lengths > 1, random.integers(4, SETTLING_STEPS + 2 * lanes["short"]), 0)
+        stops = np.where(lengths > 0, np.maximum(np.minimum(turns + since, ends), evident + 1), stops)
+        first = np.maximum(stops - STEPS, 0)
+        return first, np.maximum(np.where(first > 0, first + SETTLING_STEPS, stops // 3), evident), stops
+
     def batch(self) -> Batch:
         self._renew(RENEWED)
         random, country = self._random, self._random.integers(COUNTRIES)
         rows = random.choice(POOL, LANES, replace=False)
         lanes, horizons = self._lanes[rows], self._horizons[rows]
-        # Most windows lie late in their series, and some so early that it has barely begun.
-        stops = np.maximum(((lanes["stop"] - horizons // 2) * random.random(LANES) ** 0.4).astype(np.int64), 4)
-        first = np.maximum(stops - STEPS, 0)
+        first, earliest, stops = self._windows(rows)
         history = History(self._ring, lanes, LOOKBACK, zone_table("UTC"), NO_HOLIDAYS)
         groups = np.where(self._has_known[rows], COUNTRIES, rows % COUNTRIES)
         told = (groups - country) % COUNTRIES < NAMED_HOLIDAYS * COUNTRIES
         groups = np.where(told | self._has_known[rows], groups, -1)
 
-        earliest = np.where(first > 0, first + SETTLING_STEPS, stops // 3)
         ahead = _even_horizons(horizons) if random.random() < WHOLE_PATHS else _drawn_horizons(random, horizons)
         count = ahead.shape[1]
         steps = random.integers(earliest[:, None], stops[:, None], (LANES, count))

@@ -118,12 +118,42 @@ def special_days(random: Generator, days: Days) -> np.ndarray:
             values += np.roll(sizes[days.holiday], distance) * random.uniform(-0.2, 0.5) * chance(random, 0.5)
     if chance(random, 0.45):
         for _ in range(random.integers(1, 4)):
-            chosen = (
-                DAYS_LEFT[number] == 0
-                if chance(random, 0.25)
-                else DAY_OF_MONTH[number] == random.integers(-8, 28).clip(0)
-            )
-            values += chosen * random.uniform(-0.7, 1.5)
+            values += _each_month(random, number) * random.uniform(-0.7, 1.5)
+    if chance(random, 0.25):
+        for _ in range(random.integers(1, 4)):
+            values += _each_year(random, number) * between(random, 0.5, 5) * random.choice([-1, 1])
     if chance(random, 0.2):
         values += profile(random, 31)[DAY_OF_MONTH[number]] * between(random, 0.05, 0.5)
+    elif chance(random, 0.08):  # A total for the month so far, or a budget that runs down.
+        values += DAY_OF_MONTH[number] / 30 * between(random, 1, 30) * random.choice([-1, 1])
     return values
+
+
+def _nth_weekday(random: Generator, number: np.ndarray) -> np.ndarray:
+    week = DAYS_LEFT[number] < 7 if chance(random, 0.3) else DAY_OF_MONTH[number] // 7 == random.integers(4)
+    return week & (WEEKDAY[number] == random.integers(7))
+
+
+def _each_month(random: Generator, number: np.ndarray) -> np.ndarray:
+    """Whether each of these days is a month's special one, which may keep off weekends or come once a quarter."""
+    if chance(random, 0.15):
+        return _nth_weekday(random, number)
+    is_last, date = chance(random, 0.3), random.integers(-8, 28).clip(0)
+
+    def is_date(days: np.ndarray) -> np.ndarray:
+        return DAYS_LEFT[days] == 0 if is_last else DAY_OF_MONTH[days] == date
+
+    if chance(random, 0.3):
+        way, weekday = (1, 4) if chance(random, 0.5) else (-1, 0)
+        is_moved_here = (WEEKDAY[number] == weekday) & (is_date(number + way) | is_date(number + 2 * way))
+        return is_date(number) & (WEEKDAY[number] < 5) | is_moved_here
+    return is_date(number) & (MONTH[number] % 3 == random.integers(3) if chance(random, 0.2) else True)
+
+
+def _each_year(random: Generator, number: np.ndarray) -> np.ndarray:
+    """One on a day of each year that no calendar names, as for a sale, or for weeks on end, as for a closure."""
+    if chance(random, 0.25):
+        return _nth_weekday(random, number) & (MONTH[number] == random.integers(12))
+    days_into = (31 * MONTH[number] + DAY_OF_MONTH[number] - random.integers(372)) % 372
+    length = 1 if chance(random, 0.2) else random.integers(3, 45)
+    return (days_into < length) * ((days_into + 1) / length if chance(random, 0.3) else 1)

@@ -14,6 +14,8 @@ from pretraining.calendars import DAYS_A_YEAR, Days
 from pretraining.processes import between, chance, shocks, smoothed, standard, wander
 
 KNOWN_COLUMNS = 3
+TURNS = 0.08
+"""The share of series that have a `Turn`."""
 
 
 class Kind(NamedTuple):
@@ -46,6 +48,17 @@ KINDS = (
 )
 _SHARES = np.cumsum([kind.share for kind in KINDS])
 LONGEST = 5200
+STEPS_A_YEAR = {Interval(DAYS, 1): DAYS_A_YEAR, Interval(DAYS, 7): DAYS_A_YEAR / 7, Interval(MONTHS, 1): 12}
+
+
+class Turn(NamedTuple):
+    """Where a series moves to another level, and for how long."""
+
+    step: int
+    length: int
+
+
+NO_TURN = Turn(0, 0)
 
 
 class Series(NamedTuple):
@@ -55,6 +68,7 @@ class Series(NamedTuple):
     kind: Kind
     phase: int
     """Whole intervals from the first Monday of 1970 to the first step."""
+    turn: Turn
 
 
 def _draw_kind(random: Generator) -> Kind:
@@ -97,7 +111,10 @@ def _seasons(random: Generator, kind: Kind, steps: int, days: Days | None) -> np
             values += calendars.daily_season(random, days, a_day) * size
         for period in {short, long, a_day // 24} - {a_day, 1}:
             values += calendars.season(random, steps, period) * between(random, 0.05, 8) if chance(random, 0.15) else 0
-        values += calendars.special_days(random, days) * size * between(random, 0.2, 2) if chance(random, 0.1) else 0
+        if chance(random, 0.15):  # All day long, or as a job that runs for a few hours.
+            hours = np.arange(steps) + random.integers(a_day)
+            felt = (hours % a_day < a_day * between(random, 0.05, 0.5)) * 5.0 if chance(random, 0.4) else 1.0
+            values += calendars.special_days(random, days) * felt * size * between(random, 0.2, 2)
     else:
         size = between(random, 0.15, 6)
         if chance(random, 0.5):
@@ -106,7 +123,8 @@ def _seasons(random: Generator, kind: Kind, steps: int, days: Days | None) -> np
         elif chance(random, 0.75):
             values += calendars.season(random, steps, short) * size
         if chance(random, 0.7):
-            values += calendars.yearly_shape(random, days.number / DAYS_A_YEAR) * between(random, 0.1, 3)
+            strength = between(random, 0.1, 3) if chance(random, 0.85) else between(random, 3, 40)
+            values += calendars.yearly_shape(random, days.number / DAYS_A_YEAR) * strength
         if chance(random, 0.65):
             varying = 1 + shocks(random, steps) * between(random, 0.02, 0.4)
             values += calendars.special_days(random, days) * varying * between(random, 0.7, 20)
@@ -194,6 +212,8 @@ def _known_columns(random: Generator, steps: int, pace: int) -> tuple[np.ndarray
             felt = standard(np.maximum(felt - random.uniform(-1, 1), 0) + random.uniform(-0.5, 0.5) * felt)
         if chance(random, 0.3):
             felt = smoothed(felt, between(random, 0.2, 3))
+        elif chance(random, 0.2):
+            felt = np.roll(felt, random.integers(1, 5)) + felt * random.uniform(-1, 2) * chance(random, 0.6)
         if chance(random, 0.5):
             felt *= np.exp(wander(random, steps, between(random, pace, 50 * pace)) * between(random, 0.1, 0.6))
         effect += felt * random.standard_normal() * chance(random, 0.7)
@@ -220,6 +240,8 @@ def _link(random: Generator, values: np.ndarray, kind: Kind) -> np.ndarray:
     if choice < 0.04:  # Steady growth or decay, perhaps over orders of magnitude.
         rate = min(between(random, 0.003, 0.12), 16 / len(values)) * (1 if chance(random, 0.6) else -1)
         return np.exp(rate * np.arange(len(values)) + values * between(random, 0.005, 0.3))
+    if choice < 0.055 and kind.interval.unit != MONTHS:
+        return processes.life_cycle(random, len(values)) * np.exp(values * between(random, 0.005, 0.3))
     if choice < 0.42:
         return np.exp(np.minimum(values * between(random, 0.04, 1.2 if chance(random, 0.9) else 2.5), 8))
     if choice < 0.57 or choice > 0.97:
@@ -233,6 +255,36 @@ def _link(random: Generator, values: np.ndarray, kind: Kind) -> np.ndarray:
     if choice < 0.88:
         return values - values.min() + between(random, 0.3, 30)
     return values + 2 * random.standard_normal()
+
+
+def _in_season(random: Generator, values: np.ndarray, steps_a_year: float) -> np.ndarray:
+    """Nothing for part of each year, as with ice cream or heating."""
+    height = np.cos(2 * np.pi * (np.arange(len(values)) / steps_a_year + random.random())) - random.uniform(-0.5, 0.8)
+    scaled = values * (np.maximum(height, 0) / max(height.max(), 1e-9)) ** between(random, 0.05, 1.5)
+    return np.rint(scaled) if (values == np.rint(values)).all() else scaled
+
+
+def _turn(random: Generator, values: np.ndarray, kind: Kind, pace: int) -> Turn:
+    """Move a series for one step, as an unfinished period does; for a while, as a snow day does; or for good."""
+    last = max(len(values) - kind.horizon, len(values) // 2 + 1)
+    step, length = int(random.integers(last // 3, last)), len(values)
+    if chance(random, 0.2):
+        length = 1
+    elif chance(random, 0.5 if kind.slow else 0.68):
+        length = 2 + int((2 if kind.slow else pace) * random.uniform(0, 1))
+    moved = values[step : step + length]
+    are_counts, side = (values == np.rint(values)).all(), random.choice([-1, 1])
+    if values.min() < 0:
+        moved += side * values.std() * between(random, 1, 10)
+    elif chance(random, 0.1):
+        moved[:] = 0
+    elif side > 0 and chance(random, 0.3):
+        moved += values.std() * between(random, 1, 10)
+    else:
+        moved *= (1 + between(random, 0.2, 3)) ** side
+    if are_counts:
+        moved[:] = np.floor(moved + random.random(len(moved)))
+    return Turn(step, length)
 
 
 def _spoil(random: Generator, values: np.ndarray) -> None:
@@ -276,6 +328,8 @@ def generate(random: Generator, holidays: np.ndarray) -> Series:
     values = _seasons(random, kind, steps, days)
     if chance(random, 0.07):
         values = values * chance(random, 0.5) + _independent(random, steps) * between(random, 0.3, 3)
+    elif chance(random, 0.015):  # As steady as an uptime or a meter.
+        values = np.arange(steps) * random.choice([1, 1, -1]) + irregular * between(random, 1e-5, 1)
     else:
         values += irregular
     known = np.empty((0, steps))
@@ -284,5 +338,8 @@ def generate(random: Generator, holidays: np.ndarray) -> Series:
         values += effect * between(random, 0.2, 4)
         known[:, processes.events(random, steps, 0.02 * chance(random, 0.3))] = np.nan
     values = _link(random, standard(values), kind)
+    if kind.interval in STEPS_A_YEAR and values.min() >= 0 and chance(random, 0.04):
+        values = _in_season(random, values, STEPS_A_YEAR[kind.interval])
+    turn = _turn(random, values, kind, pace) if chance(random, TURNS) else NO_TURN
     _spoil(random, values)
-    return Series(values, known, kind, phase)
+    return Series(values, known, kind, phase, turn)

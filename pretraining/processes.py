@@ -102,6 +102,14 @@ def saw_teeth(random: Generator, steps: int) -> np.ndarray:
     return 3 * (now - resets[np.searchsorted(resets, now, side="right") - 1]) / period
 
 
+def life_cycle(random: Generator, steps: int) -> np.ndarray:
+    """Positive growth that levels off and may then fade, as a product's sales or an epidemic's cases do."""
+    ages = (np.arange(steps) / steps - random.uniform(0.3, 1)) * between(random, 4, 30)
+    reached = 1 / (1 + np.exp(-ages))
+    fading = (1 - reached) ** between(random, 0.1, 1) if chance(random, 0.4) else 1
+    return reached * fading + between(random, 0.001, 0.5)
+
+
 def profile(random: Generator, period: int) -> np.ndarray:
     """The shape of one season."""
     phases, kind = np.arange(period) / period, random.random()

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bptt_engine.forecasting.arrays import Array, Operations
-from bptt_engine.forecasting.features import candidates, dates, lags, shapes, summary
+from bptt_engine.forecasting.features import candidates, lags, like_days, shapes, summary
 from bptt_engine.forecasting.features.origins import Origins
 from bptt_engine.forecasting.features.others import ECHO_LAGS
 from bptt_engine.forecasting.knots import HIGH, KNOTS, MASSES, MEDIAN, laplace_quantiles
@@ -39,7 +39,7 @@ _LONG_MEANS = [candidates.LONG_MEAN, candidates.LONGEST_MEAN, candidates.SLOWEST
 _ATTENDED = HEADS * (1 + lags.OFFSETS)
 _CHOICES = candidates.LEVELS + _ATTENDED
 _CORRECTIONS = HEADS * (lags.DISSENT - lags.SMOOTHING)
-_EFFECTS = dates.KINDS + 1
+_EFFECTS = like_days.KINDS + 1
 _FREE = _CHOICES + _EFFECTS
 _PATH_FEATURES = _CHOICES + _CORRECTIONS + candidates.TRENDS + _EFFECTS + HEADS + 2
 _LAG_ERRORS = lags.LAG_FEATURES - lags.ERRORS
@@ -47,7 +47,7 @@ _OUTPUTS = {
     "levels": _CHOICES,
     "corrections": _CORRECTIONS,
     "trends": candidates.TRENDS,
-    "dates": 1 + dates.KINDS,
+    "dates": 1 + like_days.KINDS,
     "free": _FREE,
     "gaps": len(KNOTS) - 1,
     "scale": 1,
@@ -123,7 +123,7 @@ _FROM_MEDIAN = (_BELOW.astype(float) - _BELOW[:, MEDIAN, None]) * _USUAL_GAPS[:,
 _HARMONICS = np.zeros((2, SHORT_HARMONICS + LONG_HARMONICS))
 _HARMONICS[0, :SHORT_HARMONICS] = 2 * np.pi * np.arange(1, SHORT_HARMONICS + 1)
 _HARMONICS[1, SHORT_HARMONICS:] = 2 * np.pi * np.arange(1, LONG_HARMONICS + 1)
-_NO_DATE = np.array([FIRST_FAVOUR] + [0.0] * dates.KINDS)
+_NO_DATE = np.array([FIRST_FAVOUR] + [0.0] * like_days.KINDS)
 
 
 def decode(ops: Operations, weights: Mapping[str, Array], origins: Origins, lanes: Lanes) -> Answer:
@@ -210,7 +210,7 @@ def _choose(ops: Operations, origins: Origins, attended: Attended, levels: Array
     correction = _dot(outputs["corrections"], _flat(by_head * attended.corrections))
     trend = _dot(ops.softmax(GAIN * outputs["trends"]), origins.trends)
     date_shares = ops.softmax(GAIN * outputs["dates"] + ops.constant(_NO_DATE, level))
-    date = _dot(date_shares[..., 1:], origins.effects[..., : dates.KINDS])
+    date = _dot(date_shares[..., 1:], origins.effects[..., : like_days.KINDS])
 
     reach = FREE_BOUND * origins.scale[..., None]
     free = ops.detach(ops.join([levels - level, origins.effects])).clip(-reach, reach)

@@ -6,7 +6,7 @@ from bptt_engine.forecasting.arrays import Array, Operations
 from bptt_engine.forecasting.features.context import VALUE_BOUND
 from bptt_engine.forecasting.features.history import bounded, clipped
 from bptt_engine.forecasting.features.others import ECHO_LAGS, FEATURES, SURPRISES
-from bptt_engine.forecasting.features.trackers import DATE, PATHS, Steps
+from bptt_engine.forecasting.features.trackers import PATHS, Steps
 from bptt_engine.jit import exact, inlined_exactly
 
 BAND_LEVELS = np.array([0.1, 0.5, 0.9])
@@ -16,8 +16,6 @@ USUAL_REACH = 1.5
 """From the median to either edge of the band, in units, before the head has a say."""
 LOG_REACH_BOUND = 6.0
 GATE_STEP = 0.5
-DOUBTED_DATE = 3.0
-"""So many units of a date's effect may be chance, and pass through a gate. The rest is taken as it is."""
 
 _ARRIVALS = np.stack([np.eye(ECHO_LAGS, k=-wait).ravel() for wait in range(ECHO_LAGS)], axis=1)
 """A surprise of some age meets the weight of a longer lag after waiting for the difference."""
@@ -30,9 +28,7 @@ def band(ops: Operations, outputs: Array, inputs: Array) -> Array:
     inputs: (..., INPUTS), as the tracker gave them
     """
     gates, shift, reaches = ops.split(outputs, [PATHS, 1, 2])
-    date = inputs[..., DATE, None]
-    paths = ops.join([inputs[..., :DATE], date.clip(-DOUBTED_DATE, DOUBTED_DATE)])
-    median = GATE_STEP * (gates * paths).sum(-1)[..., None] + shift + (date - paths[..., DATE:])
+    median = GATE_STEP * (gates * inputs[..., :PATHS]).sum(-1)[..., None] + shift
     below, above = ops.split(USUAL_REACH * ops.module.exp(reaches.clip(-LOG_REACH_BOUND, LOG_REACH_BOUND)), [1, 1])
     return ops.join([median - below, median, median + above])
 
@@ -40,12 +36,11 @@ def band(ops: Operations, outputs: Array, inputs: Array) -> Array:
 @inlined_exactly
 def band_at(outputs: np.ndarray, inputs: np.ndarray) -> tuple[float, float, float]:
     """`band` for kernels, at one step: the median, and the distances to either edge."""
-    doubted = clipped(inputs[DATE], DOUBTED_DATE)
-    gated = outputs[DATE] * doubted
-    for path in range(DATE):
+    gated = np.float32(0)
+    for path in range(PATHS):
         gated += outputs[path] * inputs[path]
     return (
-        GATE_STEP * gated + outputs[SHIFT] + inputs[DATE] - doubted,
+        GATE_STEP * gated + outputs[SHIFT],
         USUAL_REACH * np.exp(np.float32(clipped(outputs[BELOW], LOG_REACH_BOUND))),
         USUAL_REACH * np.exp(np.float32(clipped(outputs[ABOVE], LOG_REACH_BOUND))),
     )

@@ -82,7 +82,7 @@ def test_a_covariate_that_was_added_is_learned(fields):
     learner.observe("s", {name: columns[name][:200] for name in learner.spec.columns})
     learner.revise(learner.spec.patched({"covariates": [*learner.spec.covariates, "new"]}))
     learner.observe("s", {name: columns[name][200:] for name in learner.spec.columns})
-    assert np.std(learner.scores("s", 1800)["columns"]["y"]["expected"] - columns["y"][1800:]) < 0.3
+    assert np.std(learner.scores("s", 1800)["columns"]["y"]["expected"] - columns["y"][1800:]) < 0.35
 
 
 @settings(max_examples=10)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bptt_engine.forecasting.features import dates
+from bptt_engine.forecasting.features import dates, like_days
 from bptt_engine.forecasting.features.context import (
     ERROR_BOUND,
     VALUE_BOUND,
@@ -18,14 +18,11 @@ from bptt_engine.forecasting.features.context import (
     squashed,
 )
 from bptt_engine.forecasting.features.history import (
-    History,
     Lane,
-    Origin,
     clipped,
     insert_in_order,
+    median_of_three,
     middle_of,
-    on_wall_clock,
-    value_at,
 )
 from bptt_engine.forecasting.features.lags import LAGS, SHORT_LAGS, source_of
 from bptt_engine.forecasting.features.levels import LINES, RATES, Levels
@@ -40,7 +37,7 @@ SLOWEST_MEAN = ADJUSTED_MEANS + len(RATES) - 1
 MOVING_MEDIAN, ADJUSTED_MEDIAN, SAMPLE_MEDIAN, LINE_ENDS = range(SLOWEST_MEAN + 1, SLOWEST_MEAN + 5)
 STEADY_LEVELS = LINE_ENDS + LINES
 AUTOREGRESSION, BOTH_SEASONS, SHORT_MEDIAN, LONG_MEDIAN, LIKE_DAYS = range(STEADY_LEVELS, STEADY_LEVELS + 5)
-LEVELS = LIKE_DAYS + dates.KINDS - 1
+LEVELS = LIKE_DAYS + like_days.KINDS
 NO_TREND, DAMPED_TRENDS, STRAIGHT_TRENDS, DRIFT, GROWTHS, TRENDS = 0, 1, 3, 6, 7, 9
 
 # What describes a horizon.
@@ -48,7 +45,7 @@ REACH, NEARNESS, SEASONS_AHEAD, SHARE_OF_PAST, SINE, COSINE, CYCLE, SCALE, DISSE
 BACKTESTS = UNPLANNED + 1
 LASTING = BACKTESTS + 10
 DATES = LASTING + 4
-FEATURES = DATES + 2 * dates.KINDS
+FEATURES = DATES + 2 * like_days.KINDS
 
 LONG_STEPS, LONGEST_STEPS, LASTING_STEPS, LEAST_SEASON_STEPS = 192, 1024, 768, 4
 NEAR_MEDIAN_STEPS, ADJUSTED_MEDIAN_STEPS, FAR_MEDIAN_STEPS = 5, 7, 48
@@ -56,11 +53,11 @@ SHORT_MEDIAN_LAGS, LONG_MEDIAN_CYCLES, MOVED_CYCLES = 7, 5, 3
 ADJUSTED_BACKTESTS, LONG_BACKTESTS = 6, 7
 """The first so many are of the adjusted series, and over all `BACKTEST_STEPS`."""
 LEAST_SCALE, MOST_LOG_GROWTH = 1e-3, 2.5
-DOUBTED_DAYS = 0.9
-"""One like day alone is next to no evidence."""
 BACKTEST_STEPS, RECENT_STEPS, BACKTEST_SEASONS = 320, 24, 12
 DAMPING = 0.88
 """Of a damped trend, for each step of a series without a season."""
+DOUBTED_CLARITY, SURE_CLARITY, SURE_DAYS = 2.4, 3.0, 3
+"""Between these squashed clarities a date's effect becomes sure, if it rests on at least so many days."""
 LEVEL_WEEKS = 4
 """A like day is compared with the mean of so many weeks before it."""
 
@@ -222,33 +219,45 @@ def fill_trends(past: View, lane: Lane, horizon: int, trends: np.ndarray) -> Non
 
 
 @inner_per_row
-def fill_dates(history: History, origin: Origin, context: Context, ahead: Ahead, scratch: np.ndarray) -> None:
+def fill_dates(diary: like_days.Diary, context: Context, ahead: Ahead, room: np.ndarray) -> None:
     """What earlier days of each kind added to their usual values, and where they stood, both at today's level."""
-    lane, era, horizon, stop = origin.lane, origin.era, ahead.horizon, origin.step + 1
-    values, steps, week = history.ring[lane.row, lane.column], len(context.values), dates.steps_a_week(lane)
-    oldest, day = stop - steps, dates.day_of(lane, origin.step + era.offset + horizon)
-    now = mean_until(context.sums, steps - 1, LEVEL_WEEKS * week)
-    lags, added, standing = scratch[0], scratch[1], scratch[2]
-    for kind in range(dates.KINDS):
-        count = 0
-        for index in range(dates.like_days(lane, history.holidays, kind, day, steps - 1 + horizon, lags)):
-            place = steps - 1 + horizon - int(lags[index])
-            source = on_wall_clock(oldest + place, era)
-            usual = dates.usual_value(values, source, week, oldest, stop)
-            effect = clipped((value_at(values, source, oldest, stop) - usual) / context.unit, VALUE_BOUND)
-            if 0 <= place < steps and not np.isnan(effect):
-                then = mean_until(context.sums, place, LEVEL_WEEKS * week)
-                growth = growth_since(context, then, now)
-                insert_in_order(standing, count, now + growth * (context.values[place] - then))
-                count = insert_in_order(added, count, growth * effect)
+    steps, level_steps = len(context.values), LEVEL_WEEKS * dates.steps_a_week(diary.origin.lane)
+    step = diary.origin.step + ahead.horizon
+    sought = like_days.Sought(diary, step, ahead.scale * context.unit, like_days.usual_at(diary, step))
+    now, effects = mean_until(context.sums, steps - 1, level_steps), room[like_days.EFFECTS]
+    for kind in range(like_days.KINDS):
+        count = like_days.recall(sought, kind, room).days
+        for index in range(count):
+            place = min(steps - 1 + ahead.horizon - int(room[like_days.LAGS, index]), steps - 1)
+            # From the like of this origin, so that a closure of weeks is not measured against itself.
+            start = max(place - ahead.horizon, 0) if kind < like_days.SAME_HOLIDAY else place
+            then = mean_until(context.sums, start, level_steps)
+            growth = growth_since(context, then, now)
+            effects[index] = growth * clipped(effects[index] / context.unit, VALUE_BOUND)
+            insert_in_order(room[like_days.ORDERED], index, now + growth * (context.values[place] - then))
         if count:
-            found = dates.summarize(added, count)
-            clarity = abs(found.size) * np.sqrt(count - DOUBTED_DAYS) / (found.scatter + ahead.scale / count)
+            ahead.levels[LIKE_DAYS + kind] = middle_of(room[like_days.ORDERED], count)
+            found = like_days.summarize(effects, count, room[like_days.ORDERED])
             ahead.effects[kind] = found.size
             ahead.features[DATES + 2 * kind] = 0.5 * np.log1p(count)
-            ahead.features[DATES + 2 * kind + 1] = squashed(clarity)
-            if kind != dates.DAY_OF_MONTH:
-                ahead.levels[LIKE_DAYS + kind - 1] = middle_of(standing, count)
+            ahead.features[DATES + 2 * kind + 1] = squashed(like_days.clarity(found, ahead.scale))
+
+
+@inner_per_row
+def take_sure_date(ahead: Ahead, trends: np.ndarray) -> None:
+    """Move an effect that is beyond doubt into every trend. Such days are too rare to learn to trust them."""
+    sure = 0.0
+    for kind in range(like_days.KINDS):
+        days, clarity = ahead.features[DATES + 2 * kind], ahead.features[DATES + 2 * kind + 1]
+        share = min(max((clarity - DOUBTED_CLARITY) / (SURE_CLARITY - DOUBTED_CLARITY), 0.0), 1.0)
+        if days > 0.5 * np.log(SURE_DAYS + 0.5) and abs(share * ahead.effects[kind]) > abs(sure):
+            sure = share * ahead.effects[kind]
+    for index in range(TRENDS):
+        trends[index] += sure
+    for kind in range(like_days.KINDS):
+        taken = median_of_three(0.0, ahead.effects[kind], sure)
+        ahead.levels[LIKE_DAYS + kind] -= taken
+        ahead.effects[kind] -= taken
 
 
 @inner_per_row

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bptt_engine.forecasting.arrays import Array
-from bptt_engine.forecasting.features import candidates, dates, lags, summary
+from bptt_engine.forecasting.features import candidates, dates, lags, like_days, summary
 from bptt_engine.forecasting.features.context import (
     VALUE_BOUND,
     Ahead,
@@ -23,7 +23,15 @@ from bptt_engine.forecasting.features.history import History, Origin, clipped, e
 from bptt_engine.forecasting.features.levels import follow
 from bptt_engine.forecasting.features.outages import bridge_outages, steps_in_outage
 from bptt_engine.forecasting.features.profiles import adjust
-from bptt_engine.forecasting.features.regression import Fit, Known, factor_at, fit_known, read_known, take_out
+from bptt_engine.forecasting.features.regression import (
+    Fit,
+    Known,
+    factor_at,
+    fit_known,
+    read_known,
+    take_out,
+    without_effect,
+)
 from bptt_engine.forecasting.features.shapes import SHAPES
 from bptt_engine.forecasting.features.wild import drop_wild, restore_explained
 from bptt_engine.forecasting.knots import KNOTS
@@ -86,7 +94,7 @@ def shapes(horizons: int, known_columns: int) -> Origins:
         scale=(horizons,),
         levels=(horizons, candidates.LEVELS),
         trends=(horizons, candidates.TRENDS),
-        effects=(horizons, dates.KINDS + 1),
+        effects=(horizons, like_days.KINDS + 1),
         sources=(horizons, lags.LAGS, lags.CHANNELS),
         marks=(horizons, lags.MARKS, lags.LAGS),
         phases=(horizons, 2),
@@ -191,7 +199,7 @@ def _set_frame(history: History, origin: Origin, context: Context, fit: Fit, bla
         centre, unit = context.anchor * factor + shift, context.unit * factor
         frame.centre[at, index], frame.unit[at, index] = centre, unit
         if context.unit:
-            out.effects[at, index, dates.KINDS] = clipped((context.anchor - centre) / unit, VALUE_BOUND)
+            out.effects[at, index, like_days.KINDS] = clipped((context.anchor - centre) / unit, VALUE_BOUND)
             for side in range(2):
                 out.limits[at, index, side] = clipped((frame.limits[at, side] - centre) / unit, VALUE_BOUND)
             actual = value_at(history.ring[lane.row, lane.column], origin.step + horizon, lane.start, lane.stop)
@@ -206,7 +214,9 @@ def _describe_paths(history: History, origin: Origin, past: candidates.View, fit
     chosen = lags.choose_lags(lane, len(context.values))
     lags.describe_lags(context, lane, chosen, reference, out.lag_features[at], out.offsets[at])
 
-    scratch = np.empty((3, lags.LAGS))
+    scratch = np.empty((like_days.ROWS, lags.LAGS))
+    read = Origin(lane, origin.step, origin.era, origin.step + 1 - len(context.values))
+    diary = like_days.Diary(without_effect(history.ring[lane.row, lane.column], read, fit), history.holidays, read)
     for index, horizon in enumerate(blank.on_wall):
         here = at, index
         scale = out.scale[here] = candidates.backtest(past, horizon, out.features[here])
@@ -219,7 +229,8 @@ def _describe_paths(history: History, origin: Origin, past: candidates.View, fit
         candidates.fill_levels(past, lane, chosen, horizon, ahead.levels, scratch[0])
         candidates.fill_trends(past, lane, horizon, out.trends[here])
         if dates.steps_a_day(lane):
-            candidates.fill_dates(history, origin, context, ahead, scratch)
+            candidates.fill_dates(diary, context, ahead, scratch)
+            candidates.take_sure_date(ahead, out.trends[here])
         for slot, period in enumerate((lane.short, lane.long)):
             wall_step = lane.phase + origin.step + origin.era.offset + horizon
             out.phases[at, index, slot] = wall_step % period / period if period else -1

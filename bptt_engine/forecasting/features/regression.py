@@ -7,7 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bptt_engine.forecasting.features.history import SMALLEST, History, Origin, clipped, on_wall_clock, value_at
+from bptt_engine.forecasting.features.history import (
+    LARGEST,
+    SMALLEST,
+    History,
+    Origin,
+    clipped,
+    on_wall_clock,
+    value_at,
+)
+from bptt_engine.forecasting.features.ridge import regress
 from bptt_engine.jit import inlined, inner, inner_per_row
 
 KNOTS = (0.0, 1.2, -1.2)
@@ -25,16 +34,15 @@ LEAST_EVIDENCE, STEPS_A_SEASONAL_ERROR = 4.0, 4
 """Errors of changes over a season are alike for a few steps, and count as fewer."""
 CHANCE_GAIN = 0.7
 """What chance alone explains, for each coefficient over the steps of evidence. That much is given back."""
-REWEIGHTINGS, OUTLIER_ERRORS = 2, 1.2
 STANDARD_BOUND, LOG_EFFECT_BOUND = 8.0, 4.0
 STANDARDIZING_ROUNDS, LEAST_REACH, REACH_A_STEP = 3, 27.0, 0.225
 """In mean deviations: how far from a column's mean a value is wild. One alone among n lies n / 2 away."""
 FILLING_SEASONS, LEAST_SEASONS = 3, 4
 """So many seasons fill a column's holes, and so many are needed to regress on changes over a season."""
-LEAST_POWER, LEAST_ERROR_SHARE = 0.1, 0.01
-"""A penalty grows with its feature's power and with the error that is left, from these."""
-DIAGONAL_GAIN = 1.0001
-"""Beyond the rounding of float32, for columns that copy each other."""
+MOST_DELAY, LEAST_DELAY_EVIDENCE = 6, 16.0
+"""An effect may also come up to so many steps late. Its evidence is its size in standard errors, squared."""
+ADDED, IN_LOGS, BY_PHASE = range(3)
+"""The forms that the effects can take."""
 
 
 class Known(NamedTuple):
@@ -46,6 +54,13 @@ class Known(NamedTuple):
     """(columns,) bool"""
     first_label: int = 0
     """The id of a categorical column's first category."""
+
+
+class Basis(NamedTuple):
+    features: np.ndarray
+    """(features, context steps + steps ahead) float32"""
+    priors: np.ndarray
+    """(features,): their penalties."""
 
 
 class Fit(NamedTuple):
@@ -104,11 +119,8 @@ def _hinge(value: float, knot: float) -> float:
 
 
 @inner
-def _basis(table: np.ndarray, known: Known, season: int) -> tuple[np.ndarray, np.ndarray]:
-    """Features of each step, and their penalties. Where a column is missing they are as in the last few seasons.
-
-    The last features are left for `_bend`.
-    """
+def _basis(table: np.ndarray, known: Known, season: int) -> Basis:
+    """Where a column is missing, its features are as in the last few seasons. The last are left for `_bend`."""
     bends, size = len(KNOTS) if len(table) <= MOST_BENDING else 0, 0
     for categorical in known.categorical:
         size += CATEGORIES if categorical else 1 + bends
@@ -128,62 +140,7 @@ def _basis(table: np.ndarray, known: Known, season: int) -> tuple[np.ndarray, np
                     features[place] = _hinge(value, knot) if part else value
             priors[feature] = BEND_PRIOR if part and not known.categorical[index] else STRAIGHT_PRIOR
             feature += 1
-    return basis, priors
-
-
-@inlined
-def _weighted_product(first: np.ndarray, second: np.ndarray, weights: np.ndarray) -> float:
-    total = np.float32(0)
-    for index in range(len(weights)):
-        total += first[index] * second[index] * weights[index]
-    return float(total)
-
-
-@inner_per_row
-def _solve(system: np.ndarray) -> None:
-    """Gauss-Jordan on a positive definite matrix with one more column, which becomes the solution."""
-    size = len(system)
-    for pivot in range(size):
-        for column in range(size, pivot - 1, -1):
-            system[pivot, column] /= system[pivot, pivot]
-        for row in range(size):
-            for column in range(size if row != pivot else -1, pivot - 1, -1):
-                system[row, column] -= system[row, pivot] * system[pivot, column]
-
-
-@inner
-def _regress(
-    changes: np.ndarray, features: np.ndarray, priors: np.ndarray, recency: np.ndarray
-) -> tuple[np.ndarray, float, float]:
-    """Robust ridge regression. Return the coefficients, and the mean absolute error before and after."""
-    size, steps = features.shape
-    system, weights, residuals = np.zeros((size, size + 1)), np.empty(steps, np.float32), changes.copy()
-    evidence = before = after = 0.0
-    for attempt in range(REWEIGHTINGS + 2):
-        evidence = after = 0.0
-        for step in range(steps):
-            evidence += recency[step]
-            after += recency[step] * abs(residuals[step])
-        after /= evidence
-        before = before if attempt else after
-        if attempt > REWEIGHTINGS:
-            break
-        for step in range(steps):
-            weights[step] = recency[step] / max(1.0, abs(residuals[step]) / (OUTLIER_ERRORS * after + 1e-20))
-        for row in range(size):
-            for column in range(row + 1):
-                system[row, column] = system[column, row] = _weighted_product(features[row], features[column], weights)
-            power = LEAST_POWER + system[row, row] / evidence
-            system[row, row] += priors[row] * power * (after / before + LEAST_ERROR_SHARE)
-            system[row, row] *= DIAGONAL_GAIN
-            system[row, size] = _weighted_product(features[row], changes, weights)
-        _solve(system)
-        for step in range(steps):
-            residuals[step] = changes[step]
-        for row in range(size):
-            for step in range(steps):
-                residuals[step] -= np.float32(system[row, size]) * features[row, step]
-    return system[:, size].copy(), before, after
+    return Basis(basis, priors)
 
 
 class Changes(NamedTuple):
@@ -219,66 +176,136 @@ def _changes(past: np.ndarray, lag: int, in_logs: bool) -> Changes:
 
 
 @inner
-def _fit(basis: np.ndarray, priors: np.ndarray, changes: Changes, past: int, multiplies: bool) -> Fit:
-    steps, evidence = len(changes.values), 0.0
-    features = np.empty((len(basis), steps), np.float32)
-    for row in range(len(basis)):
-        later, earlier = basis[row, past - steps :], basis[row, past - steps - changes.lag :]
+def _fit(basis: Basis, changes: Changes, past: int, multiplies: bool) -> Fit:
+    size, steps, evidence = len(basis.features), len(changes.values), 0.0
+    moves = np.empty((size, steps), np.float32)
+    for row in range(size):
+        later, earlier = basis.features[row, past - steps :], basis.features[row, past - steps - changes.lag :]
         for step in range(steps):
-            features[row, step] = later[step] - earlier[step]
+            moves[row, step] = later[step] - earlier[step]
     for weight in changes.recency:
         evidence += weight
-    coefficients, before, after = _regress(changes.values, features, priors, changes.recency)
-    support = evidence / len(basis) / min(changes.lag, STEPS_A_SEASONAL_ERROR)
+    coefficients, before, after = regress(changes.values, moves, basis.priors, changes.recency)
+    support = evidence / size / min(changes.lag, STEPS_A_SEASONAL_ERROR)
     gain = max((before / (after + 1e-20)) ** 2 - 1, 1e-20)
     trust = max(0.0, 1 - CHANCE_GAIN / (support * gain))
-    return Fit(_effect(basis, coefficients, trust * changes.unit, past), multiplies, after / before, support)
+    return Fit(_effect(basis.features, coefficients, trust * changes.unit, past), multiplies, after / before, support)
 
 
 @inner_per_row
-def _bend(basis: np.ndarray, effect: np.ndarray, past: int) -> None:
+def _bend(features: np.ndarray, effect: np.ndarray, past: int) -> None:
     """Fill in the last features from the joint effect."""
     spread = SMALLEST
     for place in range(past):
         spread += abs(effect[place]) / past
     for index, knot in enumerate(JOINT_KNOTS):
         for place in range(len(effect)):
-            basis[len(basis) - 1 - index, place] = _hinge(clipped(effect[place] / spread, STANDARD_BOUND), knot)
+            features[len(features) - 1 - index, place] = _hinge(clipped(effect[place] / spread, STANDARD_BOUND), knot)
+
+
+@inner_per_row
+def _best_delay(feature: np.ndarray, residuals: np.ndarray, changes: Changes, past: int) -> int:
+    """After how many steps a feature clearly explains some of what a fit has left; zero if it never does."""
+    first, best, most = past - len(residuals), 0, LEAST_DELAY_EVIDENCE
+    for delay in range(1, MOST_DELAY + 1):
+        product = power = 0.0
+        for step in range(delay, len(residuals)):
+            change = feature[first + step - delay] - feature[first + step - delay - changes.lag]
+            product += change * residuals[step]
+            power += (change * residuals[step]) ** 2
+        evidence = product**2 / (power + SMALLEST)
+        if evidence > most:
+            best, most = delay, evidence
+    return best
+
+
+@inner
+def _with_delays(basis: Basis, fit: Fit, changes: Changes, past: int) -> Basis:
+    """With a feature in front for each effect that comes late, as that of an advertisement does."""
+    features, priors = basis
+    residuals, first = np.empty_like(changes.values), past - len(changes.values)
+    for step in range(len(residuals)):
+        explained = (fit.effect[first + step] - fit.effect[first + step - changes.lag]) / changes.unit
+        residuals[step] = changes.recency[step] * (changes.values[step] - explained)
+    delays, added = np.zeros(len(features), np.int64), 0
+    for row in range(len(features)):
+        if priors[row] == STRAIGHT_PRIOR:
+            delays[row] = _best_delay(features[row], residuals, changes, past)
+            added += delays[row] > 0
+    size = added + len(features)
+    wider, delayed = Basis(np.empty((size, features.shape[1]), np.float32), np.full(size, STRAIGHT_PRIOR)), 0
+    for row in range(len(features)):
+        wider.priors[added + row] = priors[row]
+        for place in range(features.shape[1]):
+            wider.features[added + row, place] = features[row, place]
+            if delays[row]:
+                wider.features[delayed, place] = features[row, max(place - delays[row], 0)]
+        delayed += delays[row] > 0
+    return wider
+
+
+@inner
+def _scale_by_phase(features: np.ndarray, past: np.ndarray, season: int) -> None:
+    """In proportion to the series' mean at each point of its season, as clouds matter only by day."""
+    means, counts, mean = np.zeros(season), np.zeros(season), 0.0
+    for place, value in enumerate(past):
+        if not np.isnan(value):
+            counts[place % season] += 1
+            means[place % season] += (value - means[place % season]) / counts[place % season]
+    for phase in range(season):
+        mean += means[phase] / season
+    for row in range(len(features)):
+        for place in range(features.shape[1]):
+            features[row, place] *= means[place % season] / mean
+
+
+@inner
+def _fit_form(past: np.ndarray, table: np.ndarray, known: Known, changes: Changes, form: int) -> Fit:
+    basis = _basis(table, known, changes.lag)
+    if form == BY_PHASE:
+        _scale_by_phase(basis.features, past, changes.lag)
+    fit = _fit(basis, changes, len(past), form == IN_LOGS)
+    wider = _with_delays(basis, fit, changes, len(past))
+    if len(table) > 1:
+        _bend(wider.features, fit.effect, len(past))
+    if len(table) > 1 or len(wider.priors) > len(basis.priors):
+        return _fit(wider, changes, len(past), form == IN_LOGS)
+    return fit
 
 
 @inner
 def fit_known(past: np.ndarray, table: np.ndarray, known: Known, season: int) -> Fit:
     """Regress the changes over a season, or over a step, on those of the columns. `past` may have holes.
 
-    A positive series is also fitted in logs, and the likelier fit is taken.
+    Effects that add are compared with ones that multiply, and the likelier fit is taken. A positive series is
+    fitted in logs for that, and one that touches zero by its season's shape.
     """
     best, least = Fit(np.zeros(table.shape[1] if len(table) else 0), False, 1.0, 0.0), np.inf
-    lag = season if 0 < LEAST_SEASONS * season <= len(past) else 1
-    for attempt in range(2 if len(table) else 0):
-        multiplies = attempt > 0
-        changes = _changes(past, lag, multiplies)
+    if not len(table):
+        return best
+    lag, lowest = season if 0 < LEAST_SEASONS * season <= len(past) else 1, np.inf
+    for value in past:
+        lowest = value if value < lowest else lowest
+    second = IN_LOGS if lowest > 0 else BY_PHASE if lowest == 0 and lag > 1 else ADDED
+    for attempt in range(1 if second == ADDED else 2):
+        form = second if attempt else ADDED
+        changes = _changes(past, lag, form == IN_LOGS)
         if not changes.unit > SMALLEST:
             break
-        basis, priors = _basis(table, known, lag)
-        fit = _fit(basis, priors, changes, len(past), multiplies)
-        if len(table) > 1:
-            _bend(basis, fit.effect, len(past))
-            fit = _fit(basis, priors, changes, len(past), multiplies)
-        misfit = np.log(fit.unexplained * changes.unit + SMALLEST) + (changes.log_level if multiplies else 0.0)
+        fit = _fit_form(past, table, known, changes, form)
+        misfit = np.log(fit.unexplained * changes.unit + SMALLEST) + (changes.log_level if form == IN_LOGS else 0.0)
         if misfit < least:
             best, least = fit, misfit
-        if changes.log_level == -np.inf:
-            break
     return best
 
 
 @inner
-def _effect(basis: np.ndarray, coefficients: np.ndarray, factor: float, past: int) -> np.ndarray:
+def _effect(features: np.ndarray, coefficients: np.ndarray, factor: float, past: int) -> np.ndarray:
     """Measured from its mean over the past."""
-    effect, mean = np.zeros(basis.shape[1]), 0.0
-    for row in range(len(basis)):
+    effect, mean = np.zeros(features.shape[1]), 0.0
+    for row in range(len(features)):
         for place in range(len(effect)):
-            effect[place] += coefficients[row] * basis[row, place]
+            effect[place] += coefficients[row] * features[row, place]
     for place in range(past):
         mean += effect[place] / past
     for place in range(len(effect)):
@@ -291,7 +318,24 @@ def factor_at(fit: Fit, place: int) -> float:
     return np.exp(clipped(fit.effect[place], LOG_EFFECT_BOUND)) if fit.multiplies else 1.0
 
 
+@inlined
+def _less_effect(value: float, fit: Fit, place: int) -> float:
+    return value / factor_at(fit, place) if fit.multiplies else value - fit.effect[place]
+
+
 @inner_per_row
 def take_out(past: np.ndarray, fit: Fit) -> None:
     for place in range(len(past)):
-        past[place] = past[place] / factor_at(fit, place) if fit.multiplies else past[place] - fit.effect[place]
+        past[place] = _less_effect(past[place], fit, place)
+
+
+@inner
+def without_effect(values: np.ndarray, origin: Origin, fit: Fit) -> np.ndarray:
+    """A column of a ring, so that a date which a plan already explains does not count twice."""
+    if not fit.support:
+        return values
+    rest = values.copy()
+    for place in range(origin.step + 1 - origin.oldest):
+        at = on_wall_clock(origin.oldest + place, origin.era) & (len(values) - 1)
+        rest[at] = _less_effect(clipped(values[at], LARGEST), fit, place)
+    return rest

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bptt_engine.forecasting.features import dates
+from bptt_engine.forecasting.features import dates, like_days
 from bptt_engine.forecasting.features.history import (
     SMALLEST,
     History,
@@ -19,7 +19,6 @@ from bptt_engine.forecasting.features.history import (
     bounded,
     clipped,
     era_at,
-    insert_in_order,
     median_of_three,
     on_wall_clock,
     value_at,
@@ -56,6 +55,8 @@ OVERLOOKED_SHARE = 0.2
 JITTER_SHARE = 0.02
 """Of the usual change, what the unit keeps when the guess is perfect."""
 YOUNG_STEPS = 6
+DOUBTED_DATE = 3.0
+"""So many units of a date's effect may be chance, and are left to the network. The rest goes into the guess."""
 PATH_BOUND, DATE_BOUND, TRUTH_BOUND = 12.0, 1e3, 50.0
 ZERO_BOUND, SURPRISE_BOUND, POSITION_BOUND = 2.0, 5.0, 5.0
 
@@ -122,20 +123,14 @@ def _look_back(values: np.ndarray, at: Origin, period: int, most: int, tracker: 
 @inlined
 def _date_effect(history: History, at: Origin, error: float, scratch: np.ndarray) -> float:
     """The largest effect that the step's date has had, each shrunk by how much of it chance explains."""
-    lane, step, era, oldest = at.lane, at.step + 1, at.era, at.oldest
-    values = history.ring[lane.row, lane.column]
-    day, week, largest = dates.day_of(lane, step + era.offset), dates.steps_a_week(lane), 0.0
-    lags, ordered = scratch[0], scratch[1]
-    for kind in range(dates.KINDS):
-        count = 0
-        for index in range(dates.like_days(lane, history.holidays, kind, day, step - oldest, lags)):
-            source = on_wall_clock(step - int(lags[index]), era)
-            usual = dates.usual_value(values, source, week, oldest, step)
-            count = insert_in_order(ordered, count, value_at(values, source, oldest, step) - usual)
-        effect = dates.summarize(ordered, count)
-        if effect.size != 0 and (count > 1 or kind >= dates.SAME_HOLIDAY):
+    step, largest = at.step + 1, 0.0
+    diary = like_days.Diary(history.ring[at.lane.row, at.lane.column], history.holidays, at)
+    sought = like_days.Sought(diary, step, error, like_days.usual_at(diary, step))
+    for kind in range(like_days.KINDS):
+        effect = like_days.recall(sought, kind, scratch)
+        if effect.size != 0 and (effect.days > 1 or kind >= like_days.SAME_HOLIDAY):
             chance = CHANCE_ERRORS * max(effect.scatter, error) / abs(effect.size)
-            shrunk = effect.size * max(0.0, 1 - chance * chance / count)
+            shrunk = effect.size * max(0.0, 1 - chance * chance / effect.days)
             largest = shrunk if abs(shrunk) > abs(largest) else largest
     return largest
 
@@ -194,6 +189,15 @@ def _describe(tracker: Tracker, predicted: np.ndarray, change: float, unit: floa
     inputs[IS_ZERO] = tracker.last == 0
     inputs[YOUTH] = 2 * YOUNG_STEPS / (tracker.seen + YOUNG_STEPS)
     inputs[POSITION] = clipped((tracker.last - tracker.centre) / (tracker.spread + SMALLEST), POSITION_BOUND)
+
+
+@inlined
+def _describe_date(effect: float, inputs: np.ndarray) -> float:
+    """Return the part of an effect that is sure. The core sees only its log, since more would saturate it."""
+    doubted = clipped(effect, DOUBTED_DATE)
+    sure = clipped(effect, DATE_BOUND) - doubted
+    inputs[DATE] = doubted + np.sign(sure) * np.log1p(abs(sure)) if sure else doubted
+    return sure
 
 
 @inlined
@@ -282,7 +286,8 @@ def _absorb(tracker: Tracker, lane: Lane, value: float, guessed: float, predicte
 @exact
 def _track(history: History, passage: Passage, trackers: np.ndarray, out: Steps) -> None:
     first, lengths, keep = passage
-    working, predicted, scratch = np.empty_like(trackers[:1]), np.zeros(PREDICTORS), np.empty((2, dates.MOST_DAYS + 1))
+    working, predicted = np.empty_like(trackers[:1]), np.zeros(PREDICTORS)
+    scratch = np.empty((like_days.ROWS, like_days.MOST_DAYS + 1))
     for index, lane in enumerate(history.lanes):
         working[0] = trackers[index]
         tracker, values = working[0], history.ring[lane.row, lane.column]
@@ -305,20 +310,20 @@ def _track(history: History, passage: Passage, trackers: np.ndarray, out: Steps)
             _predict(tracker, short, long, predicted)
             change = _weigh(tracker, short, long, predicted, scratch[0])
             guess, unit = tracker.last + change, tracker.error + JITTER_SHARE * tracker.jitter
-            out.guess[row, index] = guess
             out.floor[row, index] = -np.inf if tracker.negative else 0.0
             surprise = 0.0
             if unit > SMALLEST:
                 _describe(tracker, predicted, change, unit, inputs)
                 inputs[USUAL] = bounded(((long.value if long.cycles > 2 else short.value) - guess) / unit, PATH_BOUND)
                 if dated:
-                    inputs[DATE] = clipped(_date_effect(history, at, unit, scratch) / unit, DATE_BOUND)
+                    guess += unit * _describe_date(_date_effect(history, at, unit, scratch) / unit, inputs)
                 _describe_phase(lane.phase + step + era.offset, lane.short, inputs, PHASES)
                 _describe_phase(lane.phase + step + era.offset, lane.long, inputs, PHASES + 2)
                 out.unit[row, index] = unit
                 out.jitter[row, index] = tracker.jitter / unit
                 out.truth[row, index] = clipped((value - guess) / unit, TRUTH_BOUND)
                 surprise = bounded((value - guess) / unit, TRUTH_BOUND)
+            out.guess[row, index] = guess
             tracker.surprise, tracker.missing = surprise, np.isnan(value)
             _absorb(tracker, lane, value, change, predicted)
 

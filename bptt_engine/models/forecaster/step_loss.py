@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from bptt_engine.forecasting import head
-from bptt_engine.forecasting.features.history import clipped
-from bptt_engine.forecasting.features.trackers import DATE
+from bptt_engine.forecasting.features.trackers import PATHS
 from bptt_engine.forecasting.head import ABOVE, BAND_LEVELS, BELOW, SHIFT, band_at
 from bptt_engine.jit import exact
 from bptt_engine.models.forecaster.losses import TORCH, pinball
@@ -47,9 +46,8 @@ def _losses(outputs: np.ndarray, inputs: np.ndarray, truth: np.ndarray, losses: 
 
             slope[SHIFT] = low + middle + high
             gated = np.float32(head.GATE_STEP * slope[SHIFT])
-            for path in range(DATE):
+            for path in range(PATHS):
                 slope[path] = gated * paths[path]
-            slope[DATE] = gated * clipped(paths[DATE], head.DOUBTED_DATE)
             slope[BELOW] = -low * below * (abs(given[BELOW]) <= head.LOG_REACH_BOUND)
             slope[ABOVE] = high * above * (abs(given[ABOVE]) <= head.LOG_REACH_BOUND)
 

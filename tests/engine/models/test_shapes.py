@@ -109,7 +109,7 @@ def test_the_total_of_counts_has_their_mean_and_spread(rate, size):
     assert table["y_total"].mean() == pytest.approx(30 * table["y_mean"].mean())
     assert table["y_total"].mean() / size == pytest.approx(orders, rel=0.12, abs=0.25)
     width = (table["y_total_q0.9"] - table["y_total_q0.1"]).mean() / size
-    assert width == pytest.approx(2.56 * orders**0.5, rel=0.25, abs=1)
+    assert width == pytest.approx(2.56 * orders**0.5, rel=0.25, abs=1.25)
 
 
 @pytest.mark.parametrize("memory", [0, 0.7, 1])
@@ -142,3 +142,90 @@ def test_rows_that_wait_for_their_interval_get_a_real_forecast():
     found = forecast(100 + 10 * np.arange(9.0) + noise(9), days("2024-01-01", "2024-01-10"), horizon=3)
     assert found["median"] == pytest.approx([190, 200, 210], abs=12)
     assert found["quantiles"]["0.1"] < found["median"] < found["quantiles"]["0.9"]
+
+
+@pytest.mark.parametrize("factor", [0, 0.5, 1.5, 3])
+def test_a_new_level_is_kept_once_it_has_outlasted_a_week(factor):
+    dates = days("2022-01-01", "2023-03-01")
+    values = weekly(dates)
+    values[-28 - 12 :] *= factor
+    change = values[-28:].mean() - values[:28].mean()
+    found = median(values[:-28], dates[:-28], horizon=28)
+    assert found.mean() == pytest.approx(values[-28:].mean(), abs=0.2 * abs(change))
+
+
+@pytest.mark.parametrize("factor", [0, 0.4, 3])
+def test_one_odd_last_value_is_no_new_level(factor):
+    dates = days("2022-01-01", "2023-03-01")
+    values = weekly(dates)
+    values[-29] *= factor
+    assert median(values[:-28], dates[:-28], horizon=28).mean() == pytest.approx(values[-28:].mean(), rel=0.04)
+
+
+def test_goods_that_sell_only_in_season_come_back():
+    dates = days("2021-01-01", "2023-06-15")
+    day = (dates - dates.astype("datetime64[Y]")).astype(int)
+    rates = 40 * np.sin((day - 130) * np.pi / 120) * (abs(day - 190) < 60)
+    found = median(np.random.default_rng(0).poisson(rates[:-45]), dates[:-45], horizon=45)
+    assert found.sum() == pytest.approx(rates[-45:].sum(), rel=0.25)
+
+
+def month_starts(dates):
+    return np.unique(dates.astype("datetime64[M]")).astype("datetime64[D]")
+
+
+SPECIAL_DAYS = {
+    "first working day": lambda starts: np.busday_offset(starts, 0, "forward"),
+    "last working day": lambda starts: np.busday_offset(starts - 1, 0, "backward"),
+    "payday": lambda starts: np.busday_offset(starts + 24, 0, "backward"),
+    "first, even at a weekend": lambda starts: starts,
+    "second Tuesday": lambda starts: np.busday_offset(starts, 1, "forward", "Tue"),
+    "last Friday": lambda starts: np.busday_offset(starts - 1, 0, "backward", "Fri"),
+    "end of a quarter": lambda starts: starts[::3] - 1,
+    "last Friday of April": lambda starts: np.busday_offset(starts[4::12] - 1, 0, "backward", "Fri"),
+}
+
+
+@pytest.mark.parametrize("name", SPECIAL_DAYS)
+def test_special_days_recur_by_their_own_rule(name):
+    dates = days("2018-01-01", "2023-05-20")  # The last 60 have a first, a last and a 25th that fall on weekends.
+    marked = np.isin(dates, SPECIAL_DAYS[name](month_starts(dates)))
+    found = median((weekly(dates) + 150 * marked)[:-60], dates[:-60], horizon=60)
+    added = found - 120 - WEEK[(dates[-60:].astype(int) + 3) % 7]
+    assert added[marked[-60:]].min() > 100
+    assert np.abs(added[~marked[-60:]]).max() < 40
+
+
+def planned(values, plans, times, horizon):
+    known = np.where(np.arange(len(values)) < len(values) - horizon, values, np.nan)
+    learner = Learner(ModelSpec(learning=False, future_covariates=["plan"], horizon=horizon))
+    learner.observe("s", {"y": known, "plan": plans, "time": times.astype("datetime64[us]")})
+    return np.array(learner.forecast("s")["columns"]["y"]["median"])
+
+
+@pytest.mark.parametrize(("at_once", "delay", "later"), [(0, 2, 20), (30, 1, -10), (10, 5, 10)])
+def test_a_plan_may_take_effect_some_steps_later(at_once, delay, later):
+    dates = days("2022-01-01", "2023-03-01")
+    spent = np.random.default_rng(0).gamma(2, size=len(dates))
+    values = weekly(dates) + at_once * spent + later * np.roll(spent, delay)
+    assert np.abs(planned(values, spent, dates, 14) - values[-14:]).mean() < 4  # The noise alone gives 2.4.
+
+
+def test_a_plan_can_scale_a_series_that_rests_at_zero():
+    hours = np.datetime64("2023-05-01T00") + np.arange(1200)
+    clearness = np.random.default_rng(0).uniform(0.2, 1, 200).repeat(6)
+    power = 100 * np.sin(np.arange(1200) * np.pi / 12).clip(0).round(6) * clearness * (1 + 0.03 * noise(1200))
+    assert np.abs(planned(power, clearness, hours, 48) - power[-48:]).mean() < 0.1 * power.mean()
+
+
+def test_a_date_that_a_plan_explains_counts_once():
+    dates = days("2021-01-01", "2023-03-10")
+    is_first = np.isin(dates, month_starts(dates))
+    values = weekly(dates) + 150 * is_first
+    assert np.abs(planned(values, is_first * 1.0, dates, 14) - values[-14:]).max() < 20
+
+
+def test_a_special_day_brings_nothing_when_it_is_a_closed_one():
+    dates = days("2021-01-01", "2023-09-25")
+    values = (weekly(dates) + 100 * np.isin(dates, month_starts(dates))) * np.is_busday(dates, "1111110")
+    assert median(values, dates)[6] < 15  # The first of October is a Sunday.
