@@ -11,8 +11,8 @@ from bptt_engine.scoring.checker import Checker
 from bptt_engine.scoring.judge import Listener
 from bptt_engine.scoring.scorer import Scorer
 from bptt_engine.state.cache import StreamCache
-from bptt_engine.state.history import Runs
 from bptt_engine.state.layout import Layout, Progress
+from bptt_engine.state.pages import Runs
 from bptt_engine.state.report import Report
 from bptt_engine.timeline.aggregation import PlacedRows
 from bptt_engine.timeline.feed import GAP, GOES_ON, Feed

@@ -10,8 +10,8 @@ import numpy as np
 from bptt_engine.advance import Rerun
 from bptt_engine.events import starts
 from bptt_engine.state.cache import StreamCache
-from bptt_engine.state.history import Runs
 from bptt_engine.state.layout import Progress
+from bptt_engine.state.pages import Runs
 from bptt_engine.state.plans import PlanFiles, Plans
 from bptt_engine.timeline import grid
 from bptt_engine.timeline.aggregation import PlacedRows

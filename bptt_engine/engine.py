@@ -27,7 +27,6 @@ from bptt_engine.sizes import POOL_BYTES
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state import thresholds
 from bptt_engine.state.cache import StreamCache, by_lane
-from bptt_engine.state.history import Runs
 from bptt_engine.state.layout import (
     FORECASTER_FILE,
     FORMAT_FILE,
@@ -41,6 +40,7 @@ from bptt_engine.state.layout import (
 )
 from bptt_engine.state.merging import Weights
 from bptt_engine.state.mutes import SlotFinder
+from bptt_engine.state.pages import Runs
 from bptt_engine.state.plans import PlanFiles
 from bptt_engine.state.report import Report
 from bptt_engine.state.shape import Shape

@@ -17,8 +17,8 @@ from bptt_engine.scoring.alarms import Turns
 from bptt_engine.scoring.checker import Checker
 from bptt_engine.scoring.judge import Listener
 from bptt_engine.state.cache import StreamCache
-from bptt_engine.state.history import Runs, join_runs
 from bptt_engine.state.layout import Progress, Thresholds
+from bptt_engine.state.pages import Runs, join_runs
 from bptt_engine.state.thresholds import thresholds_at
 from bptt_engine.state.watching import OPEN
 from bptt_engine.timeline.aggregation import PlacedRows

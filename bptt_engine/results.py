@@ -23,6 +23,7 @@ from bptt_engine.state.layout import (
     Progress,
 )
 from bptt_engine.state.outcomes import decode_outcomes, outcome_quantiles
+from bptt_engine.state.pages import Lookup
 from bptt_engine.state.plans import decode_plans, plan_ranges
 from bptt_engine.state.records import Fields, Record
 from bptt_engine.state.report import Report
@@ -321,8 +322,8 @@ class Results:
         end = int(position.steps[0] or clock["held"])
         first = min(end, max(int(position.kept_from[0]), end - limit if from_step is None else from_step))
         steps = np.arange(first, min(end, first + limit))
-        ranges = history.page_ranges(layout, slot, first, first + len(steps))
-        later = self._read(slots, [layout.position, layout.thresholds], [VOCABULARY_FILE, PROGRESS_FILE], ranges)
+        lookup = Lookup(layout, slots, np.array([first]), np.array([len(steps)]))
+        later = self._read(slots, [layout.position, layout.thresholds], [VOCABULARY_FILE, PROGRESS_FILE], lookup.ranges)
         vocabulary = Vocabulary(self.spec, later.shared[VOCABULARY_FILE])
         if not position.steps[0]:
             return self._held_scores(vocabulary, clock, reading.record(layout.held_rows).values[0], steps)
@@ -330,7 +331,7 @@ class Results:
             return self.scores(slot, from_step, limit)  # A commit in between has renumbered the steps.
         kept = steps >= later.record(layout.position).kept_from  # A commit in between may have dropped old pages.
         steps = steps[kept]
-        stored = history.decode(history.join_pages(layout, ranges, later.more)).steps[kept]
+        stored = history.decode(lookup.steps(later.more)).steps[kept]
         first_threshold = Progress.decode(later.shared[PROGRESS_FILE]).first_threshold or self.spec.anomaly_threshold
         thresholds = thresholds_at(later.record(layout.thresholds), 0, steps, first_threshold)
         return self._page(vocabulary, steps, self._times(clock, steps, stored), stored, thresholds)

@@ -19,6 +19,7 @@ from bptt_engine.forecasting.lanes import Held, history_of
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state import history
 from bptt_engine.state.layout import FORECASTER_FILE, Layout, Outlook, Seasons, Trackers
+from bptt_engine.state.pages import Lookup
 from bptt_engine.state.storage import Storage
 
 DIGEST_BYTES = 16
@@ -82,9 +83,7 @@ def _ring(layout: Layout, storage: Storage, standing: Standing, ahead: int) -> n
     """The steps that a forecast reads, with room for more."""
     starts, stops = standing.outlook.start, standing.outlook.stop
     first = np.maximum(starts, stops - layout.lookback)
-    runs = zip(standing.slots.tolist(), first.tolist(), stops.tolist(), strict=True)
-    ranges = [part for run in runs for part in history.page_ranges(layout, *run)]
-    stored = history.decode(history.join_pages(layout, ranges, storage.read(ranges))).steps
+    stored = history.decode(Lookup(layout, standing.slots, first, stops - first).read(storage)).steps
     values = history.unmuted_values(layout, stored)
     size = 1 << (int((stops - first).max()) + ahead).bit_length()
     ring = np.full((len(first), layout.width, size), np.nan)

@@ -15,7 +15,6 @@ from bptt_engine.network.cores import CoreFactory
 from bptt_engine.network.devices import CPU
 from bptt_engine.network.recurrent import Recurrent
 from bptt_engine.spec import ModelSpec
-from bptt_engine.state import history
 from bptt_engine.state.layout import (
     FORMAT_FILE,
     WEIGHTS_FILE,
@@ -27,6 +26,7 @@ from bptt_engine.state.layout import (
     Trackers,
     history_page,
 )
+from bptt_engine.state.pages import Lookup, page_names
 from bptt_engine.state.records import Record
 from bptt_engine.state.shape import Shape
 from bptt_engine.state.storage import Changes, RecordFile, Storage
@@ -91,13 +91,12 @@ class _Mover:
             self._move_history(storage, changes, slot, first, stop)
         files = {old.file.name: (old.file, new.file) for old, new in zip(*self._records, strict=True)}
         for old_file, new_file in files.values():
-            if old_file.dtype != new_file.dtype:
+            if old_file.dtype != new_file.dtype or old_file is self.old.tail.file:
                 self._move_records(storage, changes, slots, old_file, new_file)
         return changes
 
     def _move_history(self, storage: Storage, changes: Changes, slot: int, first: int, stop: int) -> None:
-        ranges = history.page_ranges(self.old, slot, first, stop)
-        old = history.join_pages(self.old, ranges, storage.read(ranges))
+        old = Lookup(self.old, np.array([slot]), np.array([first]), np.array([stop - first])).read(storage)
         size = self.new.page_steps
         pages = np.zeros((-(-stop // size) - first // size, size), self.new.step)
         new = pages.reshape(-1)[first % size :][: len(old)]
@@ -105,7 +104,7 @@ class _Mover:
             new[field] = old[field]
         new["actual"][old["score"] > 0] = np.nan
         new["actual"][:, self._columns] = old["actual"]
-        changes.deletes += [name for name, _, _ in ranges]
+        changes.deletes += page_names(self.old, slot, first, stop)
         for number, page in enumerate(pages, first // size):
             if page.view(np.uint8).any():
                 changes.writes.append((history_page(slot, number), 0, page.tobytes()))
@@ -119,7 +118,7 @@ class _Mover:
             return
         slots, old, new = slots[in_use], old[in_use], np.zeros(np.count_nonzero(in_use), new_file.dtype)
         for old_record, new_record in zip(*self._records, strict=True):
-            if old_record.file is old_file:
+            if old_record.file is old_file and old_record is not self.old.tail:  # Its steps have moved to pages.
                 self._copy(old_record.within(old), new_record.within(new))
         changes.writes += old_file.writes(slots, np.zeros_like(old)) + new_file.writes(slots, new)
 

@@ -23,8 +23,9 @@ from bptt_engine.state.anomaly_lists import (
     read_anomalies,
 )
 from bptt_engine.state.cache import StreamCache
-from bptt_engine.state.history import Runs, decode
+from bptt_engine.state.history import decode
 from bptt_engine.state.layout import ANOMALIES_FILE, SCORE_STEPS
+from bptt_engine.state.pages import Runs
 from bptt_engine.state.storage import Changes, Storage
 from bptt_engine.state.vocabulary import Vocabulary
 from bptt_engine.state.watching import anomalies_file

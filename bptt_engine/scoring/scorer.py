@@ -9,8 +9,8 @@ from bptt_engine.models.task import Predictions, Span, on_device
 from bptt_engine.scoring.checker import Checker
 from bptt_engine.scoring.judge import Block, Judge, Listener
 from bptt_engine.state.cache import StreamCache, by_lane
-from bptt_engine.state.history import Runs
 from bptt_engine.state.layout import AUDITS_IN_FLIGHT, Progress
+from bptt_engine.state.pages import Runs
 from bptt_engine.state.report import READY_AFTER_UPDATES, Report, smoothed
 from bptt_engine.state.tallies import COUNT
 from bptt_engine.training.model import Branch, Model

@@ -8,10 +8,11 @@ from typing import Generic, NamedTuple, Self
 import numpy as np
 
 from bptt_engine.events import spans
-from bptt_engine.state.history import History, Runs, unmuted_values
-from bptt_engine.state.layout import CoreSizes, EngineRecords, HiddenState, Layout, NetworkRecords, Sensitivity
+from bptt_engine.state.history import History, unmuted_values
+from bptt_engine.state.layout import CoreSizes, EngineRecords, HiddenState, Layout, NetworkRecords, Sensitivity, Tail
 from bptt_engine.state.merged_rows import MergedRows
 from bptt_engine.state.mutes import Mutes
+from bptt_engine.state.pages import Runs
 from bptt_engine.state.records import Fields, Record
 from bptt_engine.state.rhythms import Rhythms
 from bptt_engine.state.storage import Changes, MemoryStorage, RecordFile, Storage
@@ -106,6 +107,7 @@ class StreamCache:
         private = EngineRecords(layout, cores)
 
         self.position = self._hold(layout.position)
+        self._tails = self._hold(layout.tail)
         self.open_step = self._hold(layout.open_step)
         self.held_rows = self._hold(layout.held_rows)
         self.thresholds = self._hold(layout.thresholds)
@@ -313,7 +315,10 @@ class StreamCache:
         position = self.position.edit(streams)
         position.kept_from[streams] = self.oldest_steps(streams)
         kept = np.stack([position.kept_from[streams], position.steps[streams]], axis=1)
-        self.history.export(changes, self.slots[streams], self._stored_steps[streams], kept)
+        tails = Tail(*(array.take(streams, axis=0) for array in self._tails.view))
+        tails = self.history.export(changes, self.slots[streams], self._stored_steps[streams], kept, tails)
+        for array, new in zip(self._tails.edit(streams), tails, strict=True):
+            array[streams] = new
         self._stored_steps[streams] = kept
         self.merged_rows.export(changes)
         self.mutes.export(changes)

@@ -1,13 +1,15 @@
-"""Each step's values and scores, in fixed pages of storage."""
+"""Each step's values and scores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from bptt_engine.events import spans, starts
-from bptt_engine.state.layout import MUTED_SCORE, Layout, history_page
-from bptt_engine.state.storage import Changes, Range, Storage
+from bptt_engine.state import pages
+from bptt_engine.state.layout import MUTED_SCORE, Layout, Tail, history_page
+from bptt_engine.state.pages import Lookup, Runs, join_runs
+from bptt_engine.state.storage import Changes, Storage
 
 REVISION_BYTES = 64
 """About what one revised value costs in a commit."""
@@ -16,37 +18,11 @@ _FORGOTTEN = -1
 _SIGN = 0x8000
 
 
-class Runs(NamedTuple):
-    """For each stream in turn, `counts` steps from `first` on."""
-
-    slots: np.ndarray
-    first: np.ndarray
-    counts: np.ndarray
-    steps: np.ndarray
-    """Of the type `Layout.step`."""
-
-
 class Stretch(NamedTuple):
     steps: np.ndarray
     """Of the type `Layout.step`."""
     opens: np.ndarray
     """Whether each step is the first of a sequence."""
-
-
-def page_ranges(layout: Layout, slot: int, first: int, stop: int) -> list[Range]:
-    """What to read for steps `first` up to `stop`; `join_pages` takes the answers."""
-    ranges: list[Range] = []
-    while first < stop:
-        page, place = divmod(first, layout.page_steps)
-        count = min(stop - first, layout.page_steps - place)
-        ranges.append((history_page(slot, page), place * layout.step.itemsize, count * layout.step.itemsize))
-        first += count
-    return ranges
-
-
-def join_pages(layout: Layout, ranges: Sequence[Range], parts: Sequence[bytes]) -> np.ndarray:
-    padded = (part.ljust(length or 0, b"\0") for (_, _, length), part in zip(ranges, parts, strict=True))
-    return np.frombuffer(bytearray().join(padded), layout.step)
 
 
 def mark_openings(steps: np.ndarray, openings: np.ndarray) -> None:
@@ -89,7 +65,7 @@ class History:
 
     def __init__(self, layout: Layout, storage: Storage) -> None:
         self._layout, self._storage = layout, storage
-        self._opaque = np.dtype(f"V{layout.step.itemsize}")  # Items without fields copy much faster.
+        self._opaque = pages.opaque(layout)
         self._reset()
 
     def _reset(self) -> None:
@@ -97,7 +73,8 @@ class History:
         self._appended: list[Runs] = []
         self._rewritten: list[Runs] = []
         self._revised: dict[tuple[int, int, int], float] = {}
-        self._deleted: dict[str, None] = {}
+        self._deleted_pages: dict[str, None] = {}
+        self._deleted_slots: list[int] = []
 
     def append(self, runs: Runs) -> None:
         self._note(runs, self._appended)
@@ -116,11 +93,9 @@ class History:
 
     def read(self, slots: np.ndarray, first: np.ndarray, counts: np.ndarray) -> Stretch:
         """For each stream in turn, `counts` steps from `first` on, all of which must be kept."""
-        runs = zip(slots.tolist(), first.tolist(), (first + counts).tolist(), strict=True)
-        ranges = [part for run in runs for part in page_ranges(self._layout, *run)]
-        stored = zip(ranges, self._storage.read(ranges), strict=True)
-        parts = [b"" if name in self._deleted else part for (name, _, _), part in stored]
-        steps = join_pages(self._layout, ranges, parts)
+        steps = Lookup(self._layout, slots, first, counts).read(self._storage)
+        if self._deleted_slots:
+            steps[np.isin(slots, self._deleted_slots).repeat(counts)] = 0
         self._overlay_runs(steps, slots, first, counts)
         self._overlay_revisions(steps, slots, first, counts)
         return decode(steps)
@@ -163,67 +138,56 @@ class History:
     def forget(self, slots: np.ndarray, stored: np.ndarray) -> None:
         """Delete streams, whose pages in storage hold the steps `stored`."""
         for slot, (first, stop) in zip(slots.tolist(), stored.tolist(), strict=True):
-            self._deleted |= dict.fromkeys(self._pages(slot, first, stop))
+            self._deleted_pages |= dict.fromkeys(pages.page_names(self._layout, slot, first, stop))
+        self._deleted_slots += slots.tolist()
         for runs in self._appended + self._rewritten:
             runs.slots[np.isin(runs.slots, slots)] = _FORGOTTEN
         gone = set(slots.tolist())
         self._revised = {place: value for place, value in self._revised.items() if place[0] not in gone}
 
-    def _pages(self, slot: int, first: int, stop: int) -> list[str]:
-        size = self._layout.page_steps
-        return [history_page(slot, page) for page in range(first // size, -(-stop // size))]
-
-    def export(self, changes: Changes, slots: np.ndarray, stored: np.ndarray, kept: np.ndarray) -> None:
-        """Move these streams' pages from holding the steps `stored` to holding the steps `kept`."""
-        size, item = self._layout.page_steps, self._layout.step.itemsize
-        changes.deletes += self._deleted
+    def export(self, changes: Changes, slots: np.ndarray, stored: np.ndarray, kept: np.ndarray, tails: Tail) -> Tail:
+        """Move these streams from holding the steps `stored` to holding the steps `kept`. Return their new tails."""
+        layout, size = self._layout, self._layout.page_steps
+        changes.deletes += self._deleted_pages
         expired = np.minimum(kept[:, 0] // size * size, stored[:, 1])
         for index in np.flatnonzero(expired > stored[:, 0]).tolist():
-            changes.deletes += self._pages(slots[index], stored[index, 0], expired[index])
+            changes.deletes += pages.page_names(layout, slots[index], stored[index, 0], expired[index])
 
         kept_from = np.full(slots.max(initial=0) + 2, np.iinfo(np.int64).max)  # The last serves forgotten runs.
         kept_from[slots] = kept[:, 0]
-        if self._appended:
-            # A page is first written whole: one that grew bit by bit would be given twice the memory it needs.
-            self._write_runs(changes, join_runs(self._appended), kept_from, pad_to=size * item)
+        owners = np.where(np.isin(slots, self._deleted_slots), _FORGOTTEN, slots)
+        new = _tidied(join_runs([pages.runs_of_tails(layout, owners, tails), *self._appended]), kept_from)
+        is_tail = self._can_be_tails(new)
+        changes.writes += pages.page_writes(layout, new.where(~is_tail), are_new=True)
         if self._rewritten:
-            self._write_runs(changes, join_runs(self._rewritten), kept_from, pad_to=0)
+            changes.writes += pages.page_writes(layout, _tidied(join_runs(self._rewritten), kept_from), are_new=False)
         for (slot, step, column), value in self._revised.items():
             if step >= kept_from[slot]:
-                offset = step % size * item + column * 8
+                offset = step % size * layout.step.itemsize + column * 8
                 changes.writes.append((history_page(slot, step // size), offset, np.float64(value).tobytes()))
         self._reset()
 
-    def _write_runs(self, changes: Changes, runs: Runs, kept_from: np.ndarray, pad_to: int) -> None:
-        size, item = self._layout.page_steps, self._layout.step.itemsize
-        skipped = np.clip(kept_from[runs.slots] - runs.first, 0, runs.counts)
-        order = np.argsort(runs.slots, kind="stable")
-        order = order[skipped[order] < runs.counts[order]]
-        if not len(order):
-            return
-        slots = runs.slots[order]
-        first = (runs.first + skipped)[order]
-        counts = (runs.counts - skipped)[order]
-        data = runs.steps.take(spans((starts(runs.counts) + skipped)[order], counts)).tobytes()
+        places = np.zeros_like(kept_from)
+        places[slots] = np.arange(len(slots))
+        return pages.tails_of_runs(layout, new.where(is_tail), places[new.slots[is_tail]], len(slots))
 
-        # Join the runs that follow each other, and cut the joined ones at page edges.
-        joined = np.flatnonzero(np.append(True, (slots[1:] != slots[:-1]) | (first[1:] != (first + counts)[:-1])))
-        slots, first = slots[joined], first[joined]
-        stop = first + np.add.reduceat(counts, joined)
-        page_counts = (stop - 1) // size - first // size + 1
-        pages = spans(first // size, page_counts)
-        begin = np.maximum(np.repeat(first, page_counts), pages * size)
-        lengths = (np.minimum(np.repeat(stop, page_counts), (pages + 1) * size) - begin) * item
-        offsets = (begin - pages * size) * item
-        pieces = np.stack([np.repeat(slots, page_counts), pages, offsets, starts(lengths), np.cumsum(lengths)], axis=1)
-        changes.writes += [
-            (history_page(slot, page), offset, data[start:end] if offset else data[start:end].ljust(pad_to, b"\0"))
-            for slot, page, offset, start, end in pieces.tolist()
-        ]
+    def _can_be_tails(self, runs: Runs) -> np.ndarray:
+        """A stream's last run can, if it is short. Steps are changed in their pages, so all must be there by then."""
+        changed = np.concatenate([[slot for slot, _, _ in self._revised], *(each.slots for each in self._rewritten)])
+        is_last = np.diff(runs.slots, append=_FORGOTTEN) != 0
+        return is_last & (runs.counts <= self._layout.tail_steps) & ~np.isin(runs.slots, changed)
 
 
-def join_runs(runs: Sequence[Runs]) -> Runs:
-    return runs[0] if len(runs) == 1 else Runs(*map(np.concatenate, zip(*runs, strict=True)))
+def _tidied(runs: Runs, kept_from: np.ndarray) -> Runs:
+    """In order of slot, without the steps before each slot's `kept_from`, and joined where they follow each other."""
+    skipped = np.clip(kept_from[runs.slots] - runs.first, 0, runs.counts)
+    order = np.argsort(runs.slots, kind="stable")
+    order = order[skipped[order] < runs.counts[order]]
+    slots, first, counts = runs.slots[order], (runs.first + skipped)[order], (runs.counts - skipped)[order]
+    steps = runs.steps.take(spans((starts(runs.counts) + skipped)[order], counts))
+    begins = np.ones(len(slots), bool)
+    begins[1:] = (slots[1:] != slots[:-1]) | (first[1:] != (first + counts)[:-1])
+    return Runs(slots[begins], first[begins], np.add.reduceat(counts, np.flatnonzero(begins)), steps)
 
 
 def _keys(slots: np.ndarray, first: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -57,6 +57,7 @@ REMEMBERED_THRESHOLDS = 8
 LEAST_LOOKBACK = 3000
 PAGE_BYTES = 4080  # With Redis's own header, a page then fills a 4 KiB allocation.
 LEAST_PAGE_STEPS = 64
+TAIL_BYTES = 160  # Eight steps of one column.
 LEAST_WEIGHED_STEPS = 4096
 
 CLOCK = np.dtype(
@@ -212,6 +213,14 @@ class Position(NamedTuple):
     kept_from: Annotated[ndarray, "i8"]
     sequence_start: Annotated[ndarray, "i8"]
     clock: Annotated[ndarray, CLOCK]
+
+
+class Tail(NamedTuple):
+    """The newest steps of the history, as far as they are not in its pages yet."""
+
+    first: Annotated[ndarray, "i8"]
+    counts: Annotated[ndarray, "i8"]
+    steps: Annotated[ndarray, "u1", TAIL_BYTES]
 
 
 class HiddenNorm(NamedTuple):
@@ -444,8 +453,10 @@ class Layout:
             ]
         )
         self.page_steps = max(LEAST_PAGE_STEPS, PAGE_BYTES // self.step.itemsize)
+        self.tail_steps = TAIL_BYTES // self.step.itemsize
 
         self.position = Record(Position, self.sizes)
+        self.tail = Record(Tail, self.sizes)
         self.hidden_norm = Record(HiddenNorm, self.sizes, derived=True)
         self.open_step = Record(OpenStep, self.sizes)
         self.outlook = Record(Outlook, self.sizes, derived=True)
@@ -455,10 +466,9 @@ class Layout:
         self.next_gap = Record(NextGap, self.sizes, derived=True)
         self.event_errors = Record(EventErrors, self.sizes)
         self.verdicts = Record(Verdicts, self.sizes, derived=True)
-        each_event = self.hidden_norm, self.open_step, self.outlook, self.serving_trackers, self.choices, self.verdicts
-        store_together(
-            "streams/newest", self.position, *each_event, self.newest_outcomes, self.next_gap, self.event_errors
-        )
+        each_event = self.tail, self.hidden_norm, self.open_step, self.outlook, self.serving_trackers, self.verdicts
+        of_events = self.choices, self.newest_outcomes, self.next_gap, self.event_errors
+        store_together("streams/newest", self.position, *each_event, *of_events)
 
         self.held_rows = Record(HeldRows, self.sizes)
         store_together("streams/held", self.held_rows)

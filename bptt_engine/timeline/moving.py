@@ -7,8 +7,9 @@ import numpy as np
 from bptt_engine.events import spans
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.cache import StreamCache
-from bptt_engine.state.history import Runs, encode
+from bptt_engine.state.history import encode
 from bptt_engine.state.layout import COURSE
+from bptt_engine.state.pages import Runs
 from bptt_engine.timeline import grid
 from bptt_engine.timeline.aggregation import MEAN, STAMPS, blank_step, merge_rules, stamp_microseconds, stamps_at
 from bptt_engine.timeline.clock import Clock
