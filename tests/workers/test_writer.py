@@ -12,6 +12,7 @@ from bptt_engine.errors import ConflictError, NotFoundError, TooLargeError
 from bptt_engine.state.storage import Changes, MemoryStorage
 from service.ingest.changes import DeleteStream, PatchSpec
 from tests.support.processes import wait_until
+from tests.support.redis_servers import running_redis
 from tests.workers.harness import Store, training
 from workers.store import connect
 from workers.store.connection import LARGE_WRITE_BYTES, run_script
@@ -24,13 +25,15 @@ def scripts_run(store):
     return sum(stats.get(f"cmdstat_{name}", {}).get("calls", 0) for name in ("evalsha", "eval", "zmscore"))
 
 
-def test_a_request_for_known_streams_is_one_round_trip_of_few_commands(store):
+def test_a_request_for_known_streams_is_one_round_trip_of_few_commands():
     streams = {f"s{index}": [1.0] for index in range(10_000)}
-    store.send("m", streams)
-    store.client.config_resetstat()
-    store.send("m", streams)
-    assert scripts_run(store) == 1
-    assert store.client.info("stats")["total_commands_processed"] < 40
+    with running_redis(appendonly="no") as server:  # Its own, since it counts the commands of every client.
+        store = Store(server.url)
+        store.send("m", streams)
+        store.client.config_resetstat()
+        store.send("m", streams)
+        assert scripts_run(store) == 1
+        assert store.client.info("stats")["total_commands_processed"] < 40
 
 
 sizes = st.sampled_from([0, 1, 7, LARGE_WRITE_BYTES - 1, LARGE_WRITE_BYTES, 100_000])
