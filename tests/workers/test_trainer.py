@@ -13,7 +13,7 @@ from service.ingest.changes import DeleteStream, PatchSpec
 from tests.support.processes import wait_until
 from tests.workers.harness import SHORT_LEASE_SECONDS, SPEC, training
 from tests.workers.recorder import KILLS, RAISES, SLOW, Recorder
-from workers.store import leases, log, release_all_leases
+from workers.store import commits, leases, release_all_leases
 from workers.store.progress import Fate, fates
 
 
@@ -46,7 +46,7 @@ def test_events_are_consumed_once_and_leave_only_their_results(store):
 @pytest.mark.parametrize("lands", [True, False])
 def test_a_commit_whose_reply_is_lost_counts_once(store, monkeypatch, lands, in_background):
     monkeypatch.setattr(Recorder, "needs_export", in_background)
-    real, calls = log.run_script, []
+    real, calls = commits.run_script, []
 
     def lossy(client, name, *arguments):
         calls.append(name)
@@ -56,7 +56,7 @@ def test_a_commit_whose_reply_is_lost_counts_once(store, monkeypatch, lands, in_
             raise redis.TimeoutError("no reply")
         return real(client, name, *arguments)
 
-    monkeypatch.setattr(log, "run_script", lossy)
+    monkeypatch.setattr(commits, "run_script", lossy)
     with training(store.url):
         for part in range(4):
             store.send("m", {"s": [float(part)] * 100})

@@ -21,6 +21,7 @@ from workers.store.errors import LeaseLostError, StoreFormatError
 from workers.store.keys import Keys
 
 Argument = str | bytes | memoryview | int | float
+Command = tuple[Argument, ...]
 
 # Lua's `unpack` fails at 8,000 items. The number is even, so that pairs stay together.
 MOST_ARGUMENTS = 4000
@@ -103,6 +104,36 @@ def run_script(client: redis.Redis, name: str, *arguments: Argument) -> Any:
                 "Upgrade bptt."
             ) from None
         raise
+
+
+def script_command(name: str, *arguments: Argument) -> Command:
+    """With the script's source, for a transaction, which would go on past a script that Redis has forgotten."""
+    return "EVAL", _script(name)[1], 0, *arguments
+
+
+def try_transaction(client: redis.Redis, watched: Sequence[str], check: Command, commands: Sequence[Command]) -> bool:
+    """Run all commands, unless `check` fails, a watched key changes after it, or Redis refuses one. Then run none.
+
+    redis-py's pipelines will not do: they report a lost connection, after which all may have run, as a changed key.
+    """
+    connection, replies = client.connection_pool.get_connection(), None
+    try:
+        for batch in ([("WATCH", *watched), check, ("MULTI",)], commands):
+            connection.send_packed_command(connection.pack_commands(batch))
+            for _ in batch:
+                connection.read_response()
+        connection.send_command("EXEC")
+        replies = connection.read_response()
+    except ResponseError:
+        return False
+    finally:
+        if replies is None:
+            connection.disconnect()  # It may have unread replies, or an open transaction.
+        client.connection_pool.release(connection)
+    for reply in replies or ():
+        if isinstance(reply, ResponseError):
+            raise reply
+    return replies is not None
 
 
 class Commands:

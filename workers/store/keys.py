@@ -7,6 +7,10 @@ MODELS = "bptt:models"
 """Hash: name -> incarnation, a random id that a later model of the same name does not share."""
 EXPIRING = "bptt:expiring"
 """Set: names of the models whose idle streams expire."""
+FORMAT = "bptt:format"
+"""The version of the stored format."""
+LEASES = "bptt:leases"
+"""Hash: shard -> its trainer and token."""
 LOADS = "bptt:loads"
 """Hash: trainer -> its load."""
 APPENDED = "bptt:appended"
@@ -64,6 +68,14 @@ class Keys:
     def log(self) -> str:
         """Stream: the heads of the shard's entries not yet consumed. Entries are numbered across shards."""
         return self._shard_key("log")
+
+    @property
+    def files(self) -> str:
+        """Set: the names of the shard's files."""
+        return self._shard_key("files")
+
+    def file(self, name: str) -> str:
+        return self._shard_key(f"file:{name}")
 
     @property
     def bodies(self) -> str:

@@ -12,6 +12,7 @@ import redis
 
 from bptt_engine.spec import ModelSpec
 from bptt_engine.state.storage import Changes, Range
+from workers.store.commits import commit
 from workers.store.connection import Commands, run_script
 from workers.store.entries import PROGRESS, Head
 from workers.store.errors import LeaseLostError
@@ -112,10 +113,8 @@ class Log:
 
     def store(self, changes: Changes) -> None:
         """Change files without moving on in the log."""
-        commands = Commands()
-        commands.change_files(self.keys, changes)
         self.await_commit()
-        self._commit(commands)
+        commit(self.client, self.lease, changes, Commands())
 
     def fetch(self) -> list[Entry]:
         """Up to `FETCH_ENTRIES` entries that were not returned before."""
@@ -124,7 +123,7 @@ class Log:
         return entries
 
     def confirm_lease(self) -> None:
-        run_script(self.client, "fetch", self.lease.shard_id, self.lease.token, "+", 1)
+        run_script(self.client, "confirm", self.lease.shard_id, self.lease.token)
 
     def peek(self) -> list[Entry]:
         """What `fetch` would return."""
@@ -153,7 +152,7 @@ class Log:
         commands = Commands()
         commands.add("HSET", self.keys.shard_meta, "suspicion", msgspec.json.encode(suspicion))
         self.await_commit()
-        self._commit(commands)
+        commit(self.client, self.lease, Changes(), commands)
 
     def commit(
         self,
@@ -166,8 +165,6 @@ class Log:
     ) -> None:
         """A commit in the background is certain only after `await_commit`."""
         keys, commands = self.keys, Commands()
-        commands.change_files(keys, changes)
-
         finished = [entry.number for entry in outcome.finished]
         gone = outcome.finished + [entry for entry, _ in outcome.set_aside]
         commands.add_each(["XDEL", keys.log], [entry.number for entry in gone])
@@ -197,9 +194,6 @@ class Log:
             commands.add("HSET", keys.shard_meta, "trained_spec", outcome.spec.model_dump_json())
         self.await_commit()
         if in_background:
-            self._in_flight = _senders.submit(self._commit, commands)
+            self._in_flight = _senders.submit(commit, self.client, self.lease, changes, commands)
         else:
-            self._commit(commands)
-
-    def _commit(self, commands: Commands) -> None:
-        run_script(self.client, "commit", self.lease.shard_id, self.lease.token, *commands.words)
+            commit(self.client, self.lease, changes, commands)
