@@ -107,6 +107,11 @@ def inner_per_row(function: Function) -> Function:
     return inner(function, _nrt=False)
 
 
+def inner_exactly(function: Function) -> Function:
+    """For a large helper of an `exact` kernel. It would inherit a caller's inlining, and take minutes to compile."""
+    return inner(function, _nrt=False, fastmath=False, forceinline=False)
+
+
 def inlined(function: Function, **options: Any) -> Function:
     """For helpers of hot loops. They may not allocate, and so need not count references to their arrays."""
     return inner(function, forceinline=True, _nrt=False, **options)

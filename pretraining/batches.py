@@ -26,6 +26,10 @@ WHOLE_PATHS, PATH_HORIZONS = 0.2, 32
 """In this share of the batches a lane has one origin with so many even horizons, whose sum teaches the total's band."""
 SETTLING_STEPS, TRACKED_STEPS = 24, 200
 """The core's first steps have no origin, and trackers start this long before them."""
+LATENESS_POWER, LEAST_STOP = 0.4, 4
+"""Most windows lie late in their series, and some so early that it has only so many steps."""
+LEAST_SINCE_TURN = 4
+"""Steps from a lasting turn to the stop of a window that follows it."""
 AFTER_TURNS = 0.75
 """Of the windows of a series that has a turn, the share that follow it. By chance alone, too few would."""
 POOL, RENEWED = 768, 32
@@ -81,12 +85,11 @@ class Source:
         """The first step of each, its earliest origin, and its stop."""
         random, lanes = self._random, self._lanes[rows]
         ends = lanes["stop"] - self._horizons[rows] // 2
-        # Most windows lie late in their series, and some so early that it has barely begun.
-        stops = np.maximum((ends * random.random(LANES) ** 0.4).astype(np.int64), 4)
+        stops = np.maximum((ends * random.random(LANES) ** LATENESS_POWER).astype(np.int64), LEAST_STOP)
         turns, lengths = self._turns[rows].T * (random.random(LANES) < AFTER_TURNS)
         # Earlier origins would teach that a turn is always near, or that one odd value is a new level.
         evident = turns + (lengths > 1)
-        since = np.where(lengths > 1, random.integers(4, SETTLING_STEPS + 2 * lanes["short"]), 0)
+        since = np.where(lengths > 1, random.integers(LEAST_SINCE_TURN, SETTLING_STEPS + 2 * lanes["short"]), 0)
         stops = np.where(lengths > 0, np.maximum(np.minimum(turns + since, ends), evident + 1), stops)
         first = np.maximum(stops - STEPS, 0)
         return first, np.maximum(np.where(first > 0, first + SETTLING_STEPS, stops // 3), evident), stops
@@ -137,7 +140,7 @@ def _even_horizons(longest: np.ndarray) -> np.ndarray:
 
 def _track(history: History, first: np.ndarray, stops: np.ndarray) -> trackers.Steps:
     fresh, run_up = np.zeros(len(first), TRACKER), np.minimum(first, TRACKED_STEPS)
-    undated = history.lanes.copy()  # Dates cost most of the time, and leave no trace in a tracker.
+    undated = history.lanes.copy()  # Dates cost most of the time, and few leave a trace in a tracker.
     undated["unit"] = UNKNOWN
     trackers.track(history._replace(lanes=undated), Passage(first - run_up, run_up, run_up), fresh)
     return trackers.track(history, Passage(first, stops - first, stops - first), fresh)

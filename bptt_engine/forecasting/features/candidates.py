@@ -4,13 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bptt_engine.forecasting.features import dates, like_days
+from bptt_engine.forecasting.features import date_effects, like_days
 from bptt_engine.forecasting.features.context import (
     ERROR_BOUND,
     VALUE_BOUND,
     Ahead,
     Context,
-    growth_since,
     log_ratio,
     mean_error,
     mean_until,
@@ -56,10 +55,6 @@ LEAST_SCALE, MOST_LOG_GROWTH = 1e-3, 2.5
 BACKTEST_STEPS, RECENT_STEPS, BACKTEST_SEASONS = 320, 24, 12
 DAMPING = 0.88
 """Of a damped trend, for each step of a series without a season."""
-DOUBTED_CLARITY, SURE_CLARITY, SURE_DAYS = 2.4, 3.0, 3
-"""Between these squashed clarities a date's effect becomes sure, if it rests on at least so many days."""
-LEVEL_WEEKS = 4
-"""A like day is compared with the mean of so many weeks before it."""
 
 
 class View(NamedTuple):
@@ -219,41 +214,31 @@ def fill_trends(past: View, lane: Lane, horizon: int, trends: np.ndarray) -> Non
 
 
 @inner_per_row
-def fill_dates(diary: like_days.Diary, context: Context, ahead: Ahead, room: np.ndarray) -> None:
-    """What earlier days of each kind added to their usual values, and where they stood, both at today's level."""
-    steps, level_steps = len(context.values), LEVEL_WEEKS * dates.steps_a_week(diary.origin.lane)
-    step = diary.origin.step + ahead.horizon
-    sought = like_days.Sought(diary, step, ahead.scale * context.unit, like_days.usual_at(diary, step))
-    now, effects = mean_until(context.sums, steps - 1, level_steps), room[like_days.EFFECTS]
+def fill_dates(
+    diary: like_days.Diary, context: Context, today: date_effects.Today, ahead: Ahead, room: np.ndarray
+) -> float:
+    """Describe the like days of each kind, and return the effect that is beyond doubt."""
+    step, sure = diary.origin.step + ahead.horizon, 0.0
+    usual = like_days.usual_at(diary, step, room[like_days.ORDERED])
+    sought = like_days.Sought(diary, step, ahead.scale * context.unit, usual, True)
     for kind in range(like_days.KINDS):
-        count = like_days.recall(sought, kind, room).days
-        for index in range(count):
-            place = min(steps - 1 + ahead.horizon - int(room[like_days.LAGS, index]), steps - 1)
-            # From the like of this origin, so that a closure of weeks is not measured against itself.
-            start = max(place - ahead.horizon, 0) if kind < like_days.SAME_HOLIDAY else place
-            then = mean_until(context.sums, start, level_steps)
-            growth = growth_since(context, then, now)
-            effects[index] = growth * clipped(effects[index] / context.unit, VALUE_BOUND)
-            insert_in_order(room[like_days.ORDERED], index, now + growth * (context.values[place] - then))
-        if count:
-            ahead.levels[LIKE_DAYS + kind] = middle_of(room[like_days.ORDERED], count)
-            found = like_days.summarize(effects, count, room[like_days.ORDERED])
+        found, level = date_effects.recall_at_level(context, today, sought, kind, room)
+        if found.days:
+            ahead.levels[LIKE_DAYS + kind] = level
             ahead.effects[kind] = found.size
-            ahead.features[DATES + 2 * kind] = 0.5 * np.log1p(count)
+            ahead.features[DATES + 2 * kind] = 0.5 * np.log1p(found.days)
             ahead.features[DATES + 2 * kind + 1] = squashed(like_days.clarity(found, ahead.scale))
+            sure = date_effects.surer(sure, found, ahead.scale)
+    return sure
 
 
 @inner_per_row
-def take_sure_date(ahead: Ahead, trends: np.ndarray) -> None:
+def take_sure_date(sure: float, ahead: Ahead, trends: np.ndarray) -> None:
     """Move an effect that is beyond doubt into every trend. Such days are too rare to learn to trust them."""
-    sure = 0.0
-    for kind in range(like_days.KINDS):
-        days, clarity = ahead.features[DATES + 2 * kind], ahead.features[DATES + 2 * kind + 1]
-        share = min(max((clarity - DOUBTED_CLARITY) / (SURE_CLARITY - DOUBTED_CLARITY), 0.0), 1.0)
-        if days > 0.5 * np.log(SURE_DAYS + 0.5) and abs(share * ahead.effects[kind]) > abs(sure):
-            sure = share * ahead.effects[kind]
     for index in range(TRENDS):
         trends[index] += sure
+    if sure:
+        date_effects.take_out_copied(sure, ahead.levels[SHORT_MEDIAN], ahead.levels[:LIKE_DAYS], ahead)
     for kind in range(like_days.KINDS):
         taken = median_of_three(0.0, ahead.effects[kind], sure)
         ahead.levels[LIKE_DAYS + kind] -= taken

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bptt_engine.forecasting.arrays import Array
-from bptt_engine.forecasting.features import candidates, dates, lags, like_days, summary
+from bptt_engine.forecasting.features import candidates, date_effects, dates, lags, like_days, summary
 from bptt_engine.forecasting.features.context import (
     VALUE_BOUND,
     Ahead,
@@ -178,12 +178,18 @@ def _describe(history: History, origin: Origin, known: Known, blank: _Blank) -> 
         bridge_outages(past, lane.short, lowest)
         fill(past, lane.short, lowest)
         filled = past
-    context = normalize(filled, floor >= 0 and not shifted)
+    never_negative = floor >= 0 and not shifted
+    context = normalize(filled, never_negative)
+    read = Origin(lane, origin.step, origin.era, origin.step + 1 - steps)
+    diary = like_days.Diary(without_effect(history.ring[lane.row, lane.column], read, fit), history.holidays, read)
+    # From day to day the network itself tells a special day from a new level. After hours of one it cannot.
+    if context.unit and dates.steps_a_day(lane) > 1 and date_effects.take_out_ongoing(filled, context, diary):
+        context = normalize(filled, never_negative)
     _set_frame(history, origin, context, fit, blank)
     if context.unit:
         adjusted = adjust(context, lane)
         levels = follow(adjusted.values, max(lane.short, 1), farthest)
-        _describe_paths(history, origin, candidates.survey(context, adjusted, levels, lane, out.shapes[at]), fit, blank)
+        _describe_paths(diary, candidates.survey(context, adjusted, levels, lane, out.shapes[at]), fit, blank)
         for index, horizon in enumerate(horizons):
             place = steps - 1 + horizon
             candidates.describe_plans(table, known, steps, place, out.plans[at, index], out.features[at, index])
@@ -207,16 +213,16 @@ def _set_frame(history: History, origin: Origin, context: Context, fit: Fit, bla
 
 
 @inner
-def _describe_paths(history: History, origin: Origin, past: candidates.View, fit: Fit, blank: _Blank) -> None:
+def _describe_paths(diary: like_days.Diary, past: candidates.View, fit: Fit, blank: _Blank) -> None:
+    origin = diary.origin
     out, at, lane, context = blank.out, blank.at, origin.lane, past.context
     reference = candidates.backtest(past, 1, out.features[at, 0])
     summary.describe_context(past, lane, fit, reference, out.summary[at])
     chosen = lags.choose_lags(lane, len(context.values))
     lags.describe_lags(context, lane, chosen, reference, out.lag_features[at], out.offsets[at])
 
-    scratch = np.empty((like_days.ROWS, lags.LAGS))
-    read = Origin(lane, origin.step, origin.era, origin.step + 1 - len(context.values))
-    diary = like_days.Diary(without_effect(history.ring[lane.row, lane.column], read, fit), history.holidays, read)
+    ordered, room = np.empty(lags.LAGS), np.empty((like_days.ROWS, like_days.COLUMNS))
+    today = date_effects.measure_today(context, max(dates.steps_a_week(lane), 1), room)
     for index, horizon in enumerate(blank.on_wall):
         here = at, index
         scale = out.scale[here] = candidates.backtest(past, horizon, out.features[here])
@@ -224,13 +230,13 @@ def _describe_paths(history: History, origin: Origin, past: candidates.View, fit
             horizon, scale, out.features[here], out.levels[here], out.effects[here], out.sources[here], out.marks[here]
         )
         lags.read_sources(context, lane, chosen, out.lag_features[at], horizon, ahead.sources)
-        dissent = lags.mark_sources(context, lane, chosen, out.offsets[at], ahead, scratch[0])
+        dissent = lags.mark_sources(context, lane, chosen, out.offsets[at], ahead, ordered)
         candidates.describe_horizon(past, lane, ahead, reference, dissent)
-        candidates.fill_levels(past, lane, chosen, horizon, ahead.levels, scratch[0])
+        candidates.fill_levels(past, lane, chosen, horizon, ahead.levels, ordered)
         candidates.fill_trends(past, lane, horizon, out.trends[here])
         if dates.steps_a_day(lane):
-            candidates.fill_dates(diary, context, ahead, scratch)
-            candidates.take_sure_date(ahead, out.trends[here])
+            sure = candidates.fill_dates(diary, context, today, ahead, room)
+            candidates.take_sure_date(sure, ahead, out.trends[here])
         for slot, period in enumerate((lane.short, lane.long)):
             wall_step = lane.phase + origin.step + origin.era.offset + horizon
             out.phases[at, index, slot] = wall_step % period / period if period else -1

@@ -10,8 +10,7 @@ import numpy as np
 
 from bptt_engine.forecasting.features.history import SMALLEST, History, Passage, bounded, clipped, value_at
 from bptt_engine.forecasting.features.trackers import CALM_STEPS, NEGLIGIBLE, TRUSTED_AFTER
-from bptt_engine.jit import exact
-from bptt_engine.jit import inlined_exactly as inlined
+from bptt_engine.jit import exact, inlined_exactly
 
 ECHO_LAGS = 8
 STANDING, COMING, SURPRISES = range(3)
@@ -22,7 +21,7 @@ LEAST_MEMORY = 0.2
 """A weaker correlation between steps is taken for chance."""
 
 
-@inlined
+@inlined_exactly
 def _absorb(tracker: Any, value: float) -> None:
     if value != tracker.last:
         tracker.calm = tracker.calm + 1 if abs(value - tracker.last) < NEGLIGIBLE * tracker.jitter else 0
@@ -40,7 +39,7 @@ def _absorb(tracker: Any, value: float) -> None:
     tracker.seen += 1
 
 
-@inlined
+@inlined_exactly
 def _describe(tracker: Any, values: np.ndarray, step: int, oldest: int, stop: int, features: np.ndarray) -> None:
     """The column before `step`, which is read too if it lies before `stop`."""
     ratio = tracker.jitter / tracker.spread

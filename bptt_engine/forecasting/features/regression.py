@@ -41,7 +41,9 @@ FILLING_SEASONS, LEAST_SEASONS = 3, 4
 """So many seasons fill a column's holes, and so many are needed to regress on changes over a season."""
 MOST_DELAY, LEAST_DELAY_EVIDENCE = 6, 16.0
 """An effect may also come up to so many steps late. Its evidence is its size in standard errors, squared."""
-ADDED, IN_LOGS, BY_PHASE = range(3)
+RESTING_SHARE = 0.02
+"""A season that falls to this share of its mean rests at zero. In logs, its nights would outweigh its days."""
+ADDED, IN_LOGS, BY_PHASE, FORMS = range(4)
 """The forms that the effects can take."""
 
 
@@ -61,6 +63,8 @@ class Basis(NamedTuple):
     """(features, context steps + steps ahead) float32"""
     priors: np.ndarray
     """(features,): their penalties."""
+    straight: np.ndarray
+    """(features,) bool: a number or a category itself, and no bend."""
 
 
 class Fit(NamedTuple):
@@ -120,12 +124,16 @@ def _hinge(value: float, knot: float) -> float:
 
 @inner
 def _basis(table: np.ndarray, known: Known, season: int) -> Basis:
-    """Where a column is missing, its features are as in the last few seasons. The last are left for `_bend`."""
+    """Where a column is missing, its features are as in the last few seasons.
+
+    With several columns, the last features are left for `_bend`.
+    """
     bends, size = len(KNOTS) if len(table) <= MOST_BENDING else 0, 0
     for categorical in known.categorical:
         size += CATEGORIES if categorical else 1 + bends
-    size += len(JOINT_KNOTS)
+    size += len(JOINT_KNOTS) if len(table) > 1 else 0
     basis, priors, feature = np.zeros((size, table.shape[1]), np.float32), np.full(size, BEND_PRIOR), 0
+    straight = np.zeros(size, np.bool_)
     for index, row in enumerate(table):
         for part in range(CATEGORIES if known.categorical[index] else 1 + bends):
             features, knot = basis[feature], KNOTS[max(part - 1, 0) % len(KNOTS)]
@@ -138,9 +146,10 @@ def _basis(table: np.ndarray, known: Known, season: int) -> Basis:
                     features[place] = value == known.first_label + part
                 else:
                     features[place] = _hinge(value, knot) if part else value
-            priors[feature] = BEND_PRIOR if part and not known.categorical[index] else STRAIGHT_PRIOR
+            straight[feature] = part == 0 or known.categorical[index]
+            priors[feature] = STRAIGHT_PRIOR if straight[feature] else BEND_PRIOR
             feature += 1
-    return Basis(basis, priors)
+    return Basis(basis, priors, straight)
 
 
 class Changes(NamedTuple):
@@ -222,20 +231,24 @@ def _best_delay(feature: np.ndarray, residuals: np.ndarray, changes: Changes, pa
 @inner
 def _with_delays(basis: Basis, fit: Fit, changes: Changes, past: int) -> Basis:
     """With a feature in front for each effect that comes late, as that of an advertisement does."""
-    features, priors = basis
+    features, priors, straight = basis
     residuals, first = np.empty_like(changes.values), past - len(changes.values)
     for step in range(len(residuals)):
         explained = (fit.effect[first + step] - fit.effect[first + step - changes.lag]) / changes.unit
         residuals[step] = changes.recency[step] * (changes.values[step] - explained)
     delays, added = np.zeros(len(features), np.int64), 0
     for row in range(len(features)):
-        if priors[row] == STRAIGHT_PRIOR:
+        if straight[row]:
             delays[row] = _best_delay(features[row], residuals, changes, past)
             added += delays[row] > 0
     size = added + len(features)
-    wider, delayed = Basis(np.empty((size, features.shape[1]), np.float32), np.full(size, STRAIGHT_PRIOR)), 0
+    wider = Basis(
+        np.empty((size, features.shape[1]), np.float32), np.full(size, STRAIGHT_PRIOR), np.ones(size, np.bool_)
+    )
+    delayed = 0
     for row in range(len(features)):
         wider.priors[added + row] = priors[row]
+        wider.straight[added + row] = straight[row]
         for place in range(features.shape[1]):
             wider.features[added + row, place] = features[row, place]
             if delays[row]:
@@ -245,25 +258,34 @@ def _with_delays(basis: Basis, fit: Fit, changes: Changes, past: int) -> Basis:
 
 
 @inner
-def _scale_by_phase(features: np.ndarray, past: np.ndarray, season: int) -> None:
-    """In proportion to the series' mean at each point of its season, as clouds matter only by day."""
+def _phase_shares(past: np.ndarray, season: int) -> np.ndarray:
+    """The series' mean at each point of its season, as a share of their mean. All zero if none is positive."""
     means, counts, mean = np.zeros(season), np.zeros(season), 0.0
     for place, value in enumerate(past):
         if not np.isnan(value):
             counts[place % season] += 1
             means[place % season] += (value - means[place % season]) / counts[place % season]
     for phase in range(season):
+        means[phase] = max(means[phase], 0.0)
         mean += means[phase] / season
+    for phase in range(season):
+        means[phase] /= max(mean, SMALLEST)
+    return means
+
+
+@inner_per_row
+def _scale_by_phase(features: np.ndarray, shares: np.ndarray) -> None:
+    """As clouds matter only by day."""
     for row in range(len(features)):
         for place in range(features.shape[1]):
-            features[row, place] *= means[place % season] / mean
+            features[row, place] *= shares[place % len(shares)]
 
 
 @inner
 def _fit_form(past: np.ndarray, table: np.ndarray, known: Known, changes: Changes, form: int) -> Fit:
     basis = _basis(table, known, changes.lag)
     if form == BY_PHASE:
-        _scale_by_phase(basis.features, past, changes.lag)
+        _scale_by_phase(basis.features, _phase_shares(past, changes.lag))
     fit = _fit(basis, changes, len(past), form == IN_LOGS)
     wider = _with_delays(basis, fit, changes, len(past))
     if len(table) > 1:
@@ -277,8 +299,8 @@ def _fit_form(past: np.ndarray, table: np.ndarray, known: Known, changes: Change
 def fit_known(past: np.ndarray, table: np.ndarray, known: Known, season: int) -> Fit:
     """Regress the changes over a season, or over a step, on those of the columns. `past` may have holes.
 
-    Effects that add are compared with ones that multiply, and the likelier fit is taken. A positive series is
-    fitted in logs for that, and one that touches zero by its season's shape.
+    Effects that add are compared with ones that multiply, and the likelier fit is taken. They multiply the
+    season's shape or, in logs, a positive series itself.
     """
     best, least = Fit(np.zeros(table.shape[1] if len(table) else 0), False, 1.0, 0.0), np.inf
     if not len(table):
@@ -286,9 +308,11 @@ def fit_known(past: np.ndarray, table: np.ndarray, known: Known, season: int) ->
     lag, lowest = season if 0 < LEAST_SEASONS * season <= len(past) else 1, np.inf
     for value in past:
         lowest = value if value < lowest else lowest
-    second = IN_LOGS if lowest > 0 else BY_PHASE if lowest == 0 and lag > 1 else ADDED
-    for attempt in range(1 if second == ADDED else 2):
-        form = second if attempt else ADDED
+    shares = _phase_shares(past, lag)
+    has_logs, has_shape = lowest > 0 and shares.min() > RESTING_SHARE, shares.max() > shares.min()
+    for form in range(FORMS):
+        if (form == IN_LOGS and not has_logs) or (form == BY_PHASE and not has_shape):
+            continue
         changes = _changes(past, lag, form == IN_LOGS)
         if not changes.unit > SMALLEST:
             break

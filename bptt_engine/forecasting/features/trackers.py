@@ -23,8 +23,7 @@ from bptt_engine.forecasting.features.history import (
     on_wall_clock,
     value_at,
 )
-from bptt_engine.jit import exact
-from bptt_engine.jit import inlined_exactly as inlined
+from bptt_engine.jit import exact, inlined_exactly
 from bptt_engine.state.trackers import PREDICTORS
 
 LAST, FAST, SLOW, DRIFTING, SHORT_CHANGE, SHORT_LEVEL, LAST_CHANGE, LONG_CHANGE, LONG_LEVEL = range(PREDICTORS)
@@ -57,7 +56,7 @@ JITTER_SHARE = 0.02
 YOUNG_STEPS = 6
 DOUBTED_DATE = 3.0
 """So many units of a date's effect may be chance, and are left to the network. The rest goes into the guess."""
-PATH_BOUND, DATE_BOUND, TRUTH_BOUND = 12.0, 1e3, 50.0
+PATH_BOUND, DATE_BOUND, SURE_BOUND, TRUTH_BOUND = 12.0, 1e3, 1e9, 50.0
 ZERO_BOUND, SURPRISE_BOUND, POSITION_BOUND = 2.0, 5.0, 5.0
 
 Tracker = Any
@@ -93,7 +92,7 @@ class Season(NamedTuple):
     cycles: int
 
 
-@inlined
+@inlined_exactly
 def _look_back(values: np.ndarray, at: Origin, period: int, most: int, tracker: Tracker, changes: np.ndarray) -> Season:
     """The usual change is a mean over past seasons, each clipped to lie near the median of the last three."""
     step, era, oldest = at.step + 1, at.era, at.oldest
@@ -120,22 +119,20 @@ def _look_back(values: np.ndarray, at: Origin, period: int, most: int, tracker: 
     return Season(middle + total / count, middle + clipped(changes[0] - middle, 2 * reach), usual, count)
 
 
-@inlined
-def _date_effect(history: History, at: Origin, error: float, scratch: np.ndarray) -> float:
+@inlined_exactly
+def _date_effect(sought: like_days.Sought, scratch: np.ndarray) -> float:
     """The largest effect that the step's date has had, each shrunk by how much of it chance explains."""
-    step, largest = at.step + 1, 0.0
-    diary = like_days.Diary(history.ring[at.lane.row, at.lane.column], history.holidays, at)
-    sought = like_days.Sought(diary, step, error, like_days.usual_at(diary, step))
+    largest = 0.0
     for kind in range(like_days.KINDS):
         effect = like_days.recall(sought, kind, scratch)
-        if effect.size != 0 and (effect.days > 1 or kind >= like_days.SAME_HOLIDAY):
-            chance = CHANCE_ERRORS * max(effect.scatter, error) / abs(effect.size)
+        if effect.size != 0 and (effect.days >= like_days.LEAST_DAYS or kind >= like_days.SAME_HOLIDAY):
+            chance = CHANCE_ERRORS * max(effect.scatter, sought.error) / abs(effect.size)
             shrunk = effect.size * max(0.0, 1 - chance * chance / effect.days)
             largest = shrunk if abs(shrunk) > abs(largest) else largest
     return largest
 
 
-@inlined
+@inlined_exactly
 def _predict(tracker: Tracker, short: Season, long: Season, predicted: np.ndarray) -> None:
     """Each predictor's next value, as a change from the last. A long season that is not there yet is the short one."""
     long_change = long.change if long.cycles else short.change
@@ -150,7 +147,7 @@ def _predict(tracker: Tracker, short: Season, long: Season, predicted: np.ndarra
     predicted[LONG_LEVEL] = tracker.long_level - tracker.last + long_change
 
 
-@inlined
+@inlined_exactly
 def _weigh(tracker: Tracker, short: Season, long: Season, predicted: np.ndarray, doubts: np.ndarray) -> float:
     """The guess, as a change. A predictor that overlooks a large, regular change is doubted however it has done."""
     short_miss = OVERLOOKED_SHARE * abs(short.change) if short.cycles > 2 else 0.0
@@ -169,13 +166,13 @@ def _weigh(tracker: Tracker, short: Season, long: Season, predicted: np.ndarray,
     return total / weights
 
 
-@inlined
+@inlined_exactly
 def _contrast(first: float, second: float) -> float:
     """Like the log of a ratio near one, but bounded, and cheaper."""
     return 2 * (first - second) / (first + second + SMALLEST)
 
 
-@inlined
+@inlined_exactly
 def _describe(tracker: Tracker, predicted: np.ndarray, change: float, unit: float, inputs: np.ndarray) -> None:
     errors = tracker.errors
     for index in range(PREDICTORS):
@@ -191,16 +188,16 @@ def _describe(tracker: Tracker, predicted: np.ndarray, change: float, unit: floa
     inputs[POSITION] = clipped((tracker.last - tracker.centre) / (tracker.spread + SMALLEST), POSITION_BOUND)
 
 
-@inlined
+@inlined_exactly
 def _describe_date(effect: float, inputs: np.ndarray) -> float:
     """Return the part of an effect that is sure. The core sees only its log, since more would saturate it."""
     doubted = clipped(effect, DOUBTED_DATE)
-    sure = clipped(effect, DATE_BOUND) - doubted
-    inputs[DATE] = doubted + np.sign(sure) * np.log1p(abs(sure)) if sure else doubted
+    sure = clipped(effect, SURE_BOUND) - doubted
+    inputs[DATE] = doubted + np.sign(sure) * np.log1p(min(abs(sure), DATE_BOUND)) if sure else doubted
     return sure
 
 
-@inlined
+@inlined_exactly
 def _describe_phase(wall_step: int, period: int, inputs: np.ndarray, place: int) -> None:
     if period:
         angle = wall_step % period * _TURN // period
@@ -208,7 +205,7 @@ def _describe_phase(wall_step: int, period: int, inputs: np.ndarray, place: int)
         inputs[place + 1] = _SINES[angle + _TURN // 4]
 
 
-@inlined
+@inlined_exactly
 def _begin(tracker: Tracker, value: float) -> None:
     tracker.seen, tracker.calm, tracker.wild = 1, 0, False
     tracker.drift = tracker.spread = tracker.jitter = tracker.error = tracker.recent_error = 0.0
@@ -218,7 +215,7 @@ def _begin(tracker: Tracker, value: float) -> None:
     tracker.short_last = tracker.long_last = tracker.short_level = tracker.long_level = value
 
 
-@inlined
+@inlined_exactly
 def _note_errors(
     tracker: Tracker, lane: Lane, change: float, guessed: float, predicted: np.ndarray, limit: float
 ) -> None:
@@ -235,7 +232,15 @@ def _note_errors(
     tracker.jitter += max(young, JITTER_RATE) * (min(abs(change), limit) - tracker.jitter)
 
 
-@inlined
+@inlined_exactly
+def _note_date(tracker: Tracker, lane: Lane, effect: float) -> None:
+    """A date's effect counts as one error a day. Else a series that moves on no other day would lose its unit."""
+    error = min(abs(effect) / dates.steps_a_day(lane), WILD_UNITS * max(tracker.error, tracker.jitter))
+    tracker.error += ERROR_RATE * error
+    tracker.jitter += JITTER_RATE * error
+
+
+@inlined_exactly
 def _shift(tracker: Tracker, change: float) -> None:
     tracker.last += change
     tracker.fast += change
@@ -245,7 +250,7 @@ def _shift(tracker: Tracker, change: float) -> None:
     tracker.long_level += change
 
 
-@inlined
+@inlined_exactly
 def _absorb(tracker: Tracker, lane: Lane, value: float, guessed: float, predicted: np.ndarray) -> None:
     """Take a step's value, which may be missing, into a tracker that has begun."""
     tracker.short_last = tracker.last + predicted[SHORT_CHANGE]
@@ -287,7 +292,7 @@ def _absorb(tracker: Tracker, lane: Lane, value: float, guessed: float, predicte
 def _track(history: History, passage: Passage, trackers: np.ndarray, out: Steps) -> None:
     first, lengths, keep = passage
     working, predicted = np.empty_like(trackers[:1]), np.zeros(PREDICTORS)
-    scratch = np.empty((like_days.ROWS, like_days.MOST_DAYS + 1))
+    scratch = np.empty((like_days.ROWS, max(like_days.COLUMNS, SHORT_SEASONS, PREDICTORS)))
     for index, lane in enumerate(history.lanes):
         working[0] = trackers[index]
         tracker, values = working[0], history.ring[lane.row, lane.column]
@@ -311,12 +316,19 @@ def _track(history: History, passage: Passage, trackers: np.ndarray, out: Steps)
             change = _weigh(tracker, short, long, predicted, scratch[0])
             guess, unit = tracker.last + change, tracker.error + JITTER_SHARE * tracker.jitter
             out.floor[row, index] = -np.inf if tracker.negative else 0.0
-            surprise = 0.0
+            surprise = owed_to_date = 0.0
             if unit > SMALLEST:
                 _describe(tracker, predicted, change, unit, inputs)
                 inputs[USUAL] = bounded(((long.value if long.cycles > 2 else short.value) - guess) / unit, PATH_BOUND)
                 if dated:
-                    guess += unit * _describe_date(_date_effect(history, at, unit, scratch) / unit, inputs)
+                    diary = like_days.Diary(values, history.holidays, at)
+                    usual = like_days.usual_at(diary, step, scratch[like_days.ORDERED])
+                    sought = like_days.Sought(diary, step, unit, usual, False)
+                    effect = _date_effect(sought, scratch)
+                    sure = _describe_date(effect / unit, inputs)
+                    guess += unit * sure
+                    # Predictors that followed it would count it again at the next step, and miss its end.
+                    owed_to_date = like_days.shown_part(sought, effect, value) if sure else 0.0
                 _describe_phase(lane.phase + step + era.offset, lane.short, inputs, PHASES)
                 _describe_phase(lane.phase + step + era.offset, lane.long, inputs, PHASES + 2)
                 out.unit[row, index] = unit
@@ -325,7 +337,9 @@ def _track(history: History, passage: Passage, trackers: np.ndarray, out: Steps)
                 surprise = bounded((value - guess) / unit, TRUTH_BOUND)
             out.guess[row, index] = guess
             tracker.surprise, tracker.missing = surprise, np.isnan(value)
-            _absorb(tracker, lane, value, change, predicted)
+            _absorb(tracker, lane, value - owed_to_date, change, predicted)
+            if owed_to_date:
+                _note_date(tracker, lane, owed_to_date)
 
 
 def track(history: History, passage: Passage, trackers: np.ndarray) -> Steps:

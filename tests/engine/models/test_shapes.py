@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from bptt_engine import Learner, ModelSpec
+from bptt_engine.forecasting.features.dates import holiday_table
 
 pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("rare_audits")]
 
@@ -196,6 +197,90 @@ def test_special_days_recur_by_their_own_rule(name):
     assert np.abs(added[~marked[-60:]]).max() < 40
 
 
+def day_of_month(times):
+    return (times.astype("datetime64[D]") - times.astype("datetime64[M]")).astype(int) + 1
+
+
+def expected(values, times, first_step, **fields):
+    learner = Learner(ModelSpec(learning=False, **fields))
+    learner.observe("s", {"y": values, "time": times.astype("datetime64[us]")})
+    return np.array(learner.scores("s", first_step)["columns"]["y"]["expected"])
+
+
+@pytest.mark.parametrize(
+    ("name", "date", "effect"),
+    [
+        ("first working day", "2023-04-03", 150),
+        ("last working day", "2023-04-28", 150),
+        ("payday", "2023-03-24", 150),
+        ("first, even at a weekend", "2023-04-03", 0),
+    ],
+)
+def test_a_date_moves_off_a_weekend_that_has_no_steps_if_it_has_before(name, date, effect):
+    dates = days("2021-01-01", np.datetime64(date) + 1)
+    dates = dates[np.is_busday(dates)]
+    values = weekly(dates) + 150 * np.isin(dates, SPECIAL_DAYS[name](month_starts(days("2021-01", "2023-06"))))
+    found = median(values[:-4], dates[:-4], interval="1bd", horizon=4)
+    assert found[-1] - weekly(dates)[-1] == pytest.approx(effect, abs=50)
+
+
+@pytest.mark.parametrize(("number", "month"), [(26, "02"), (29, "03"), (29, "04"), (30, "04"), (30, "05")])
+def test_a_late_day_of_the_month_may_recur_by_its_number(number, month):
+    dates = days("2021-01-01", np.datetime64(f"2023-{month}-20") + 12)
+    values = weekly(dates) + 150 * (day_of_month(dates) == number)
+    assert median(values[:-12], dates[:-12], horizon=12) == pytest.approx(values[-12:], abs=45)
+
+
+@pytest.mark.parametrize("holidays", [None, "US"])
+def test_a_yearly_closure_outweighs_what_each_month_brings(holidays):
+    dates = days("2017-01-01", "2024-01-02")
+    values = (weekly(dates) + 150 * (day_of_month(dates) == 1)) * ~np.char.endswith(dates.astype(str), "01-01")
+    assert median(values[:-6], dates[:-6], holidays=holidays)[5] < 70
+    assert expected(values, dates, len(dates) - 1, holidays=holidays)[0] < 70
+
+
+def test_the_only_holiday_that_a_shop_opens_on_is_not_taken_for_the_others():
+    dates = days("2017-01-01", "2023-10-10")
+    names = holiday_table("US")[dates.astype(int)]
+    values = weekly(dates) * np.isin(names, [0, names[-1]])  # The last day is Columbus Day.
+    assert median(values[:-5], dates[:-5], holidays="US")[4] > 90
+    assert expected(values, dates, len(dates) - 1, holidays="US")[0] > 90
+
+
+@pytest.mark.parametrize(("first", "ahead"), [("2023-03-01", 2), ("2023-07-01", 2), ("2023-08-01", 3)])
+def test_a_slow_sellers_big_day_is_not_taken_for_growth(first, ahead):
+    dates = days("2021-01-01", np.datetime64(first) + 1 - ahead)
+    values = np.random.default_rng(0).poisson(0.3, len(dates)) + 1000 * (day_of_month(dates) == 1)
+    assert median(values, dates)[ahead - 1] == pytest.approx(1000, rel=0.35)
+
+
+@pytest.mark.parametrize("factor", [0.2, 5])
+def test_a_special_day_follows_a_very_different_level(factor):
+    dates = days("2021-01-01", "2023-07-02")
+    values = weekly(dates) + 150 * (day_of_month(dates) == 1)
+    values[-25 - 7 :] *= factor
+    assert median(values[:-7], dates[:-7])[6] == pytest.approx(values[-1], rel=0.25)
+
+
+def hours_with_a_monthly_sale():
+    """They end six hours after one."""
+    hours = np.arange("2023-02-10T00", "2023-08-02T06", dtype="datetime64[h]")
+    usual = 100 + 20 * np.sin(np.arange(len(hours)) * np.pi / 12) + 2 * noise(len(hours))
+    return usual + 100 * (day_of_month(hours) == 1), hours
+
+
+@pytest.mark.parametrize("hours_left", [18, 8])
+def test_an_effect_that_has_begun_counts_once_and_ends(hours_left):
+    values, hours = hours_with_a_monthly_sale()
+    found = median(values[:-hours_left], hours[:-hours_left], horizon=hours_left)
+    assert found[2:] == pytest.approx(values[2 - hours_left :], abs=25)
+
+
+def test_the_end_of_a_special_day_is_expected():
+    values, hours = hours_with_a_monthly_sale()
+    assert expected(values, hours, len(hours) - 6) == pytest.approx(values[-6:], abs=25)
+
+
 def planned(values, plans, times, horizon):
     known = np.where(np.arange(len(values)) < len(values) - horizon, values, np.nan)
     learner = Learner(ModelSpec(learning=False, future_covariates=["plan"], horizon=horizon))
@@ -211,10 +296,13 @@ def test_a_plan_may_take_effect_some_steps_later(at_once, delay, later):
     assert np.abs(planned(values, spent, dates, 14) - values[-14:]).mean() < 4  # The noise alone gives 2.4.
 
 
-def test_a_plan_can_scale_a_series_that_rests_at_zero():
+@pytest.mark.parametrize(("offset", "one_night"), [(0, 0), (0, -0.01), (0.01, 0)])
+def test_a_plan_can_scale_a_series_that_rests_at_zero(offset, one_night):
     hours = np.datetime64("2023-05-01T00") + np.arange(1200)
     clearness = np.random.default_rng(0).uniform(0.2, 1, 200).repeat(6)
     power = 100 * np.sin(np.arange(1200) * np.pi / 12).clip(0).round(6) * clearness * (1 + 0.03 * noise(1200))
+    power += offset
+    power[20] += one_night
     assert np.abs(planned(power, clearness, hours, 48) - power[-48:]).mean() < 0.1 * power.mean()
 
 
@@ -225,7 +313,9 @@ def test_a_date_that_a_plan_explains_counts_once():
     assert np.abs(planned(values, is_first * 1.0, dates, 14) - values[-14:]).max() < 20
 
 
-def test_a_special_day_brings_nothing_when_it_is_a_closed_one():
+@pytest.mark.parametrize(("closed", "missing"), [(0, []), (0, [-1]), (0, [-1, -8, -15]), (-0.01, [])], ids=str)
+def test_a_special_day_brings_nothing_when_it_is_a_closed_one(closed, missing):
     dates = days("2021-01-01", "2023-09-25")
-    values = (weekly(dates) + 100 * np.isin(dates, month_starts(dates))) * np.is_busday(dates, "1111110")
+    values = np.where(np.is_busday(dates, "1111110"), weekly(dates) + 100 * (day_of_month(dates) == 1), closed)
+    values[missing] = np.nan
     assert median(values, dates)[6] < 15  # The first of October is a Sunday.
