@@ -25,6 +25,7 @@ TRACKER = np.dtype(
         ("missing", "?"),
         ("wild", "?"),
         ("negative", "?"),  # Whether any value was.
+        ("special", "i1"),  # The sign of a date's effect that the newest step bore out, or zero.
     ],
     align=True,
 )

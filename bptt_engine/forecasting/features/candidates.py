@@ -228,7 +228,8 @@ def fill_dates(
             ahead.effects[kind] = found.size
             ahead.features[DATES + 2 * kind] = 0.5 * np.log1p(found.days)
             ahead.features[DATES + 2 * kind + 1] = squashed(like_days.clarity(found, ahead.scale))
-            sure = date_effects.surer(sure, found, ahead.scale)
+            part = date_effects.sure_part(found, ahead.scale, today)
+            sure = part if abs(part) > abs(sure) else sure
     return sure
 
 

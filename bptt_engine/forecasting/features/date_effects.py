@@ -18,8 +18,8 @@ MOST_GROWTH = 10.0
 """An effect is scaled up by no more than this."""
 DOUBTED_CLARITY, SURE_CLARITY, SURE_DAYS = 2.4, 3.0, 3
 """Between these squashed clarities a date's effect becomes sure, if it rests on at least so many days."""
-HELD_SHARE = 0.5
-"""A candidate holds a sure effect already if it lies out by more than this share of it."""
+LIKELY_CLARITY = 3.0
+"""An effect that is so clear is believed once the day itself bears it out."""
 
 
 class Today(NamedTuple):
@@ -30,6 +30,8 @@ class Today(NamedTuple):
     level: float
     chance: float
     """How far another level may lie from it without any growth."""
+    ongoing: float
+    """The effect that the origin lies in, or zero."""
 
 
 @inlined
@@ -42,14 +44,14 @@ def _order_weeks(context: Context, last: int, week: int, ordered: np.ndarray) ->
 
 
 @inner_per_row
-def measure_today(context: Context, week: int, room: np.ndarray) -> Today:
+def measure_today(context: Context, week: int, ongoing: float, room: np.ndarray) -> Today:
     newest, run = len(context.values) - 1, LEVEL_WEEKS * week
     weeks, ranges, runs = room[ORDERED], room[EFFECTS], 0
     for back in range(min(CHANCE_RUNS, len(context.values) // run)):
         count = _order_weeks(context, newest - back * run, week, weeks)
         runs = insert_in_order(ranges, runs, weeks[count - 2] - weeks[0])  # The highest may hold a special day.
     level = middle_of(weeks, _order_weeks(context, newest, week, weeks))
-    return Today(week, level, max(CHANCE_RANGES * middle_of(ranges, runs), LEAST_CHANCE))
+    return Today(week, level, max(CHANCE_RANGES * middle_of(ranges, runs), LEAST_CHANCE), ongoing)
 
 
 @inlined
@@ -81,17 +83,24 @@ def recall_at_level(
 
 
 @inlined
-def surer(sure: float, effect: Effect, error: float) -> float:
-    """The larger of a sure effect so far, and the part of this one that is beyond doubt."""
+def _is_likely(effect: Effect) -> bool:
+    is_large = effect.days >= like_days.LEAST_DAYS and abs(effect.size) > like_days.NOTABLE_ERRORS
+    return is_large and like_days.clarity(effect, 1.0) > LIKELY_CLARITY
+
+
+@inlined
+def sure_part(effect: Effect, error: float, today: Today) -> float:
+    """The part of an effect that is beyond doubt."""
+    if today.ongoing * effect.size > 0 and _is_likely(effect):
+        return effect.size
     share = (squashed(like_days.clarity(effect, error)) - DOUBTED_CLARITY) / (SURE_CLARITY - DOUBTED_CLARITY)
-    part = min(max(share, 0.0), 1.0) * effect.size
-    return part if effect.days >= SURE_DAYS and abs(part) > abs(sure) else sure
+    return min(max(share, 0.0), 1.0) * effect.size if effect.days >= SURE_DAYS else 0.0
 
 
 @inlined
 def _held_part(sure: float, excess: float) -> float:
     held = median_of_three(0.0, sure, excess)
-    return held if abs(held) > HELD_SHARE * abs(sure) else 0.0
+    return held if abs(held) > like_days.SHOWN_SHARE * abs(sure) else 0.0
 
 
 @inner_per_row
@@ -109,25 +118,35 @@ def take_out_copied(sure: float, ordinary: float, levels: np.ndarray, ahead: Ahe
             source[correction] = clipped(source[correction], ERROR_BOUND * ahead.scale)
 
 
+@inner_per_row
+def _likely_effect(context: Context, today: Today, sought: Sought, room: np.ndarray) -> float:
+    largest = 0.0
+    for kind in range(like_days.KINDS):
+        effect = recall_at_level(context, today, sought, kind, room)[0]
+        if _is_likely(effect) and abs(effect.size) > abs(largest):
+            largest = effect.size
+    return largest
+
+
 @inner
-def take_out_ongoing(past: np.ndarray, context: Context, diary: Diary) -> bool:
-    """Take a sure effect that the origin lies in out of the last week at most, and say whether there was one.
+def take_out_ongoing(past: np.ndarray, context: Context, diary: Diary) -> float:
+    """Take a date's effect that the origin lies in out of the last week at most, and return its newest size.
 
     Candidates that follow the last values would else carry it on: twice while it lasts, and then past its end.
     """
     lane, newest, era, oldest = diary.origin
     room = np.empty((like_days.ROWS, like_days.COLUMNS))
-    today, reach = measure_today(context, dates.steps_a_week(lane), room), 0
+    today, reach, ongoing = measure_today(context, dates.steps_a_week(lane), 0.0, room), 0, 0.0
     for back in range(min(today.week, len(past) - 1)):
         if back > reach:
             break
         step, place = newest - back, len(past) - 1 - back
         before = Diary(diary.values, diary.holidays, Origin(lane, step - 1, era, oldest))
         sought = Sought(before, step, context.unit, like_days.usual_at(before, step, room[ORDERED]), True)
-        sure = 0.0
-        for kind in range(like_days.KINDS):
-            sure = surer(sure, recall_at_level(context, today, sought, kind, room)[0], 1.0)
-        if sure:
-            past[place] -= like_days.shown_part(sought, sure * context.unit, past[place])
+        likely = context.unit * _likely_effect(context, today, sought, room)
+        shown = like_days.shown_part(sought, likely, past[place])
+        if abs(shown) > like_days.SHOWN_SHARE * abs(likely):
+            past[place] -= shown
+            ongoing = ongoing or shown
             reach = back + dates.steps_a_day(lane)  # Some hours of a special day may be in doubt.
-    return reach > 0
+    return ongoing

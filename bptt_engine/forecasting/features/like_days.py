@@ -55,6 +55,8 @@ OVERRULING_CLARITY = 6.0
 """A date or a holiday that is so clear can rule out what its day would bring otherwise."""
 UNEXPLAINED_SHARE = 0.5
 """A yearly effect is a monthly one if that leaves less than this share of it."""
+SHOWN_SHARE = 0.5
+"""A value bears out an effect if it lies out by more than this share of it."""
 DOUBTED_DAYS = 0.9
 """One like day alone is next to no evidence."""
 

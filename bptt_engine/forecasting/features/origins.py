@@ -183,13 +183,15 @@ def _describe(history: History, origin: Origin, known: Known, blank: _Blank) -> 
     read = Origin(lane, origin.step, origin.era, origin.step + 1 - steps)
     diary = like_days.Diary(without_effect(history.ring[lane.row, lane.column], read, fit), history.holidays, read)
     # From day to day the network itself tells a special day from a new level. After hours of one it cannot.
-    if context.unit and dates.steps_a_day(lane) > 1 and date_effects.take_out_ongoing(filled, context, diary):
+    is_within_days = context.unit > 0 and dates.steps_a_day(lane) > 1
+    ongoing = date_effects.take_out_ongoing(filled, context, diary) if is_within_days else 0.0
+    if ongoing:
         context = normalize(filled, never_negative)
     _set_frame(history, origin, context, fit, blank)
     if context.unit:
         adjusted = adjust(context, lane)
         levels = follow(adjusted.values, max(lane.short, 1), farthest)
-        _describe_paths(diary, candidates.survey(context, adjusted, levels, lane, out.shapes[at]), fit, blank)
+        _describe_paths(diary, candidates.survey(context, adjusted, levels, lane, out.shapes[at]), fit, ongoing, blank)
         for index, horizon in enumerate(horizons):
             place = steps - 1 + horizon
             candidates.describe_plans(table, known, steps, place, out.plans[at, index], out.features[at, index])
@@ -213,7 +215,7 @@ def _set_frame(history: History, origin: Origin, context: Context, fit: Fit, bla
 
 
 @inner
-def _describe_paths(diary: like_days.Diary, past: candidates.View, fit: Fit, blank: _Blank) -> None:
+def _describe_paths(diary: like_days.Diary, past: candidates.View, fit: Fit, ongoing: float, blank: _Blank) -> None:
     origin = diary.origin
     out, at, lane, context = blank.out, blank.at, origin.lane, past.context
     reference = candidates.backtest(past, 1, out.features[at, 0])
@@ -222,7 +224,7 @@ def _describe_paths(diary: like_days.Diary, past: candidates.View, fit: Fit, bla
     lags.describe_lags(context, lane, chosen, reference, out.lag_features[at], out.offsets[at])
 
     ordered, room = np.empty(lags.LAGS), np.empty((like_days.ROWS, like_days.COLUMNS))
-    today = date_effects.measure_today(context, max(dates.steps_a_week(lane), 1), room)
+    today = date_effects.measure_today(context, max(dates.steps_a_week(lane), 1), ongoing, room)
     for index, horizon in enumerate(blank.on_wall):
         here = at, index
         scale = out.scale[here] = candidates.backtest(past, horizon, out.features[here])

@@ -316,7 +316,7 @@ def _track(history: History, passage: Passage, trackers: np.ndarray, out: Steps)
             change = _weigh(tracker, short, long, predicted, scratch[0])
             guess, unit = tracker.last + change, tracker.error + JITTER_SHARE * tracker.jitter
             out.floor[row, index] = -np.inf if tracker.negative else 0.0
-            surprise = owed_to_date = 0.0
+            surprise = effect = owed_to_date = 0.0
             if unit > SMALLEST:
                 _describe(tracker, predicted, change, unit, inputs)
                 inputs[USUAL] = bounded(((long.value if long.cycles > 2 else short.value) - guess) / unit, PATH_BOUND)
@@ -325,7 +325,8 @@ def _track(history: History, passage: Passage, trackers: np.ndarray, out: Steps)
                     usual = like_days.usual_at(diary, step, scratch[like_days.ORDERED])
                     sought = like_days.Sought(diary, step, unit, usual, False)
                     effect = _date_effect(sought, scratch)
-                    sure = _describe_date(effect / unit, inputs)
+                    # Nothing is left to doubt in an effect that the step before has borne out.
+                    sure = effect / unit if tracker.special * effect > 0 else _describe_date(effect / unit, inputs)
                     guess += unit * sure
                     # Predictors that followed it would count it again at the next step, and miss its end.
                     owed_to_date = like_days.shown_part(sought, effect, value) if sure else 0.0
@@ -338,6 +339,8 @@ def _track(history: History, passage: Passage, trackers: np.ndarray, out: Steps)
             out.guess[row, index] = guess
             tracker.surprise, tracker.missing = surprise, np.isnan(value)
             _absorb(tracker, lane, value - owed_to_date, change, predicted)
+            if not np.isnan(value):
+                tracker.special = np.sign(effect) if abs(owed_to_date) > like_days.SHOWN_SHARE * abs(effect) else 0
             if owed_to_date:
                 _note_date(tracker, lane, owed_to_date)
 

@@ -281,6 +281,16 @@ def test_the_end_of_a_special_day_is_expected():
     assert expected(values, hours, len(hours) - 6) == pytest.approx(values[-6:], abs=25)
 
 
+@pytest.mark.parametrize("factor", [0.1, 3])
+def test_a_special_day_that_has_begun_is_believed_though_it_has_varied(factor):
+    hours = np.arange("2023-02-10T00", "2023-08-03T00", dtype="datetime64[h]")
+    usual = weekly(hours.astype("datetime64[D]")) + 10 * np.sin(np.arange(len(hours)) * np.pi / 12)
+    values = usual * np.where(day_of_month(hours) == 1, factor, 1)
+    tolerance = 0.2 * abs(factor - 1) * usual.mean()
+    assert np.abs(median(values[:-42], hours[:-42], horizon=42) - values[-42:]).mean() < tolerance
+    assert np.abs(expected(values, hours, len(hours) - 42)[:18] - values[-42:-24]).mean() < tolerance / 2
+
+
 def planned(values, plans, times, horizon):
     known = np.where(np.arange(len(values)) < len(values) - horizon, values, np.nan)
     learner = Learner(ModelSpec(learning=False, future_covariates=["plan"], horizon=horizon))
