@@ -53,9 +53,10 @@ _CALENDAR_NAME = (
     rf"|(decimal|fractional) ?(date|year)|year ?month|period|{FISCAL_NAME}"
 )
 _ROW_NUMBER_NAME = (
-    r"|#|unnamed(: ?\d+)?|index|idx|row|row ?(id|no|num|number)|no\.|nr\.?|step|record"
-    r"|instant|seq|sequence|index level \d+"
+    r"|#|unnamed(: ?\d+)?|index|idx|row|row ?(id|no|num|number)|no\.|nr\.?|step|record|instant|seq|sequence"
 )
+_FRAME_INDEX_NAME = r"unnamed: 0|index level \d+"
+"""Its row numbers are in any order once the frame has been sorted."""
 _OFFSETS_IN_A_YEAR = 2
 
 
@@ -207,7 +208,8 @@ class Profile:
             return "an id" if self.is_named_id else "times"
         may_count = self.is_first and len(self.finite) >= _LEAST_ROW_NUMBERS and self.finite[0] in (0, 1)
         counts_up = may_count and (self.finite[1:] == self.finite[:-1] + 1).all()
-        if counts_up or (self.is_named(_ROW_NUMBER_NAME) and self.is_whole and self.is_steady):
+        labels_rows = self.is_named(_FRAME_INDEX_NAME) or (self.is_named(_ROW_NUMBER_NAME) and self.is_steady)
+        if counts_up or (labels_rows and self.is_whole):
             return "row numbers"
         return "elapsed time" if self.is_named_like_time and self.is_steady else None
 

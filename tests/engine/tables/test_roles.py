@@ -18,6 +18,12 @@ from tests.engine.tables.reading import cells, moments, read, times
 HOURS = format_times(moments("2024-01-01", 24))
 
 
+@pytest.mark.parametrize("save", [lambda frame: frame.to_csv().encode(), pd.DataFrame.to_parquet])
+def test_the_index_of_a_sorted_frame_is_no_target(save):
+    frame = pd.DataFrame({"time": HOURS[::2] + HOURS[1::2], "y": 1.5}).sort_values("time")
+    assert read_events(read_file(io.BytesIO(save(frame))), ModelSpec(), stream="s").spec.targets == ["y"]
+
+
 def test_only_measurements_become_targets():
     body = {"No": list(range(1, 25)), "time": HOURS, "hour": list(range(24)), "weekday": 0, "sensor_id": 7}
     body |= {"code": "007", "weather": "clear", "holiday": True, "tags": {"a": 1}, "HR": 72, "T": 20.5}
