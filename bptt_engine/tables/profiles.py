@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from bptt_engine.spec import ModelSpec
 from bptt_engine.tables.numerals import SWITCHES, TRUTH, Numerals, plain_numbers, scan
-from bptt_engine.tables.spellings import look_like_dates, tidied
+from bptt_engine.tables.spellings import MONTH_NAME, look_like_dates, tidied
 from bptt_engine.tables.table import Table, holds_typed_times
 from bptt_engine.tables.times import numeric_time_format
 from bptt_engine.tables.words import folded
@@ -127,7 +127,9 @@ class Profile:
         return self.mostly(_VERSION) and self.variety <= max(_FEW_CATEGORIES, len(self.table) / 2)
 
     def _holds_codes(self) -> bool:
-        """Whether the digits spell a name, as 007 and 5G do."""
+        """Whether the digits spell a name, as 007, 5G and 1-Mar do."""
+        if re.fullmatch(MONTH_NAME, folded(self.numerals.unit or "")):
+            return True
         if self.numerals.mark or self.numerals.with_comma is not None:
             return False
         if self.numerals.unit and self.sample.str.contains(r"(?:^| )[0-9]\p{L}$").any():

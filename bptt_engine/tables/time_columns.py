@@ -31,6 +31,7 @@ _HINT_OF_DATE = (
     r"|^\D{0,12}\d\d?[-/.]\d\d?(?:[-/.]\d\d)?\.?,? +\d\d?:\d\d"
     rf"|^(?:\D{{0,12}}\d\d?[-. ]+{MONTH_NAME}\b|{MONTH_NAME}[-.' ]+\d|/date\()"
 )
+_CLOCK_AND_DATE = r"^\d\d?:\d\d.*[ ,](?:\d+[-/.]\d\d?[-/.]\d+|(?:19|20)\d\d)$"
 _DATE_AS_DECIMAL = r"^(?:[0-3]\d\.[01]\d\.?|\d\d?\.(?:19|20)\d\d|(?:19|20)\d\d\.\d+)$"
 """Such as 24.12, 12.2024 or 2024.12."""
 _YEAR = r"^[12][0-9]{3}(\.0)?$"
@@ -144,7 +145,7 @@ def _holds_times_of_day(column: Profile) -> bool:
         return False
     if column.is_named(_FINER_PART) and column.mostly(r"^\d\d(?:(?:\.\d\d){1,2}| ?[-\u2013] ?\d\d)$"):
         return True
-    return column.mostly(r"^\d\d?(?::\d\d| ?[ap]m$)")
+    return column.mostly(r"^\d\d?(?::\d\d| ?[ap]m$)") and not column.mostly(_CLOCK_AND_DATE)
 
 
 def _has_clock(option: Option) -> bool:
@@ -235,7 +236,8 @@ def _hints_at_dates(column: Profile) -> bool:
     if column.kind != "text" or column.is_named_id:
         return False
     # In a column of its own, it is likelier the line of a log.
-    return column.is_named_like_time or (len(column.table.columns) > 1 and column.mostly(_HINT_OF_DATE))
+    is_spelled_so = len(column.table.columns) > 1 and column.mostly(f"{_HINT_OF_DATE}|{_CLOCK_AND_DATE}")
+    return column.is_named_like_time or is_spelled_so
 
 
 def _repeats(column: Profile, found: Option, stream: Profile | None) -> bool:
