@@ -17,6 +17,7 @@ from bptt_engine.tables.words import folded, shown
 MAX_TABLE_COLUMNS = 1024
 CELL_BYTES = 8
 TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
+PANDAS_PERIOD = "pandas.period"
 _ARROW_TYPES = (pa.Array, pa.ChunkedArray)
 _COLUMN_TYPES = (list, np.ndarray, pl.Series, *_ARROW_TYPES)
 _NESTED_TYPES = frozenset({dict, list, tuple, set, bytes})

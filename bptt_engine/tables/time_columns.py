@@ -10,6 +10,7 @@ from bptt_engine.errors import DataError
 from bptt_engine.intervals import DAY, SECOND
 from bptt_engine.tables.profiles import FISCAL_NAME, PARTS, STEADY_SHARE, Profile
 from bptt_engine.tables.spellings import MONTH_NAME
+from bptt_engine.tables.table import PANDAS_PERIOD
 from bptt_engine.tables.words import listed, setting, shown
 
 Option = list[Profile]
@@ -229,7 +230,8 @@ def check_is_not_fiscal(column: Profile) -> None:
 
 def _hints_at_dates(column: Profile) -> bool:
     if column.kind == "nested":
-        return bool(re.search(r"\b1\d{9}|\d{4}-\d\d-\d\d", str(column.table.columns[column.name][0])))
+        first = str(column.table.columns[column.name][0])
+        return PANDAS_PERIOD in first or bool(re.search(r"\b1\d{9}|\d{4}-\d\d-\d\d", first))
     is_named_date = column.is_named("|".join(["date|datum|fecha", *(names for names, _ in PARTS[:3])]))
     if _counts_weeks(column) or (is_named_date and column.mostly(_DATE_AS_DECIMAL)):
         return True

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 from bptt_engine.errors import BpttError, DataError
 from bptt_engine.tables.frames import plain_columns
-from bptt_engine.tables.table import TEXT_TYPES, Table, check_bytes, check_size, from_columns
+from bptt_engine.tables.table import PANDAS_PERIOD, TEXT_TYPES, Table, check_bytes, check_size, from_columns
 from bptt_engine.tables.words import shown
 
 _FILE_MAGIC = b"ARROW1\0\0"
@@ -77,7 +77,11 @@ def _table(batches: Iterable[pa.RecordBatch], schema: pa.Schema, max_bytes: int)
     check_size(arrow.num_rows, arrow.num_columns, max_bytes)
     arrow.validate(full=True)
     check_bytes(sum(_shared_text_size(chunk) for column in arrow.columns for chunk in column.chunks), max_bytes)
-    return from_columns(plain_columns(arrow) or {}, max_bytes)
+    columns = plain_columns(arrow) or {}
+    for field in schema:  # Unless pandas is loaded, its periods pass for plain numbers.
+        if PANDAS_PERIOD.encode() in (field.metadata or {}).values():
+            columns[field.name] = [{"type": PANDAS_PERIOD}] * arrow.num_rows
+    return from_columns(columns, max_bytes)
 
 
 def _shared_text_size(cells: pa.Array) -> int:

@@ -78,6 +78,11 @@ SHOPS = "time,stream,item,y\n" + "".join(
 USERS, ACTIVE = table("Day,Users", "{n},{y}", 28), table("Day,New,Back", "{n},{y},{y}", 28)
 RECENT = table("Nth day,30 days,7 days,1 day", "{n},{y},{y},{y}", 28)
 WEEKS = table("week,y", "2023-W1{n},{y}", 9)
+MONTHS = pd.DataFrame({"month": pd.period_range("2020-01", periods=3, freq="M"), "y": 1.5})
+PERIODS_WITHOUT_PANDAS = pa.table(
+    {"month": [600, 601], "y": [1, 2]},
+    pa.schema([pa.field("month", pa.int64(), metadata={"unknown extension": "pandas.period"}), ("y", pa.int64())]),
+)
 TWO_METRICS = range_answer("up", "1")
 TWO_METRICS["data"]["result"][0]["metric"]["__name__"] = "down"
 
@@ -227,6 +232,8 @@ CASES = [
     Case("'10-Mar'.*not understood", table("Date,y", "1{n}-Mar,{y}", 9), GOOD),
     Case("'10 Mar'.*not understood", table("when,y", "1{n} Mar,{y}", 9), GOOD),
     Case("'when'.*not understood", export("when,y", "{a:%R %d/%m/%Y},{y}"), specs=({"time_format": "%R %d/%m/%Y"},)),
+    Case("'month'.*pandas.period.*not understood", opened(MONTHS.to_parquet()), lambda: MONTHS),
+    Case("'month'.*pandas.period.*not understood", sent(arrow(PERIODS_WITHOUT_PANDAS), ARROW), GOOD),
     Case("'meta'.*not understood", [{"meta": {"time": 1_700_000_000}, "y": 1}], [{"time": 1_700_000_000, "y": 1}]),
     Case("'points'.*not understood", [{"name": "a", "points": [[1, 1_700_000_000]]}], GOOD),
     Case("mentions 'CET'", export("MTU (CET/CEST),y", "{a:%F %R} - {b:%F %R},{y}")),
