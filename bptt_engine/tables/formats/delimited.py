@@ -43,7 +43,8 @@ class Delimited:
         self._line = 1
 
     def read(self, text: str, *, final: bool) -> Table:
-        text, self._held = self._held + text, ""
+        # Each of several joined files may begin with this mark.
+        text, self._held = self._held + text.replace("\N{BYTE ORDER MARK}", ""), ""
         check_bytes(len(text), self._max_bytes)
         if self._layout is None:
             text = self._begin(text, final)

@@ -37,6 +37,9 @@ SAVED = {
     "blank columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
     "trailing separators on rows": "\n".join([HEADER, *(row + "," for row in ROWS)]),
     "joined files": "\n".join([HEADER, ROWS[0], HEADER, *ROWS[1:]]),
+    "joined files from Excel": "\n".join(
+        f'\N{BYTE ORDER MARK}"time"{HEADER.removeprefix("time")}\n{row}' for row in ROWS
+    ),
     "total": CLEAN + "Total,3580.5,1.25\n",
     "footnote": CLEAN + "\nSource: the meter\n",
     "newest first": "\n".join([HEADER, *ROWS[::-1]]),
