@@ -15,7 +15,7 @@ def count_resent(spec: ModelSpec, sent: np.ndarray, events: Events) -> np.ndarra
 
     Skipped are a recent chunk that comes again, the known part of a grown or overlapping one, and what a sender
     repeats after starting over. Age alone proves nothing, since a chunk may have been delayed; nor do rows of one
-    instant, since two like events in one second are as likely as a retry.
+    instant, since two like events in one second are as likely as a retry, unless other streams come again with them.
     """
     if (times := events.times) is None or len(events) < 2:
         return np.zeros_like(events.counts)
@@ -27,7 +27,8 @@ def count_resent(spec: ModelSpec, sent: np.ndarray, events: Events) -> np.ndarra
     digests = totals[stop] - totals[first]
 
     lasting = (counts > 1) & (opening < closing)
-    recent = lasting & (sent["chunks"] == digests[:, None]).any(axis=1)
+    judged = (counts > 0) & lasting.any()
+    recent = judged & (sent["chunks"] == digests[:, None]).any(axis=1)
     repeating = (sent["started_over"] > 0) | (lasting & ~recent & (digests == sent["first_chunk"]))
     known = totals[1:] == (totals[first] + sent["chunks"][:, 0])[owners]
     known[TAIL_ROWS - 1 :] |= totals[TAIL_ROWS:] - totals[:-TAIL_ROWS] == sent["tail"][owners[TAIL_ROWS - 1 :]]
@@ -35,11 +36,13 @@ def count_resent(spec: ModelSpec, sent: np.ndarray, events: Events) -> np.ndarra
         known |= repeating[owners] & (times < sent["newest_time"][owners])
     resent, rows = np.where(recent, counts, 0), np.flatnonzero(known)
     np.maximum.at(resent, owners[rows], rows + 1 - first[owners[rows]])
+    if not np.any((resent > 0) & (opening < times.take(first + resent - 1, mode="clip"))):
+        resent[~repeating] = 0
     sent["started_over"] = repeating & ((counts == 0) | (closing < sent["newest_time"]))
 
-    new = lasting & (resent < counts)
-    earliest = new & (sent["first_chunk"] == 0)
-    newest = earliest | (new & (closing >= sent["newest_time"]))
+    new = judged & (resent < counts)
+    earliest = new & lasting & (sent["first_chunk"] == 0)
+    newest = earliest | (new & lasting & (closing >= sent["newest_time"]))
     sent["chunks"][new] = np.column_stack([digests, sent["chunks"][:, :-1]])[new]
     sent["first_chunk"][earliest] = digests[earliest]
     sent["newest_time"][newest] = closing[newest]

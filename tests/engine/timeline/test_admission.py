@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from bptt_engine.errors import ConflictError, DataError
 from bptt_engine.spec import ModelSpec
 from bptt_engine.timeline.admission import admit, ledger_dtype
-from tests.engine.tables.reading import events_at, moments, timed
+from tests.engine.tables.reading import events_at, moments, read, timed
 
 UNTIMED = {"targets": ["y"], "categorical": [], "interval": "event"}
 
@@ -90,6 +90,24 @@ def test_a_sequence_of_events_may_begin_before_the_one_that_ended():
 def test_like_events_in_one_second_all_count():
     gate = Gate(timed(interval="1m", aggregate="count"))
     assert [gate.send(moments("2024-01-01", 1)) for _ in range(3)] == [(1, 0, 0)] * 3
+
+
+def test_a_growing_file_repeats_no_row_of_its_rare_streams():
+    spec = timed(interval="1d", aggregate="sum")
+    ledgers = np.zeros(2, ledger_dtype(spec))
+
+    def accepted(usual_days, rare_days):
+        rows = [f"usual,2024-01-0{day},1" for day in usual_days] + [f"rare,2024-01-0{day},1" for day in rare_days]
+        reading = read("\n".join(["stream,time,y", *rows]), spec, stream=None)
+        admitted = admit(spec, ledgers, reading.names, reading.events)
+        ledgers[:] = admitted.ledgers
+        return admitted.events.counts.tolist()
+
+    assert accepted([1, 2], [1]) == [2, 1]
+    assert accepted([1, 2, 3], [1]) == [1, 0]
+    assert accepted([1, 2, 3, 4], [1, 4]) == [1, 1]
+    assert accepted([5, 6], [5]) == [2, 1]
+    assert accepted([7, 8], [5]) == [2, 1]  # Nothing else came again, so this is a second event of that day.
 
 
 def test_a_few_repeats_are_only_late():
