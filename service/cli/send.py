@@ -159,7 +159,7 @@ def _source(file: Any, spec: ModelSpec, name: str, modified_ns: int | None) -> S
     notes: list[str] = []
 
     def on_block(reading: Reading) -> None:
-        description.update(description or reading.description)
+        description.update(description or reading.description | reading.notices)
         notes.extend(reading.notes)
 
     spec, rows = sorted_for_upload(next(blocks, {}), spec, blocks, on_block)
@@ -219,7 +219,8 @@ def _describe(source: Source) -> str:
         "covariates": spec.covariates,
         "known ahead": spec.future_covariates,
         "outcomes": spec.outcomes,
-        "ignored": [name for name, role in source.description["columns"].items() if role.startswith("ignored")],
+        "ignored": source.description.get("ignored_columns"),
+        "absent, so missing": source.description.get("absent_columns"),
     }
     listed = "; ".join(f"{role}: {', '.join(names)}" for role, names in roles.items() if names)
     return f"Read {len(source.rows):,} rows; {listed}."
@@ -279,8 +280,6 @@ def _upload(client: Client, delivery: Delivery, source: Source, again: bool, pro
         progress.update(task, completed=upload.rows_done)
     if source.modified_ns is None:
         record.forget()  # The same rows through a pipe again are new events.
-    if receipt.ignored_columns:
-        _say(f"The model does not read {', '.join(receipt.ignored_columns)}.")
     return receipt, skipped
 
 

@@ -263,3 +263,9 @@ def test_the_installed_command_reads_a_pipe_and_reports(service, model, tmp_path
     sent = bptt("send", "-", "--model", model, "--stream", "s", env=env, input="y\n1\n2\n3\n")
     assert sent.returncode == 0, sent.stderr
     assert json.loads(bptt("status", model, "--json", env=env).stdout)["events_processed"] == 3
+
+
+def test_send_names_the_columns_that_a_file_lacks(command, model):
+    sending = ("send", "-", "--model", model, "--no-wait")
+    assert "absent" not in command(*sending, piped="y,z\n1,2\n").err
+    assert "absent, so missing: z" in command(*sending, piped="y\n3\n").err
