@@ -66,6 +66,8 @@ class Backtest:
     tracks: dict[str, Track]
     scores: list[Score]
     by_epochs: dict[int, dict[str, float]]
+    notes: list[str]
+    """What was skipped, assumed or dropped."""
 
 
 class _Planner:
@@ -99,7 +101,8 @@ def backtest(
 
     `on_progress` gets the rows done and the rows in all.
     """
-    spec, table = sorted_for_upload(data, spec)
+    notes: list[str] = []
+    spec, table = sorted_for_upload(data, spec, on_block=lambda reading: notes.extend(reading.notes))
     history_steps = min(MAX_HISTORY_STEPS, LEAST_HISTORY_STEPS + HISTORY_STEPS_A_ROW * len(table))
     spec = spec.model_copy(update={"quantiles": sorted({*spec.quantiles, *BAND}), "history_steps": history_steps})
     forecasting, is_many = bool(spec.numeric_targets), _has_stream_column(spec, table)
@@ -108,14 +111,13 @@ def backtest(
         _, first_rows, members = np.unique(streams.rank("dense").to_numpy(), return_index=True, return_inverse=True)
         order = np.argsort(first_rows[members], kind="stable")
         table, streams = table[order], streams[order]
-    tracks = _replay(spec, table, streams, on_progress)
+    tracks = _replay(spec, table, streams, on_progress, notes)
     predicted = [*(spec.targets or []), *spec.outcomes]
     scores = [score for name in predicted if (score := _score(spec, name, list(tracks.values())))]
     if not scores:
         raise DataError(f"No forecast could be checked against these {len(table)} rows. Use a longer file.")
-    return Backtest(
-        spec, len(table), streams.n_unique(), tracks, scores, {} if forecasting else try_epochs(spec, table)
-    )
+    by_epochs = {} if forecasting else try_epochs(spec, table)
+    return Backtest(spec, len(table), streams.n_unique(), tracks, scores, by_epochs, notes)
 
 
 def _has_stream_column(spec: ModelSpec, table: pl.DataFrame) -> bool:
@@ -123,7 +125,7 @@ def _has_stream_column(spec: ModelSpec, table: pl.DataFrame) -> bool:
 
 
 def _replay(
-    spec: ModelSpec, table: pl.DataFrame, streams: pl.Series, on_progress: Callable[[int, int], None]
+    spec: ModelSpec, table: pl.DataFrame, streams: pl.Series, on_progress: Callable[[int, int], None], notes: list[str]
 ) -> dict[str, Track]:
     """Feed the table to a learner, and follow the streams that are checked."""
     forecasting, only_stream = bool(spec.numeric_targets), None if _has_stream_column(spec, table) else LONE_STREAM
@@ -132,15 +134,15 @@ def _replay(
     forecasts: dict[str, list[dict[str, Any]]] = {name: [] for name in checked}
     learner, first_steps = Learner(spec), dict.fromkeys(forecasts, 0)
     planner = _Planner(spec, table, streams, checked) if spec.future_covariates else None
-    count = streams.n_unique()
+    count, dropped, why_dropped = streams.n_unique(), 0, ""
     size = count * _stride(len(table) / count) if forecasting else max(1, len(table) // MOST_ORIGINS)
     for first, stop in pairwise(sorted({*range(0, len(table), size), warm_up, len(table)})):
         part, names = table[first:stop], streams[first:stop]
         # A stream that is over has its sequence ended, or one shorter than a window would teach nothing.
         over = names.is_in(names.filter(finishing[first:stop]).implode())
         for rows, ending in ((part.filter(~over), False), (part.filter(over), True)):
-            if len(rows):
-                learner.observe(only_stream, rows, end_sequence=ending)
+            if len(rows) and (receipt := learner.observe(only_stream, rows, end_sequence=ending))["dropped"]:
+                dropped, why_dropped = dropped + receipt["dropped"], receipt["notes"][-1]
         if planner and stop >= warm_up and len(plans := planner.after(stop)):
             learner.observe(only_stream, plans)
         if stop == warm_up:
@@ -150,6 +152,8 @@ def _replay(
                 forecasts[name].append(forecast)
         on_progress(stop, len(table))
 
+    if dropped:
+        notes.append(f"{dropped:,} of the rows could not be used. The last such receipt said: {why_dropped}")
     tracks = {}
     for name, issued in forecasts.items():
         if (status := learner.status(name))["steps"]:

@@ -22,11 +22,11 @@ def run(file: Path, spec_fields: dict[str, Any], plot: Path | None) -> None:
     plots.check_path(plot)
     spec, table = ModelSpec.parse(spec_fields), read_file(file)
     console = Console(stderr=True)
-    for note in table.for_model(spec).notes:
-        print(printable(note), file=sys.stderr)
     with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("Learning", total=None)
         result = backtest(table, spec, lambda done, total: progress.update(task, completed=done, total=total))
+    for note in result.notes:
+        print(printable(note), file=sys.stderr)
     _print(result)
     if plot:
         _draw(result, file.name, plot)

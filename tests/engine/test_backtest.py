@@ -99,6 +99,13 @@ def test_a_gap_of_millions_of_steps_is_not_listed():
     assert track.scores["step"] == list(range(9_000_200, 9_000_400))
 
 
+def test_what_was_assumed_or_dropped_is_noted():
+    times = np.datetime64("2024-01-01", "us") + np.append(np.arange(20) * 60, 1030) * np.timedelta64(1, "m")
+    chosen, dropped = backtest({"time": times, "paid": times, "y": wave(21)}, ModelSpec(learning=False)).notes
+    assert "not of 'paid'" in chosen
+    assert dropped.startswith("1 of the rows") and "took their steps" in dropped
+
+
 def test_one_row_is_too_few_and_two_are_enough():
     with pytest.raises(DataError, match="Use a longer file"):
         backtest({"y": [1.0]}, ModelSpec())
