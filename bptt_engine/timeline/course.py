@@ -43,13 +43,22 @@ def note_stride(course: Course, gap: int, rows: int) -> None:
 
 @inner_per_row
 def note_unseen(course: Course, first: int, stop: int) -> None:
-    """Remember that these indexes have had no row, in place of the narrowest such span."""
-    narrowest, least = -1, stop - first
-    for span in range(len(course.unseen_first)):
-        if course.unseen_stop[span] - course.unseen_first[span] < least:
-            narrowest, least = span, course.unseen_stop[span] - course.unseen_first[span]
-    if narrowest >= 0:
-        course.unseen_first[narrowest], course.unseen_stop[narrowest] = first, stop
+    """Remember that these indexes have had no row, unless the spans that are known are all wider."""
+    narrowest = _narrowest_unseen(course)
+    if course.unseen_stop[narrowest] - course.unseen_first[narrowest] < stop - first:
+        keep_unseen(course, first, stop)
+
+
+@inner_per_row
+def keep_unseen(course: Course, first: int, stop: int) -> None:
+    narrowest = _narrowest_unseen(course)
+    course.unseen_first[narrowest], course.unseen_stop[narrowest] = first, stop
+
+
+@inner_per_row
+def _narrowest_unseen(course: Course) -> int:
+    first, stop = course.unseen_first, course.unseen_stop
+    return 1 if stop[1] - first[1] < stop[0] - first[0] else 0
 
 
 @inner_per_row

@@ -8,7 +8,7 @@ import numpy as np
 from bptt_engine.intervals import MICROSECONDS, MONTHS
 from bptt_engine.jit import inlined, inner, inner_per_row
 from bptt_engine.timeline.clock import Clock, Zone, index_at, time_at
-from bptt_engine.timeline.course import NEVER, Course, note_unseen, number_from, take_unseen
+from bptt_engine.timeline.course import NEVER, Course, keep_unseen, note_unseen, number_from, take_unseen
 
 PLACED, ROWS_BEFORE_MOVE, LATE, SHARED, OLD, MOVES, AHEAD, TOO_OLD, FAR_AHEAD, REPLACED, DAYS_OFF, TALLIES = range(12)
 """What is counted for each stream. `grid.Placement` explains them."""
@@ -137,11 +137,14 @@ def _put_behind(stream: Stream, index: int, time: int, source: int) -> None:
     """A row for a step that has passed revises the history. One from before that is only learned, if it is new."""
     clock, course, tally = stream.clock, stream.course, stream.tally
     step = index + clock.shift
+    is_kept = step >= clock.next_step - stream.rules.kept_steps and (index >= course.oldest or can_move(stream))
     if step < clock.first_step <= 0:
-        note_unseen(course, index, clock.first_step - clock.shift)
+        if is_kept:
+            note_unseen(course, index, clock.first_step - clock.shift)
+        else:  # However small a page of history is, only this span shows that its rows are new.
+            keep_unseen(course, index, clock.first_step - clock.shift)
         clock.first_step = step
     is_new = take_unseen(course, index, stream.rules.aggregate)
-    is_kept = step >= clock.next_step - stream.rules.kept_steps and (index >= course.oldest or can_move(stream))
     if is_kept and step >= clock.first_step:
         if index < course.oldest:
             number_from(clock, index)

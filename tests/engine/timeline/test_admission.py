@@ -147,6 +147,13 @@ def test_rows_with_a_key_are_new_and_a_guess_by_content_is_noted():
     assert "Idempotency-Key" in guessed.notes[0]
 
 
+@pytest.mark.parametrize("fields", [{}, {"interval": "1h", "aggregate": "sum"}])
+def test_older_history_is_taken_in_pages_that_are_shorter_than_the_gaps(fields):
+    gate, when = Gate(timed(**fields)), moments("2020-01-01", 6000)
+    gate.send(np.delete(when, np.r_[:72, 1000:1048, 2000:2048]))
+    assert [gate.send(day) and gate.last.dropped for day in np.split(when[:72], 3)[::-1]] == [{}] * 3
+
+
 def test_a_long_file_that_is_posted_again_in_parts_drops_nothing():
     gate, when = Gate(timed()), moments("2020-01-01", 15_000)
     gate.send(when[:-10])
