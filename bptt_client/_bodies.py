@@ -116,26 +116,26 @@ def _arrow(table: Any) -> bytes:
 
 def _json(value: Any) -> bytes:
     try:
-        text = json.dumps(value, allow_nan=False, default=_plain, separators=(",", ":"))
+        text = json.dumps(value, allow_nan=False, default=jsonable, separators=(",", ":"))
     except ValueError:
-        text = json.dumps(_plain(value), separators=(",", ":"))
+        text = json.dumps(jsonable(value), separators=(",", ":"))
     return text.encode()
 
 
-def _plain(value: Any) -> Any:
+def jsonable(value: Any) -> Any:
     """The same value in JSON's own types. NaN is null; infinity goes as text, for the service to judge."""
     if type(value) is datetime:
         return value.isoformat()
     if isinstance(value, Mapping):
-        return {str(name): _plain(cell) for name, cell in value.items()}
+        return {str(name): jsonable(cell) for name, cell in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(cell) for cell in value]
+        return [jsonable(cell) for cell in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None if math.isnan(value) else str(value)
     if value is None or isinstance(value, str | int):
         return value
     if _library(value) in ("pandas", "numpy") and str(value) in ("NaT", "<NA>"):
         return None
-    if _library(value) == "numpy" and value.dtype.kind != "M":
-        return _plain(value.tolist())
+    if _library(value) in ("pandas", "numpy") and hasattr(value, "tolist") and value.dtype.kind != "M":
+        return jsonable(value.tolist())
     return value.isoformat() if hasattr(value, "isoformat") else str(value)

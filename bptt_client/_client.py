@@ -14,7 +14,7 @@ from urllib.parse import quote
 
 import httpx
 
-from bptt_client._bodies import SAMPLE_ROWS, Body, Table
+from bptt_client._bodies import SAMPLE_ROWS, Body, Table, jsonable
 from bptt_client._errors import (
     BpttError,
     ConflictError,
@@ -115,7 +115,8 @@ class Client:
         With `wait`, return once all of it is processed. Complete sequences can be learned for several `epochs`.
         `skip_resent` skips rows that look like ones sent before, which is the default without a key or an offset.
         """
-        table, key = Table(data), idempotency_key or uuid.uuid4().hex
+        own_key = "" if idempotency_key is None else str(idempotency_key)
+        table, key = Table(data), own_key or uuid.uuid4().hex
         path, receipt = f"{_path(model, stream)}/events", Receipt()
         first = next(table.bodies(self._part_bytes))
         if split := first.stop < table.rows:
@@ -129,7 +130,7 @@ class Client:
                 "end_sequence": end_sequence and last,
                 "epochs": None if epochs == 1 else epochs,
                 "dry_run": dry_run,
-                "skip_resent": not idempotency_key if skip_resent is None else skip_resent,
+                "skip_resent": not own_key if skip_resent is None else skip_resent,
                 "wait": wait and last and not dry_run,
             }
             try:
@@ -192,9 +193,8 @@ class Client:
         self, model: str, start: datetime | str, stop: datetime | str, streams: Iterable[str] | None = None
     ) -> dict[str, Any]:
         """Have these times neither alarm nor teach, even if they have passed. The answer's `id` names the mute."""
-        times = [time.isoformat() if isinstance(time, datetime) else time for time in (start, stop)]
         names = streams if streams is None or isinstance(streams, str) else list(streams)
-        body, options = {"from": times[0], "to": times[1], "streams": names}, {"timeout_seconds": self._wait_seconds}
+        body, options = {"from": start, "to": stop, "streams": names}, {"timeout_seconds": self._wait_seconds}
         return self._request("POST", f"{_path(model)}/mutes", json=body, params=options).json()
 
     def mutes(self, model: str) -> list[dict[str, Any]]:
@@ -294,7 +294,7 @@ class Client:
         params = {name: value for name, value in options.items() if value is not None and value is not False}
         if options["wait"]:
             params["timeout_seconds"] = self._wait_seconds
-        headers = {"content-type": body.content_type, "idempotency-key": key}
+        headers = {"content-type": body.content_type, "idempotency-key": key.encode()}
         while True:  # Under the same key, asking again stores nothing and goes on waiting.
             response = self._request("POST", path, content=body.content, params=params, headers=headers)
             if (fields := response.json()).get("set_aside"):
@@ -317,6 +317,7 @@ class Client:
 
     def _request(self, method: str, path: str, *, repeatable: bool = True, **request: Any) -> httpx.Response:
         started, backoff = time.monotonic(), SHORTEST_PAUSE_SECONDS
+        request["json"] = jsonable(request.get("json"))
         while True:
             pause, patience = backoff * random.uniform(0.5, 1), self._retry_seconds if repeatable else 0
             try:

@@ -248,3 +248,12 @@ def test_a_table_that_breaks_off_is_fetched_again_whole():
     with Client(transport=httpx.MockTransport(lambda _: httpx.Response(200, content=next(answers)))) as client:
         client.write_forecasts("m", file)
     assert file.getvalue() == b"kept,whole"
+
+
+def test_settings_and_keys_may_be_what_callers_hold(client, model):
+    spec = client.create(model, targets=pd.Index(["y"]), horizon=np.int64(3), quantiles=np.array([0.1, 0.9]))["spec"]
+    assert (spec["targets"], spec["horizon"], spec["quantiles"]) == (["y"], 3, [0.1, 0.9])
+    for key in [0, 0, "café", "café"]:
+        client.send(model, "7", {"y": 1}, idempotency_key=key)
+    assert client.status(model)["events_accepted"] == 2
+    assert client.delete_streams(model, np.array(["7"])) == 1
