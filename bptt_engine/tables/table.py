@@ -184,6 +184,8 @@ def _from_arrow(cells: pa.Array | pa.ChunkedArray) -> Column:
         return _from_arrow(cells.cast(pa.float64(), safe=False))
     if pa.types.is_timestamp(kind):
         return pl.Series(cells.cast(pa.timestamp("us", kind.tz and "UTC"), safe=kind.unit != "ns"))
+    if kind == pa.uuid():
+        return cells.to_pylist()
     simple = (pa.types.is_integer, pa.types.is_boolean, pa.types.is_date, pa.types.is_time, pa.types.is_null)
     if kind in TEXT_TYPES or any(test(kind) for test in simple):
         return pl.Series(cells)

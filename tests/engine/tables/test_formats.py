@@ -2,6 +2,7 @@ import contextlib
 import gzip
 import io
 import json
+import uuid
 from datetime import datetime
 from itertools import pairwise
 
@@ -67,6 +68,13 @@ def test_every_format_gives_the_same_events(content_type, body, pack):
     for table in (decode(pack(body), content_type, max_decoded_bytes=LIMIT), read_file(io.BytesIO(pack(body)))):
         reading = read_events(table, ModelSpec(), stream=None)
         assert (reading.names, times(reading), cells(reading, "y")) == (["é"], TIMES, [1.5, None])
+
+
+def test_a_uuid_names_a_stream_as_its_text_does():
+    name = uuid.UUID(int=7)
+    table = pa.table({"stream": pa.array([name.bytes], pa.uuid()), "y": [1.5]})
+    for body in (arrow(table), parquet(table)):
+        assert read_events(read_file(io.BytesIO(body)), ModelSpec(), stream=None).names == [str(name)]
 
 
 def test_a_charset_is_honoured():
