@@ -10,6 +10,7 @@ from bptt_engine.events import Events
 from bptt_engine.network.cores import CoreFactory
 from bptt_engine.results import Results, numbers
 from bptt_engine.spec import ModelSpec
+from bptt_engine.state.layout import OUTCOMES_FILE
 from bptt_engine.state.storage import MemoryStorage
 
 CACHE_BYTES = 2**28
@@ -30,6 +31,7 @@ def predict(
             for _ in engine.processing(chosen, part, keeps_state=True):
                 pass
             storage.apply(engine.export())
+        storage.files[OUTCOMES_FILE] = bytearray(files[OUTCOMES_FILE])  # The body's labels must not shape the bands.
         hidden = engine.hidden_states(slots)
         for slot, forecast in Results(frozen, storage).forecast_each(slots).items():
             forecasts[names[first + slot]] = forecast | {"hidden": numbers(hidden[slot])}

@@ -286,6 +286,14 @@ def test_a_prediction_is_a_frozen_models_forecast_and_changes_nothing(spec, hidd
     assert len(predicted.pop("hidden")) == hidden and predicted == learner.forecast("new")
 
 
+def test_labels_in_the_body_of_a_prediction_do_not_change_it():
+    learner, rows = Learner(outcome_spec()), sums(40, seed=1)
+    learner.observe(None, sums(80), end_sequence=True)
+    unlabelled = learner.predict({name: rows[name] for name in ("stream", "x")})
+    assert unlabelled["0"]["columns"]["y"]["quantiles"]["0.9"] is not None
+    assert learner.predict(rows | {"y": rows["y"] + 10}) == unlabelled
+
+
 def test_a_prediction_needs_no_more_rows_than_tell_the_interval_and_quantiles_travel_in_snapshots(tmp_path):
     learner, x, times = Learner(outcome_spec(time_column="time")), noise(1000), START + 60 * np.arange(1000)
     learner.observe("s", {"time": times, "x": x, "y": x})
