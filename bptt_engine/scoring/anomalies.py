@@ -56,8 +56,9 @@ class Streams(NamedTuple):
 class Columns(NamedTuple):
     predicted: np.ndarray
     is_category: np.ndarray
+    is_outcome: np.ndarray
     min_changes: np.ndarray
-    """These two for each of those."""
+    """These three for each of those."""
     known: np.ndarray
     """For every column, the ids that the network knows."""
     usual_surprises: np.ndarray
@@ -202,6 +203,7 @@ def _judge_number(work: _Work, place: _Place) -> Finding:
         cell=watch.open_cells[stream, index] if is_fine else work.no_cell[0],
         verdict=watch.verdicts[stream, index],
         min_change=work.columns.min_changes[index],
+        is_outcome=work.columns.is_outcome[index],
         rules=numbers.Rules(work.triggers[at], work.crowd_nats, work.rules.accept_after_seconds),
         scratch=work.scratch,
     )

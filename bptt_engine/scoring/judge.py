@@ -54,6 +54,7 @@ class Judge:
         self._model, self._cache, self._progress, self._listener = model, cache, progress, listener
         layout = cache.layout
         self._is_category = np.isin(layout.predicted, layout.categorical)
+        self._is_outcome = np.isin(layout.predicted, [*layout.categorical_outcomes, *layout.numeric_outcomes])
         stored = progress.usual_surprises or bytes(USUAL_SURPRISE.itemsize * int(self._is_category.sum()))
         self._usual_surprises = np.frombuffer(bytearray(stored), USUAL_SURPRISE)
 
@@ -95,7 +96,12 @@ class Judge:
                 cache.ring, position, cache.seasons.view.periods, layout.lookback, layout.stores_times, zone
             ),
             anomalies.Columns(
-                layout.predicted, self._is_category, min_changes, self._model.stats.known, self._usual_surprises
+                layout.predicted,
+                self._is_category,
+                self._is_outcome,
+                min_changes,
+                self._model.stats.known,
+                self._usual_surprises,
             ),
             anomalies.Rules(ready, spec.learning, float(spec.accept_after_seconds)),
             anomalies.Watch(

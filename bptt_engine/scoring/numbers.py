@@ -58,6 +58,7 @@ class Column(NamedTuple):
     cell: rhythm.OpenCell
     verdict: Any
     min_change: float
+    is_outcome: bool
     rules: Rules
     scratch: np.ndarray
     """Room for medians, since these loops may not allocate."""
@@ -151,6 +152,9 @@ def _slow_offset(column: Column) -> float:
 def _compare_with_before(column: Column, step: Step) -> tuple[Band, bool]:
     """The band of an incident, and whether this step is back in it."""
     incident = column.incident
+    if column.is_outcome and incident.cause < STUCK:  # It follows its inputs, and its prediction never reads it.
+        band = incidents.band_around(step.expected, column.detector.usual[ERROR], column.min_change)
+        return band, band.lower <= step.value <= band.upper
     if incident.cause < DEPARTURE:
         band = incidents.reference_band(incident, column.past, step.number, column.cell, column.min_change)
         if step.day < UNKNOWN_DAYS:
@@ -233,7 +237,7 @@ def _note(column: Column, band: Band) -> None:
 @inlined
 def _noise(column: Column, step: Step) -> float:
     usual_error = column.detector.usual[ERROR]
-    if not step.deviation:
+    if column.is_outcome or not step.deviation:  # An outcome's deviation is in units of its spread, not of a band.
         return usual_error
     noise = abs(step.value - step.expected) / abs(step.deviation) / ERRORS_A_HALF_BAND
     return min(noise, MOST_NOISE * usual_error) if usual_error and not step.is_new_time else noise
@@ -264,7 +268,7 @@ def _watch(column: Column, step: Step, fits_reference: bool) -> tuple[Excesses, 
     detector, cell = column.detector, column.cell
     ordinary = ORDINARY_ERRORS * detector.usual[ERROR]
     error = full_error = abs(step.value - step.expected)
-    if error > ordinary:  # A step that moves as usual is no anomaly: the forecast echoes one.
+    if error > ordinary and not column.is_outcome:  # A step that moves as usual is no anomaly: the forecast echoes one.
         error = median(ordinary, abs(step.value - detector.previous - usual_change(column.past, step.number)), error)
     if cell.stop:
         rhythm.add(cell, step.value, error, column.incident.state == OPEN)

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bptt_engine import Learner
+from bptt_engine import Learner, ModelSpec
 from bptt_engine.results import Results
 from bptt_engine.state.anomaly_lists import KEPT_A_MODEL
 from tests.engine.scoring.watching import courses, moment, noise, timed, watcher
@@ -195,3 +195,14 @@ def test_a_streams_anomalies_outlast_the_models_list_and_go_with_the_stream():
     model.delete("s")
     model.observe("successor", {"y": [1.0]})
     assert model.anomalies("successor") == []
+
+
+def test_an_outcomes_incident_ends_once_it_is_as_predicted_again():
+    model = Learner(ModelSpec(targets=[], covariates=["x"], outcomes=["y"], network={"hidden_size": 16}))
+    x = np.random.default_rng(0).uniform(-2, 2, 900)
+    y = x + 0.1 * noise(1, 900)
+    model.observe("taught", {"x": x, "y": y})
+    model.revise(model.spec.patched({"learning": False}))
+    y[500:530] += 3
+    model.observe("s", {"x": x, "y": y})
+    assert courses(model) == [(500, 530)]
