@@ -3,6 +3,7 @@
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from bptt_engine.errors import ConflictError
 from bptt_engine.receipts import write_receipt
@@ -11,6 +12,7 @@ from bptt_engine.timeline.admission import Admission
 from service.ingest.submission import Accepted, Submission
 from workers.store.draft import Draft
 from workers.store.progress import Ticket
+from workers.store.roster import NO_SLOT
 
 
 def describe(submission: Submission, reading: Reading, admission: Admission, *, settles: bool) -> dict[str, Any]:
@@ -42,4 +44,11 @@ def recall(draft: Draft, submission: Submission) -> Accepted | None:
             f"The Idempotency-Key {key!r} was already used for another body, stream or offset in this model. "
             "Give each request its own key, and reuse it only to retry."
         )
+    names = submission.read_with(draft.spec).names if submission.stream is None else [submission.stream]
+    if receipt["accepted"] and (gone := np.count_nonzero(draft.roster.find(names) == NO_SLOT)):
+        note = (
+            f"This request was stored before, but {gone:,} of its streams have since been deleted or have expired. "
+            "To store it again, give it a new Idempotency-Key."
+        )
+        receipt["notes"] = [*receipt.get("notes", []), note]
     return Accepted(receipt, Ticket(draft.keys.incarnation, entries, part))

@@ -65,6 +65,15 @@ def test_a_readings_notes_are_in_its_receipt_and_in_every_repeat_of_it(store):
     assert store.catalog.state("m").events_accepted == 1
 
 
+@pytest.mark.parametrize(("stream", "rows"), [("s", {"y": [4, 2]}), (None, {"stream": ["s", "t"], "y": [4, 2]})])
+def test_a_repeat_says_that_its_stream_was_deleted(http, stream, rows):
+    key = {"idempotency-key": "once"}
+    first = ok(http.send_events("m", stream, rows, key))
+    http.delete("/v1/models/m/streams/s").raise_for_status()
+    repeat = ok(http.send_events("m", stream, rows, key))
+    assert "1 of its streams" in repeat.pop("notes")[-1] and repeat == first
+
+
 def test_a_key_replays_its_first_receipt_through_any_gateway(http, store):
     key = {"idempotency-key": "once"}
     first = ok(http.send_events("m", "s", {"y": [4, 2]}, key))
