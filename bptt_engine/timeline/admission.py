@@ -298,7 +298,7 @@ def _without_resent_rows(spec: ModelSpec, ledgers: np.ndarray, events: Events) -
         events = replace(rest, ends=rest.ends & ((resent < others.counts) | (resent == 0)))
         notes.append(
             f"Skipped {skipped.sum():,} rows that look like ones sent before. If they are new, send them with an "
-            "Idempotency-Key or an offset."
+            "Idempotency-Key, an offset or `bptt send --new`. To correct them, delete the stream and send it again."
         )
     if older := _count_doubtful_rows(spec, _without_plans(spec, events), newest_times):
         notes.append(

@@ -106,6 +106,7 @@ def send(
     end_sequence: Annotated[bool, _option("Each stream in the file is complete.", None, "--end-sequence")] = False,
     epochs: Annotated[int, _option("Learn the streams so many times, as complete sequences.", "N")] = 1,
     again: Annotated[bool, _option("Send it even if this file was sent before.", None, "--again")] = False,
+    new: Annotated[bool, _option("Its rows are new, however like earlier ones.", None, "--new")] = False,
     dry_run: Annotated[bool, _option("Only show how the file is read.", None, "--dry-run")] = False,
 ) -> None:
     """Upload a file in time order; run it again to resume."""
@@ -123,6 +124,7 @@ def send(
         end_sequence=end_sequence,
         epochs=epochs,
         again=again,
+        new=new,
         dry_run=dry_run,
     )
 

@@ -83,6 +83,7 @@ def run(
     end_sequence: bool,
     epochs: int,
     again: bool,
+    new: bool,
     dry_run: bool,
 ) -> None:
     with Client(url, outwait_backlog=True) as client:
@@ -100,7 +101,7 @@ def run(
         with _progress() as progress:
             with _created(client, model, source.spec) if existing is None else contextlib.nullcontext():
                 before = client.status(model)
-                receipt, skipped = _upload(client, delivery, source, again, progress)
+                receipt, skipped = _upload(client, delivery, source, progress, again=again, new=new)
             after = _watch(client, model, progress) if wait else before
     _report(delivery, source, receipt, skipped)
     _check_used(before, after)
@@ -245,7 +246,9 @@ def _stream_id(client: Client, delivery: Delivery) -> str | None:
         return None
 
 
-def _upload(client: Client, delivery: Delivery, source: Source, again: bool, progress: Progress) -> tuple[Receipt, int]:
+def _upload(
+    client: Client, delivery: Delivery, source: Source, progress: Progress, *, again: bool, new: bool
+) -> tuple[Receipt, int]:
     """Returns the receipt, and the number of rows that an earlier run had sent."""
     total = len(delivery.rows)
     record = UploadRecord(
@@ -269,7 +272,7 @@ def _upload(client: Client, delivery: Delivery, source: Source, again: bool, pro
                 end_sequence=ends,
                 epochs=delivery.epochs,
                 idempotency_key=f"{upload.key}:{start}",
-                skip_resent=True,
+                skip_resent=not new,
             )
         except BpttError as error:
             if start:

@@ -187,6 +187,16 @@ def test_sequences_are_learned_as_they_end_and_a_resent_log_adds_nothing(command
     assert "Sent 0 events" in command("send", tmp_path / "log.csv", "--model", model, "--end-sequence", "--again").out
 
 
+def test_rows_that_only_look_resent_can_be_called_new(command, client, model, tmp_path):
+    file = tmp_path / "s.csv"
+    file.write_text("time,y\n" + "".join(f"{1_700_000_000 + step},1.5\n" for step in range(20)))
+    sending = ("send", file, "--model", model, "--spec", '{"interval": "event"}', "--again")
+    command(*sending)
+    assert "--new" in command(*sending).err
+    command(*sending, "--new")
+    assert actual(client, model) == [1.5] * 40
+
+
 @pytest.mark.parametrize(
     ("text", "options", "cause"),
     [
