@@ -116,6 +116,8 @@ def backtest(
     scores = [score for name in predicted if (score := _score(spec, name, list(tracks.values())))]
     if not scores:
         raise DataError(f"No forecast could be checked against these {len(table)} rows. Use a longer file.")
+    unchecked = sorted(set(predicted) - {score.column for score in scores})
+    notes.extend(f"Column {name!r} has no value to check a forecast against." for name in unchecked)
     by_epochs = {} if forecasting else try_epochs(spec, table)
     return Backtest(spec, len(table), streams.n_unique(), tracks, scores, by_epochs, notes)
 

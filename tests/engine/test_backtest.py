@@ -106,6 +106,12 @@ def test_what_was_assumed_or_dropped_is_noted():
     assert dropped.startswith("1 of the rows") and "took their steps" in dropped
 
 
+def test_a_target_that_stops_early_is_named():
+    result = backtest({"y": wave(40), "early": [1.5, 2.5] + [None] * 38}, ModelSpec(learning=False))
+    assert [score.column for score in result.scores] == ["y"]
+    assert result.notes == ["Column 'early' has no value to check a forecast against."]
+
+
 def test_one_row_is_too_few_and_two_are_enough():
     with pytest.raises(DataError, match="Use a longer file"):
         backtest({"y": [1.0]}, ModelSpec())
