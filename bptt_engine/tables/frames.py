@@ -1,5 +1,6 @@
 """Data frames and arrays as plain columns, for the reader and for the client. It imports no library until given one."""
 
+import contextlib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -61,7 +62,11 @@ def _from_array(cells: Any) -> Any:
     if hasattr(cells, "isna"):
         if str(cells.dtype).startswith("period"):
             cells = getattr(cells, "dt", cells).to_timestamp()
-        return cells.to_numpy(na_value=None).tolist() if cells.dtype == object else pa.array(cells, from_pandas=True)
+        are_bins = hasattr(getattr(cells.dtype, "categories", None), "closed")  # Arrow would hide their labels.
+        if cells.dtype != object and not are_bins:
+            with contextlib.suppress(pa.ArrowException):  # It has no sparse columns, nor categories of mixed types.
+                return pa.array(cells, from_pandas=True)
+        return cells.astype(object).to_numpy(na_value=None).tolist()
     if np.ma.isMaskedArray(cells):
         return cells.tolist()
     cells = np.asarray(cells)

@@ -35,6 +35,7 @@ _HINT_OF_DATE = (
 _CLOCK_AND_DATE = r"^\d\d?:\d\d.*[ ,](?:\d+[-/.]\d\d?[-/.]\d+|(?:19|20)\d\d)$"
 _DATE_AS_DECIMAL = r"^(?:[0-3]\d\.[01]\d\.?|\d\d?\.(?:19|20)\d\d|(?:19|20)\d\d\.\d+)$"
 """Such as 24.12, 12.2024 or 2024.12."""
+_DATE_IN_SIX_DIGITS = r"^\d\d(?:0[1-9]|1[0-2])[0-3]\d$"
 _YEAR = r"^[12][0-9]{3}(\.0)?$"
 _RECENT_YEAR = r"^(19|20)[0-9]{2}(\.0)?$"
 _WEEK = r"^(?:19|20)\d\d[-/]?[0-5]\d$"
@@ -233,7 +234,7 @@ def _hints_at_dates(column: Profile) -> bool:
         first = str(column.table.columns[column.name][0])
         return PANDAS_PERIOD in first or bool(re.search(r"\b1\d{9}|\d{4}-\d\d-\d\d", first))
     is_named_date = column.is_named("|".join(["date|datum|fecha", *(names for names, _ in PARTS[:3])]))
-    if _counts_weeks(column) or (is_named_date and column.mostly(_DATE_AS_DECIMAL)):
+    if _counts_weeks(column) or (is_named_date and column.mostly(f"{_DATE_AS_DECIMAL}|{_DATE_IN_SIX_DIGITS}")):
         return True
     if column.kind != "text" or column.is_named_id:
         return False

@@ -63,7 +63,7 @@ def _damage_refused(expected: str) -> Iterator[None]:
         yield
     except BpttError:
         raise
-    except (pa.ArrowException, OSError, ValueError, LookupError, OverflowError, struct.error) as error:
+    except (pa.ArrowException, OSError, TypeError, ValueError, LookupError, OverflowError, struct.error) as error:
         raise DataError(f"The body is not {expected}, or is damaged: {shown(str(error))}. Write it again.") from None
 
 

@@ -230,6 +230,7 @@ CASES = [
     Case("'Hour Ending'.*not understood", export("Date,Hour Ending,y", "{a:%F},{b.hour},{y}"), GOOD),
     Case("'when'.*not understood", export("when,y", "{a:%b %d %T},{y}"), GOOD),
     Case("'10-Mar'.*not understood", table("Date,y", "1{n}-Mar,{y}", 9), GOOD),
+    Case("'day'.*not understood", table("day,y", "24031{n},{y}", 9), specs=({"time_format": "%y%m%d"},)),
     Case("'10 Mar'.*not understood", table("when,y", "1{n} Mar,{y}", 9), GOOD),
     Case("'when'.*not understood", export("when,y", "{a:%R %d/%m/%Y},{y}"), specs=({"time_format": "%R %d/%m/%Y"},)),
     Case("'month'.*pandas.period.*not understood", opened(MONTHS.to_parquet()), lambda: MONTHS),

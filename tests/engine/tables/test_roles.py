@@ -178,6 +178,7 @@ INDEX = pd.date_range("2024-01-01 01:00", periods=2, freq="h", tz="Europe/Berlin
     [
         pd.DataFrame({"y": [1, None]}, index=INDEX),
         pd.DataFrame({"y": [1, None], "lazy": "no"}, index=HOURS[:2]),
+        pd.DataFrame({"y": pd.arrays.SparseArray([1, np.nan])}, index=INDEX),
         pd.Series([1, pd.NA], index=INDEX, name="y", dtype="Int64"),
         pl.DataFrame({"time": HOURS[:2], "y": [1, None]}),
         pa.table({"time": pa.array(INDEX), "y": [1, None]}),
@@ -189,6 +190,12 @@ INDEX = pd.date_range("2024-01-01 01:00", periods=2, freq="h", tz="Europe/Berlin
 def test_frames_and_arrays_read_like_bodies(data):
     reading = read_events(data, ModelSpec(), stream="s")
     assert (times(reading), cells(reading, "y")) == (HOURS[:2], [1, None])
+
+
+def test_the_bins_of_a_frame_are_categories():
+    frame = pd.DataFrame({"size": pd.cut([1, 9, np.nan], [0, 5, 10])})
+    reading = read_events(frame, ModelSpec(targets=["size"]), stream="s")
+    assert cells(reading, "size") == ["(0.0, 5.0]", "(5.0, 10.0]", None]
 
 
 def test_any_part_of_an_upload_reads_as_it_did_in_the_whole_file():
