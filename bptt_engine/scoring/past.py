@@ -42,12 +42,21 @@ def _change(past: Past, step: int) -> float:
 
 
 @inlined
+def _seasonal_changes(past: Past, step: int, season: int) -> tuple[float, float, float]:
+    return _change(past, step - season), _change(past, step - 2 * season), _change(past, step - 3 * season)
+
+
+@inlined
 def usual_change(past: Past, step: int) -> float:
-    """The median change at this phase in the last three seasons."""
-    season = past.short
-    if not season:
+    """The median change at this phase in the last three short seasons, held within those of three long ones."""
+    if not past.short:
         return 0.0
-    return median(_change(past, step - season), _change(past, step - 2 * season), _change(past, step - 3 * season))
+    first, second, third = _seasonal_changes(past, step, past.short)
+    usual = median(first, second, third)
+    if not 0 < 3 * past.long < step - past.oldest:
+        return usual
+    first, second, third = _seasonal_changes(past, step, past.long)  # Or a weekend would speak for a Tuesday.
+    return median(min(first, second, third), usual, max(first, second, third))
 
 
 @inner_per_row

@@ -5,7 +5,7 @@ import pytest
 
 from bptt_engine import Learner
 from bptt_engine.scoring import bars
-from tests.engine.scoring.watching import alarms, flagged, noise, scores, watcher
+from tests.engine.scoring.watching import alarms, flagged, noise, scores, timed, watcher
 
 pytestmark = pytest.mark.usefixtures("rare_audits")
 
@@ -210,3 +210,9 @@ def test_chunks_and_restarts_change_no_score(tmp_path):
 def test_later_values_change_no_score():
     values = wave()[:700]
     assert scores(values)["anomaly_score"][:600] == scores(values + (STEPS[:700] >= 600))["anomaly_score"][:600]
+
+
+def test_the_weekend_is_no_excuse_for_a_working_day_that_never_begins():
+    hours, tuesday = np.arange(24 * 73), 24 * 71
+    is_open = (hours % 24 >= 9) & (hours % 24 < 17) & (hours // 24 % 7 < 5) & (hours < tuesday)
+    assert tuesday + 9 in alarms(timed(20 + 500 * is_open + 3 * noise(0, len(hours)), seconds=3600))
