@@ -195,7 +195,7 @@ def test_frames_and_arrays_read_like_bodies(data):
 def test_the_bins_of_a_frame_are_categories():
     frame = pd.DataFrame({"size": pd.cut([1, 9, np.nan], [0, 5, 10])})
     reading = read_events(frame, ModelSpec(targets=["size"]), stream="s")
-    assert cells(reading, "size") == ["(0.0, 5.0]", "(5.0, 10.0]", None]
+    assert cells(reading, "size") == ["(0, 5]", "(5, 10]", None]
 
 
 def test_any_part_of_an_upload_reads_as_it_did_in_the_whole_file():
