@@ -161,6 +161,7 @@ def take_reference(
     _fit(incident, past, step, step if incident.cause == JUMP else step - LEAD_STEPS, scratch)
     if np.isnan(incident.anchor + incident.seasonal):  # As after a long gap.
         incident.anchor, incident.seasonal, incident.drift, incident.season = detector.centre, 0.0, 0.0, 0
+    incident.first_value = value_at(past, step)
     reach = value_at(past, step) - incident.anchor - incident.seasonal
     incident.noise = min(noise, LARGEST)
     incident.reach = median(-LARGEST, reach, LARGEST)

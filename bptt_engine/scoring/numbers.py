@@ -6,7 +6,7 @@ import numpy as np
 
 from bptt_engine.intervals import DAY, WEEK
 from bptt_engine.jit import inlined, inner_per_row
-from bptt_engine.scoring import bars, incidents, leaks, rhythm, surprises
+from bptt_engine.scoring import bars, incidents, leaks, rhythm, sawteeth, surprises
 from bptt_engine.scoring.bars import ERROR, HIGH, LOW, Detector, Excesses
 from bptt_engine.scoring.incidents import DEPARTURE, JUMP, LEAK, SLIDE, STUCK, UNREST, Band, Incident
 from bptt_engine.scoring.past import LARGEST, SMALLEST, Past, has_stepped, median, usual_change
@@ -313,6 +313,7 @@ def _weigh(column: Column, step: Step, slow: Slow) -> tuple[float, float]:
         _note(column, band)
         return 0.0, 0.0
 
+    is_tooth = not column.is_outcome and sawteeth.take_tooth(incident, column.detector.previous, step.value)
     state = incident.state
     is_back = fits_reference = False
     if state in (OPEN, RECOVERED, MUTED):
@@ -320,6 +321,8 @@ def _weigh(column: Column, step: Step, slow: Slow) -> tuple[float, float]:
         fits_reference = incidents.is_within(incident, step.value, old_band)
     found, has_jumped = _watch(column, step, fits_reference)
     found = _excused(column, step, found, noise, is_back or (state == OPEN and not has_jumped))
+    if is_tooth:
+        found = Excesses(0.0, 0.0, 0.0, 0.0)
     excess, cause = _cause(found, Slow(0.0, 0) if state == OPEN or step.is_new_time else slow, has_jumped)
     if state == MUTED and not is_back:
         excess = max(excess, RESUMED_EXCESS * trigger)

@@ -27,6 +27,9 @@ INCIDENT = np.dtype(
         ("drift", "f8"),
         ("seasonal", "f8"),
         ("unusual_past", "f8"),  # On the far side of the reference, where values stop being ordinary.
+        ("first_value", "f4"),
+        ("tooth_end", "f4"),  # These two outlast the incident: where a sawtooth's last jump ended,
+        ("tooth_jump", "f4"),  # and the first one's size, with its sign. Zero if there is none.
         ("noise", "f4"),  # The usual error.
         ("wander", "f4"),  # How far the series usually strays from such a reference, over the root of the steps.
         ("reach", "f4"),  # How far from it the first step lay, with its sign.

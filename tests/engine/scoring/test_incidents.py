@@ -206,3 +206,24 @@ def test_an_outcomes_incident_ends_once_it_is_as_predicted_again():
     y[500:530] += 3
     model.observe("s", {"x": x, "y": y})
     assert courses(model) == [(500, 530)]
+
+
+@pytest.mark.parametrize("side", [1, -1])
+def test_a_sawtooth_alarms_until_its_second_jump_and_when_it_breaks(side):
+    lengths = [500, 380, 610, 450, 560, 420, 530, 480]
+    heap = np.concatenate([np.linspace(200, 800, length) for length in lengths])
+    heap += noise(0, len(heap))
+    heap[2800:2900] = 0
+    model = watcher()
+    model.observe("s", timed(1000 + side * heap, seconds=15))
+    first, (began, ended) = courses(model)
+    assert first == (500, 880) and 2800 <= began < 2830 and 2900 <= ended < 3000
+
+
+def test_an_outage_that_flaps_on_a_trend_is_no_sawtooth():
+    values = 1000 + 0.2 * np.arange(2000) + noise()
+    values[1500:1600] -= 500
+    values[1605:1800] -= 500
+    model = watcher()
+    model.observe("s", timed(values))
+    assert {ended for _, ended in courses(model)} == {1800}
