@@ -146,6 +146,13 @@ def reopen(incident: Incident) -> None:
 
 
 @inlined
+def settle(incident: Incident) -> None:
+    """After an expected jump, which lingers in the averages as a new level does. An open incident goes on."""
+    if incident.state not in (OPEN, MUTED):
+        incident.state, incident.calm_steps = ACCEPTED, 0
+
+
+@inlined
 def begin(incident: Incident, cause: int) -> None:
     reopen(incident)
     incident.cause, incident.seconds, incident.age, incident.has_bars = cause, 0.0, 0, False

@@ -296,6 +296,19 @@ def _close_full_block(column: Column, step: Step, is_alarming: bool, was_open: b
 
 
 @inlined
+def _follow_stair(column: Column, value: float) -> None:
+    """Each stair, as of a disk at its nightly backup, leads to a new level, so what is ordinary must move with it."""
+    detector, incident = column.detector, column.incident
+    jump = value - detector.previous
+    is_large = abs(jump) > bars.USUAL_TIMES[ERROR] * detector.usual[ERROR]
+    if is_large and rhythm.is_like_stair(jump, column.cell.usual_stair):
+        detector.centre += jump
+        incident.centre += jump
+        incident.anchor += 0.0 if incident.season else jump
+        incidents.settle(incident)
+
+
+@inlined
 def _is_same_incident(incident: Incident, is_back: bool, is_sudden: bool) -> bool:
     """Of an alarming step. A sudden one overtakes a slow incident, which has no reference for it."""
     if is_sudden and incident.cause >= DEPARTURE:
@@ -313,6 +326,7 @@ def _weigh(column: Column, step: Step, slow: Slow) -> tuple[float, float]:
         _note(column, band)
         return 0.0, 0.0
 
+    _follow_stair(column, step.value)
     is_tooth = not column.is_outcome and sawteeth.take_tooth(incident, column.detector.previous, step.value)
     state = incident.state
     is_back = fits_reference = False

@@ -24,6 +24,8 @@ UNJUDGED_CELLS = 2 * HOUR
 """The newest may be the start of what is to be judged, so they set no bar."""
 TYPICAL_PEAKS, SECOND_PEAKS, USUAL_ERRORS = 5.0, 2.0, 1.5
 """A departure's bar: so many times the median and the second highest of the days' largest, and the usual error."""
+STAIR_CELLS, UNLIKE_STAIRS = 2, 2.5
+"""A *stair* is measured between the cells so far to either side. Like ones differ by less than that factor."""
 ROUNDING = 1e-6
 """Cells are of float32."""
 FIRST_LAP = 2**15
@@ -48,6 +50,11 @@ def _lap(number: int) -> int:
 @inlined
 def _is_known(cells: np.ndarray, number: int) -> bool:
     return cells[number % RING_CELLS].lap == _lap(number)
+
+
+@inlined
+def _mean(cells: np.ndarray, number: int) -> float:
+    return cells[number % RING_CELLS].mean if _is_known(cells, number) else np.nan
 
 
 @inlined
@@ -83,6 +90,25 @@ def knows_day(cell: OpenCell) -> bool:
     return cell.stop > 0 and cell.usual_low <= cell.usual_high
 
 
+@inlined
+def is_like_stair(change: float, stair: float) -> bool:
+    return stair != 0 and 1 / UNLIKE_STAIRS < change / stair < UNLIKE_STAIRS
+
+
+@inlined
+def _usual_stair(cells: np.ndarray, number: int) -> float:
+    """The mean of the changes at this time that were still there a day later, if there are two."""
+    total, count = 0.0, 0
+    for days in LIKE_DAYS:
+        like = number - days * DAY
+        before = _mean(cells, like - STAIR_CELLS)
+        stair = _mean(cells, like + STAIR_CELLS) - before
+        if is_like_stair(_mean(cells, like + DAY - STAIR_CELLS) - before, stair):
+            total += stair
+            count += 1
+    return total / count if count > 1 else 0.0
+
+
 @inner_per_row
 def begin(cell: OpenCell, cells: np.ndarray, number: int, stop: int, is_young: bool) -> None:
     """Open a cell, and look up what is usual for it. A day speaks with this cell and its two neighbours."""
@@ -109,6 +135,7 @@ def begin(cell: OpenCell, cells: np.ndarray, number: int, stop: int, is_young: b
     cell.usual_high = high + margin
     cell.usual_leap = (1 + USUAL_MARGIN) * leap
     cell.usually_still = still_days > 1
+    cell.usual_stair = _usual_stair(cells, number)
     cell.number, cell.stop = number, stop
     cell.total = cell.count = cell.leap = 0.0
     cell.in_incident = False

@@ -6,8 +6,8 @@ Its first jump is an incident, whose reference goes on climbing and so is never 
 import numpy as np
 
 from bptt_engine.jit import inlined
-from bptt_engine.scoring.incidents import JUMP, Incident
-from bptt_engine.state.watching import ACCEPTED, MUTED, OPEN
+from bptt_engine.scoring.incidents import JUMP, Incident, settle
+from bptt_engine.state.watching import ACCEPTED, OPEN
 
 END_SHARE, LEAST_SHARE = 0.25, 0.5
 """As shares of the first jump: how near to the last one's end another must end, and how large it must be."""
@@ -30,6 +30,5 @@ def take_tooth(incident: Incident, previous: float, value: float) -> bool:
     elif not _is_like(incident.tooth_end, incident.tooth_jump, previous, value):
         return False
     incident.tooth_end = value
-    if incident.state not in (OPEN, MUTED):  # Its error lingers in the averages, as a new level's does.
-        incident.state, incident.calm_steps = ACCEPTED, 0
+    settle(incident)
     return True

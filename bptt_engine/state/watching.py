@@ -83,6 +83,7 @@ OPEN_CELL = np.dtype(
         *((name, "f4") for name in ("count", "low", "high", "leap")),
         *((name, "f4") for name in ("usual_low", "usual_high", "usual_leap")),  # What recurs at this time of day.
         ("departure", "f4"),  # That of the last cell.
+        ("usual_stair", "f4"),  # A rise or fall that recurs at this time of day, and stays. Zero if none does.
         ("in_incident", "?"),
         ("usually_still", "?"),
     ],

@@ -227,3 +227,11 @@ def test_an_outage_that_flaps_on_a_trend_is_no_sawtooth():
     model = watcher()
     model.observe("s", timed(values))
     assert {ended for _, ended in courses(model)} == {1800}
+
+
+def test_a_nightly_stair_becomes_usual_and_the_same_at_noon_does_not():
+    minutes, noon = np.arange(1440 * 7), 1440 * 6 + 720
+    stairs = np.cumsum((minutes % 1440 == 120) | (minutes == noon))
+    model = watcher()
+    model.observe("s", timed(1e9 + 1e8 * stairs + 1e4 * noise(1, len(minutes))))
+    assert [step for step, _ in courses(model) if step > 1440 * 3] == [noon]
