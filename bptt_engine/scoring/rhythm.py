@@ -26,6 +26,8 @@ TYPICAL_PEAKS, SECOND_PEAKS, USUAL_ERRORS = 5.0, 2.0, 1.5
 """A departure's bar: so many times the median and the second highest of the days' largest, and the usual error."""
 STAIR_CELLS, UNLIKE_STAIRS = 2, 2.5
 """A *stair* is measured between the cells so far to either side. Like ones differ by less than that factor."""
+TREAD_SHARE = 0.25
+"""In the day before a stair, and in the day after, the level moves by less than this share of it."""
 ROUNDING = 1e-6
 """Cells are of float32."""
 FIRST_LAP = 2**15
@@ -97,14 +99,15 @@ def is_like_stair(change: float, stair: float) -> bool:
 
 @inlined
 def _usual_stair(cells: np.ndarray, number: int) -> float:
-    """The mean of the changes at this time that were still there a day later, if there are two."""
+    """The mean of the changes at this time that led from one lasting level to another, if there are two."""
     total, count = 0.0, 0
     for days in LIKE_DAYS:
         like = number - days * DAY
-        before = _mean(cells, like - STAIR_CELLS)
-        stair = _mean(cells, like + STAIR_CELLS) - before
-        if is_like_stair(_mean(cells, like + DAY - STAIR_CELLS) - before, stair):
-            total += stair
+        before, after = _mean(cells, like - STAIR_CELLS), _mean(cells, like + STAIR_CELLS)
+        slack = TREAD_SHARE * abs(after - before)
+        was_spike = abs(before - _mean(cells, like - DAY + STAIR_CELLS)) >= slack
+        if abs(_mean(cells, like + DAY - STAIR_CELLS) - after) < slack and not was_spike:
+            total += after - before
             count += 1
     return total / count if count > 1 else 0.0
 
