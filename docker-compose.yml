@@ -47,11 +47,13 @@ services:
     image: redis:7.4.6-alpine
     restart: unless-stopped
     depends_on: *secrets-exist
+    user: redis
     command: >-
-      redis-server /secrets/redis/password.conf --dir /data --port 6379 --save ""
+      sh /opt/bptt/start_redis.sh /data /secrets/redis/password.conf --port 6379 --save ""
       --appendonly yes --appendfsync always --aof-use-rdb-preamble no --auto-aof-rewrite-min-size 512mb
       --maxmemory ${REDIS_MAXMEMORY:-2gb} --maxmemory-policy noeviction
     volumes:
+      - ./deploy/start_redis.sh:/opt/bptt/start_redis.sh:ro
       - redis-data:/data
       - redis-secret:/secrets/redis:ro
     healthcheck:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 import re
 import shutil
 import subprocess
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from workers.journal import tidy_after_crash
 from workers.redis_requirements import DURABLE, OLDEST_MAJOR_VERSION
 from workers.supervisor import Part, StartError
 
@@ -44,8 +44,7 @@ def redis_part(files: Path, lock: int, run_folder: Path, max_bytes: int) -> Part
 
     def prepare() -> None:
         log_file.write_bytes(b"")
-        for journal in files.glob("appendonlydir/*.incr.aof"):
-            trim_zero_tail(journal)
+        tidy_after_crash(files)
 
     def last_words() -> str:
         if shutil.disk_usage(files).free < FULL_DISK_BYTES:
@@ -55,23 +54,6 @@ def redis_part(files: Path, lock: int, run_folder: Path, max_bytes: int) -> Part
 
     flags = [word for name, value in options.items() for word in (f"--{name}", value)]
     return Part("Redis", [find_server(), *flags], files, inherits=[lock], prepare=prepare, last_words=last_words)
-
-
-def trim_zero_tail(journal: Path, block_bytes: int = 2**20) -> None:
-    """Cut off the zeros that a power cut can leave where a write was under way.
-
-    Redis drops a half-written command by itself, but refuses to start on zeros. Whole commands end in a
-    line break, so nothing acknowledged is cut.
-    """
-    with journal.open("r+b") as file:
-        size = end = file.seek(0, os.SEEK_END)
-        while end:
-            start = file.seek(max(0, end - block_bytes))
-            end = start + len(file.read(end - start).rstrip(b"\0"))
-            if end > start:
-                break
-        if end < size:
-            file.truncate(end)
 
 
 def find_server() -> str:

@@ -54,7 +54,8 @@ def get_redis():
     server = Path(find_server())
     if str(server) != shutil.which("redis-server"):
         link("redis-server", server)
-        link("redis-cli", server.with_name(server.name.replace("server", "cli")))
+        for tool in ("cli", "check-aof"):
+            link(f"redis-{tool}", server.with_name(server.name.replace("server", tool)))
 
 
 def get_from_conda_forge(program):

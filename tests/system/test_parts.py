@@ -1,8 +1,6 @@
 """Pieces of the start that need no running service."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from service.cli.serve import environment_for
 from service.settings import Settings
@@ -10,14 +8,6 @@ from workers import embedded_redis
 from workers.folders import run_folder
 from workers.pool import PoolOptions, plan_pool
 from workers.supervisor import StartError
-
-
-@given(written=st.binary(max_size=40), zeros=st.integers(0, 40), block_bytes=st.integers(1, 16))
-def test_only_trailing_zeros_are_cut_from_a_journal(tmp_path_factory, written, zeros, block_bytes):
-    journal = tmp_path_factory.getbasetemp() / "journal"
-    journal.write_bytes(written + bytes(zeros))
-    embedded_redis.trim_zero_tail(journal, block_bytes)
-    assert journal.read_bytes() == written.rstrip(b"\0")
 
 
 def test_an_old_redis_is_passed_over_for_a_valkey_installed_once(tmp_path, monkeypatch):
