@@ -1,6 +1,5 @@
 import gc
 import os
-import subprocess
 import tempfile
 from types import SimpleNamespace
 from unittest import mock
@@ -11,9 +10,9 @@ from hypothesis import HealthCheck, settings
 
 from tests.service.harness import serving
 from tests.support.namespaces import rerun_as_own_root
-from tests.support.processes import require, wait_until
+from tests.support.processes import require
 from tests.support.programs import put_on_path
-from tests.support.redis_servers import running_redis
+from tests.support.redis_servers import running_redis, started
 from tests.workers.harness import training
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow])
@@ -45,6 +44,13 @@ def pytest_pyfunc_call(pyfuncitem):
     return None
 
 
+@pytest.fixture(scope="module", autouse=True)
+def garbage_stays_with_its_file():
+    """Or a socket that one file left open would warn in another's test, where warnings may be errors."""
+    yield
+    gc.collect()
+
+
 @pytest.fixture(scope="module")
 def rare_audits():
     """For files that look at neither skill nor calibration. Audits are most of a young stream's cost."""
@@ -58,13 +64,8 @@ def redis_socket():
     with tempfile.TemporaryDirectory(prefix="bptt-test-") as folder:
         path = f"{folder}/redis.sock"
         options = ["--port", "0", "--unixsocket", path, "--save", "", "--dir", folder]
-        with subprocess.Popen([require("redis-server"), *options], stdout=subprocess.DEVNULL) as server:
-            try:
-                with redis.Redis.from_url(f"unix://{path}") as client:
-                    wait_until(client.ping, ignoring=redis.ConnectionError)
-                yield path
-            finally:
-                server.kill()
+        with started([require("redis-server"), *options], f"unix://{path}"):
+            yield path
 
 
 @pytest.fixture

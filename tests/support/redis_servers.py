@@ -15,6 +15,20 @@ from workers.redis_requirements import DURABLE
 
 
 @contextlib.contextmanager
+def started(command, url, cwd=None):
+    """Yields a client once the server answers at `url`. The server ends as in a crash."""
+    with (
+        subprocess.Popen(command, cwd=cwd, stdout=subprocess.DEVNULL) as server,
+        redis.Redis.from_url(url, protocol=2) as client,
+    ):
+        try:
+            wait_until(client.ping, ignoring=redis.ConnectionError, pause=0.01)
+            yield client
+        finally:
+            server.kill()
+
+
+@contextlib.contextmanager
 def running_redis(**options):
     """A durable server on loopback but for `options`, with `_` for `-`. Yields a client that has `.url` and `.port`."""
     port = free_port()
@@ -22,16 +36,10 @@ def running_redis(**options):
         config = DURABLE | {"bind": "127.0.0.1", "port": port, "save": "", "dir": folder}
         config |= {name.replace("_", "-"): value for name, value in options.items()}
         flags = [word for name, value in config.items() for word in (f"--{name}", str(value))]
-        with (
-            subprocess.Popen([require("redis-server"), *flags], stdout=subprocess.DEVNULL) as server,
-            redis.Redis.from_url(url := f"redis://127.0.0.1:{port}", protocol=2) as client,
-        ):
-            try:
-                wait_until(client.ping, ignoring=redis.ConnectionError, pause=0.01)
-                client.url, client.port = url, port
-                yield client
-            finally:
-                server.kill()
+        url = f"redis://127.0.0.1:{port}"
+        with started([require("redis-server"), *flags], url) as client:
+            client.url, client.port = url, port
+            yield client
 
 
 class Endpoint(socketserver.ThreadingTCPServer):

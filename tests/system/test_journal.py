@@ -1,17 +1,17 @@
 """What a crash leaves in Redis's files."""
 
-import contextlib
 import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
-import redis
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.monitoring.prometheus import ROOT
-from tests.support.processes import require, wait_until
+from tests.support.processes import free_port, require
+from tests.support.redis_servers import started
+from tests.support.service import bptt
 from workers.embedded_redis import redis_part, socket_url
 from workers.journal import tidy_after_crash, trim_torn_command, trim_zero_tail
 
@@ -28,7 +28,7 @@ def transaction(counter):
 
 
 def write_journal(folder, journal):
-    (folder / "appendonlydir").mkdir()
+    (folder / "appendonlydir").mkdir(parents=True)
     (folder / "appendonlydir/appendonly.aof.manifest").write_text("file appendonly.aof.1.incr.aof seq 1 type i\n")
     (folder / JOURNAL).write_bytes(journal)
 
@@ -51,24 +51,14 @@ def folder():
         yield Path(name)
 
 
-@contextlib.contextmanager
-def running(command, folder):
-    with subprocess.Popen(command(folder), cwd=folder) as server, redis.Redis.from_url(socket_url(folder)) as client:
-        try:
-            wait_until(client.ping, ignoring=redis.ConnectionError)
-            yield client
-        finally:
-            server.kill()
-
-
 @pytest.mark.parametrize("command", [embedded, as_in_compose])
 @pytest.mark.parametrize("lost_bytes", [1, 9, 14, 20, 45])
 def test_no_part_of_a_torn_transaction_comes_back_at_a_later_start(folder, command, lost_bytes):
     write_journal(folder, transaction(b"before") + transaction(b"torn")[:-lost_bytes])
     (folder / "temp-rewriteaof-bg-17.aof").write_bytes(transaction(b"before"))
-    with running(command, folder) as client:
+    with started(command(folder), socket_url(folder), folder) as client:
         client.pipeline().incr("after").set("file", "newer").execute()
-    with running(command, folder) as client:
+    with started(command(folder), socket_url(folder), folder) as client:
         assert client.mget("before", "torn", "after", "file") == [b"1", None, b"1", b"newer"]
     assert not list(folder.glob("temp-*"))
 
@@ -78,6 +68,16 @@ def test_other_damage_stops_the_start_and_is_left_alone(folder, command):
     write_journal(folder, DAMAGED)
     assert subprocess.run(command(folder), cwd=folder, timeout=60).returncode != 0
     assert (folder / JOURNAL).read_bytes() == DAMAGED
+
+
+def test_a_journal_damaged_in_the_middle_stops_the_service_and_names_the_remedy(tmp_path):
+    require("redis-server")
+    damaged = b"*1\r\n$4\r\nPING\r\ngarbage\r\n*1\r\n$4\r\nPING\r\n"
+    write_journal(tmp_path / "redis", damaged)
+    result = bptt("serve", "--port", free_port(), "--data-dir", tmp_path)
+    assert result.returncode == 1
+    assert "redis-check-aof" in result.stderr.splitlines()[-1]
+    assert (tmp_path / "redis" / JOURNAL).read_bytes() == damaged
 
 
 def test_the_manifest_says_which_journal_is_in_use(tmp_path):

@@ -96,19 +96,6 @@ def test_a_taken_port_gets_one_line(tmp_path):
     )
 
 
-def test_a_journal_damaged_in_the_middle_stops_the_start_and_is_left_alone(tmp_path):
-    require("redis-server")
-    folder = tmp_path / "redis" / "appendonlydir"
-    folder.mkdir(parents=True)
-    damaged = b"*1\r\n$4\r\nPING\r\ngarbage\r\n*1\r\n$4\r\nPING\r\n"
-    (folder / "appendonly.aof.manifest").write_text("file appendonly.aof.1.incr.aof seq 1 type i\n")
-    (folder / "appendonly.aof.1.incr.aof").write_bytes(damaged)
-    result = bptt("serve", "--port", free_port(), "--data-dir", tmp_path)
-    assert result.returncode == 1
-    assert "redis-check-aof" in result.stderr.splitlines()[-1]
-    assert (folder / "appendonly.aof.1.incr.aof").read_bytes() == damaged
-
-
 @pytest.mark.parametrize(
     ("arguments", "env", "cause"),
     [
